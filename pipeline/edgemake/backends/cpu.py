@@ -13,6 +13,7 @@ from edgemake.pte.compile_params import Lowering, PartCompile, WholeCompile, wit
 from edgemake.pte.contract import check_extra, constant_methods, most_tokens
 from edgemake.pte.link_stage import Linking, Placement
 from edgemake.quant.layout import Format
+from edgemake.recipe.schema.backend import CpuOptions
 
 _COMPILER = ("executorch", "torch", "torchao", "numpy")
 COMPILE = Stage("compile", "edgemake.pte.compile:compile_part", _COMPILER)
@@ -116,7 +117,9 @@ class CpuBackend:
             always_mask=not self.xnnpack,
             int8_cache=target.int8_cache,
         )
-        return uses, Lowering(self.xnnpack, export.dtype, most_tokens(export))
+        assert isinstance(target.options, CpuOptions)
+        decode_path = self.xnnpack and target.options.decode_path
+        return uses, Lowering(self.xnnpack, export.dtype, most_tokens(export), decode_path)
 
     def _link(self, target: Target, tensors: Input) -> Task:
         uses, lowering = self._parts(target)

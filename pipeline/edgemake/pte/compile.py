@@ -13,14 +13,15 @@ from edgemake.engine.task import Job
 from edgemake.model.decoder import DTYPES, Supply, make_module
 from edgemake.model.parts import Block, Head, Part
 from edgemake.pte.compile_params import Lowering, PartCompile, with_few_tokens
+from edgemake.pte.draft import Draft
+from edgemake.pte.draft_decode import branch_attention, branch_block
+from edgemake.pte.draft_sharing import cut_shared
+from edgemake.pte.draft_stretch import TRACED, stretch
 from edgemake.pte.encodings import encode, encodings
 from edgemake.pte.lower import lower
-from edgemake.pte.program import Blob, Program, align, read_program, write_program
-from edgemake.pte.xnn_graph import read_graph, write_graph
+from edgemake.pte.program import Program, read_program
 from edgemake.quant.layout import Format
 from edgemake.quant.values import Quantized, pack4
-
-_TRACED = 3  # tokens in an example input
 
 
 class StandIns:
@@ -72,7 +73,7 @@ class StandIns:
 
 def example_inputs(part: Part, lowering: Lowering) -> list[tuple[Tensor, int | None]]:
     """Inputs, each with the axis that counts tokens."""
-    count, dtype = min(lowering.most_tokens, _TRACED), DTYPES[lowering.dtype]
+    count, dtype = min(lowering.most_tokens, TRACED), DTYPES[lowering.dtype]
     position = (torch.zeros(1, dtype=torch.int64), None)
     if isinstance(part, Head):
         return [(torch.zeros(1, count, dtype=torch.int64), 1), position]
@@ -100,47 +101,26 @@ def lower_to(
     return program
 
 
-def _make_dynamic(program: Program, most_tokens: int) -> Program:
-    """Let a part traced at _TRACED tokens take any number, by raising its tensors' bounds."""
-    for value in program.method()["values"]:
-        tensor = value["val"]
-        if value["val_type"] != "Tensor" or tensor["data_buffer_idx"]:
-            continue
-        sizes, is_state = tensor["sizes"], "extra_tensor_info" in tensor
-        axis = int(len(sizes) > 2)  # [1, T, ...], or a mask's [T, context]
-        if not is_state and sizes[axis : axis + 1] == [_TRACED]:
-            sizes[axis], tensor["shape_dynamism"] = most_tokens, "DYNAMIC_BOUND"
-    path, start = program.path, program.data_start
-    end = path.stat().st_size - start
-    data = {0: Blob.in_file(path, start, end)}
-    for delegate in program.method()["delegates"]:
-        graph = read_graph(program.delegate_data(delegate).read())
-        for node in graph["xnodes"]:
-            if node["xnode_union_type"] == "XNNStaticSlice":
-                node["xnode_union"]["sizes"][1] = 0  # XNNPACK's word for the whole axis
-        offset = align(end)
-        blob = data[offset] = Blob.of(write_graph(graph))
-        program.tree["segments"][delegate["processed"]["index"]] = {
-            "offset": offset,
-            "size": blob.size,
-        }
-        end = offset + blob.size
-    write_program(path.with_suffix(".new"), program.tree, data)
-    return read_program(path.with_suffix(".new").replace(path))
-
-
 def compile_part(job: Job[PartCompile]) -> dict[str, Any]:
     lowering, stand_ins = job.params.lowering, StandIns()
     part, vocab_size = with_few_tokens(job.params.part, lowering.most_tokens)
-    # Symbolic shapes double the compile time, and only the head's code reads the token count.
-    stretched = lowering.xnnpack and lowering.most_tokens >= _TRACED and not isinstance(part, Head)
-    joined = stretched or (lowering.xnnpack and lowering.most_tokens == 1)
-    supply = Supply(stand_ins.make, DTYPES[lowering.dtype], lowering.xnnpack, joined)
-    module = make_module(supply, part)
-    example = example_inputs(part, lowering)
-    if stretched:
-        program = lower_to(job, module, [(tensor, None) for tensor, _ in example])
-        program = _make_dynamic(program, lowering.most_tokens)
-    else:
-        program = lower_to(job, module, example)
-    return {"slots": stand_ins.find_in(program, lowering.dtype), "vocab_size": vocab_size}
+    # Only the head's code reads the token count, so the others need no symbolic shapes.
+    stretched = lowering.xnnpack and lowering.most_tokens >= TRACED and not isinstance(part, Head)
+    static = stretched or (lowering.xnnpack and lowering.most_tokens == 1)
+    supply = Supply(stand_ins.make, DTYPES[lowering.dtype], lowering.xnnpack, joined=static)
+    example = [(x, None if stretched else axis) for x, axis in example_inputs(part, lowering)]
+    program = lower_to(job, make_module(supply, part), example)
+    slots = stand_ins.find_in(program, lowering.dtype)
+    tuned = lowering.decode_path and isinstance(part, Block)
+    if stretched or tuned:
+        draft = Draft(program)
+        if tuned and static:
+            cut_shared(draft, slots)
+        if stretched:
+            stretch(draft, lowering.most_tokens)
+        if tuned and static:
+            branch_block(draft, slots)
+        elif tuned:
+            branch_attention(draft)
+        draft.save()
+    return {"slots": slots, "vocab_size": vocab_size}

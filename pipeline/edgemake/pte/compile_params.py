@@ -13,6 +13,7 @@ class Lowering:
     xnnpack: bool  # else only portable kernels
     dtype: str
     most_tokens: int  # 1 makes shapes static
+    decode_path: bool = False  # blocks get code of their own for one token
 
 
 @dataclass(frozen=True)

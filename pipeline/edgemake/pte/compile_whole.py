@@ -7,6 +7,8 @@ from edgemake.model.decoder import DTYPES, Decoder, Supply, make_module
 from edgemake.pte.compile import example_inputs, lower_to
 from edgemake.pte.compile_params import WholeCompile
 from edgemake.pte.contract import requirements
+from edgemake.pte.draft import Draft
+from edgemake.pte.draft_decode import branch_attention
 from edgemake.pte.link_weights import ModelTensors
 from edgemake.quant.tensors import open_tensors
 
@@ -29,4 +31,8 @@ def compile_whole(job: Job[WholeCompile]) -> dict[str, Any]:
     program = lower_to(
         job, decoder, example_inputs(params.uses[0].part, lowering), params.constants
     )
+    if lowering.decode_path:
+        draft = Draft(program)
+        branch_attention(draft)
+        program = draft.save()
     return {"runtime": requirements(program.method())}

@@ -12,6 +12,7 @@ from edgemake.pte.link_growth import Growth
 from edgemake.pte.link_memory import Buffer, mark_lifetimes, place, references
 from edgemake.pte.link_signature import constant_method, empty_method, set_signature
 from edgemake.pte.program import Blob, Program, Tree, tensor_bytes
+from edgemake.pte.xnn_graph import BACKEND
 
 _DIGEST = 64  # hex digits that end a key of XNNPACK's named data
 
@@ -21,8 +22,8 @@ class Instance:
     """One use of a part.
 
     Each input is the latest value of that name. `weights` maps the SHA-256 of a stand-in to the
-    bytes that replace it. The part must be straight-line code with its outputs planned, emitted
-    with `emit_mutable_buffer_names=True` if it has state; each instance gets state of its own.
+    bytes that replace it. The part may jump only forwards, must have its outputs planned, and be
+    emitted with `emit_mutable_buffer_names=True` if it has state; each instance gets its own.
     """
 
     part: Program
@@ -41,6 +42,7 @@ class _Linker:
         self.parts: list[Tree] = []
         self._program_inputs = inputs
         self._operators: dict[tuple[str, str], int] = {}
+        self._stateless: dict[str, int] = {}  # delegates, by digest
 
     def append(self, instance: Instance) -> None:
         part = json.loads(json.dumps(instance.part.method()))  # a deep copy, quickly
@@ -48,8 +50,7 @@ class _Linker:
             instance.growth.grow_method(part)
         unused = set(instance.weights)
         index = self._append_values(instance, part, unused)
-        first_delegate = len(self.plan["delegates"])
-        self._append_delegates(instance, part, unused)
+        delegates = self._append_delegates(instance, part, unused)
         if unused:
             raise ValueError(f"{instance.part.path} has no stand-in {sorted(unused)[0]}")
         (chain,) = part["chains"]
@@ -60,15 +61,18 @@ class _Linker:
             if kind == "KernelCall":
                 call["op_index"] = self._operator(part["operators"][call["op_index"]])
             elif kind == "DelegateCall":
-                call["delegate_index"] += first_delegate
+                call["delegate_index"] = delegates[call["delegate_index"]]
+            elif kind == "JumpFalseCall":
+                call["cond_value_index"] = index[call["cond_value_index"]]
+                call["destination_instruction"] += first_step
             else:
                 raise ValueError(f"{instance.part.path} has a {kind}, which cannot be linked")
-            call["args"] = [index[argument] for argument in call["args"]]
+            if "args" in call:
+                call["args"] = [index[argument] for argument in call["args"]]
             for scratch in call.get("scratch", ()):
                 step = len(instructions)
-                self.scratch.append(
-                    Buffer(scratch["size"], False, [scratch["allocation"]], step, step)
-                )
+                users = [(scratch["allocation"], 0)]
+                self.scratch.append(Buffer(scratch["size"], False, users, step, step))
             instructions.append(instruction)
         # A part with state also returns that state, ahead of its own outputs.
         outputs = [index[i] for i in part["outputs"][-len(instance.outputs) :]]
@@ -107,8 +111,9 @@ class _Linker:
                 self.names[name] = index[local]
             if planned:
                 buffer = aliases.setdefault(tuple(planned.values()), Buffer())
-                buffer.size = max(buffer.size, tensor_bytes(tensor))
-                buffer.users.append(planned)
+                start = tensor_bytes(tensor | {"sizes": [tensor.pop("storage_offset", 0)]})
+                buffer.size = max(buffer.size, start + tensor_bytes(tensor))
+                buffer.users.append((planned, start))
                 state = tensor.pop("extra_tensor_info", {}).get("fully_qualified_name")
                 buffer.persistent |= bool(state or tensor["data_buffer_idx"])
                 self.buffers[index[local]] = buffer
@@ -126,8 +131,9 @@ class _Linker:
             if (have := given["val"].get(key)) != (want := wanted["val"].get(key)):
                 raise ValueError(f"{name} has {key} {have}, but the next part takes {want}")
 
-    def _append_delegates(self, instance: Instance, part: Tree, unused: set[str]) -> None:
-        renamed = {}
+    def _append_delegates(self, instance: Instance, part: Tree, unused: set[str]) -> list[int]:
+        """Returns the linked index of each of the part's delegates."""
+        renamed, indices = {}, []
         for key, blob in instance.part.named_data.items():
             real = _replaced(key[-_DIGEST:], blob, instance, unused)
             if real is not blob:
@@ -144,8 +150,14 @@ class _Linker:
                 for old, new in renamed.items():
                     code = code.replace(old.encode(), new.encode())
                 blob = Blob.of(code)
-            self.data.delegates.append((delegate, blob))
-            self.plan["delegates"].append(delegate)
+            index = len(self.plan["delegates"])
+            if delegate["id"] == BACKEND:  # it keeps no state between calls, so one copy will do
+                index = self._stateless.setdefault(blob.digest, index)
+            if index == len(self.plan["delegates"]):
+                self.data.delegates.append((delegate, blob))
+                self.plan["delegates"].append(delegate)
+            indices.append(index)
+        return indices
 
 
 def _replaced(digest: str, stand_in: Blob, instance: Instance, unused: set[str]) -> Blob:

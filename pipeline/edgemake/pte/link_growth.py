@@ -4,7 +4,7 @@ are linked. So the largest tables of a model never pass through the compiler."""
 from dataclasses import dataclass
 
 from edgemake.pte.program import Blob, Tree
-from edgemake.pte.xnn_graph import read_graph, write_graph
+from edgemake.pte.xnn_graph import data_references, read_graph, tensor_of, write_graph
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,13 @@ class Growth:
     def grow_delegate(self, blob: Blob) -> Blob:
         graph = read_graph(blob.read())
         for value in graph["xvalues"]:
-            outer = value["xvalue_union"]
-            tensor, quantization = outer.get("tensor_value", outer), outer.get("quant_params", {})
+            tensor, quantization = tensor_of(value), value["xvalue_union"].get("quant_params", {})
             if self.small not in tensor["dims"]:
                 continue
             tensor["dims"] = self.extents(tensor["dims"])
             if "num_scales" in quantization:
                 quantization["num_scales"] = self.scaled(quantization["num_scales"])
-            for index in (tensor["constant_buffer_idx"], quantization.get("scale_buffer_idx")):
-                if index:
-                    data = graph["constant_data"][index]
-                    data["size"] = self.scaled(data["size"])
+            for owner, field in data_references(value):
+                data = graph["constant_data"][owner[field]]
+                data["size"] = self.scaled(data["size"])
         return Blob.of(write_graph(graph))

@@ -11,11 +11,11 @@ _LISTS = ("IntList", "TensorList", "OptionalTensorList")
 
 @dataclass(eq=False)
 class Buffer:
-    """Planned bytes. `users` are the allocation records of the tensors that alias them."""
+    """Planned bytes. Each of `users` is a tensor's allocation record, and its start in them."""
 
     size: int = 0
     persistent: bool = False  # state, such as a KV cache
-    users: list[Tree] = field(default_factory=list)
+    users: list[tuple[Tree, int]] = field(default_factory=list)
     first: int | None = None  # instruction indices
     last: int = 0
 
@@ -42,7 +42,7 @@ def mark_lifetimes(plan: Tree, buffers: dict[int, Buffer]) -> None:
     timeline = [(0, plan["inputs"])]
     for step, instruction in enumerate(instructions):
         call = instruction["instr_args"]
-        timeline.append((step, call["args"]))
+        timeline.append((step, call.get("args", [])))
         is_view = "op_index" in call and plan["operators"][call["op_index"]]["name"].endswith(
             "et_view"
         )
@@ -77,7 +77,7 @@ def place(buffers: list[Buffer]) -> int:
             offsets[buffer] = align(total, _ALIGNMENT)
             total = offsets[buffer] + buffer.size
     for buffer, offset in offsets.items():
-        high, low = divmod(offset, 1 << 32)
-        for user in buffer.users:
+        for user, start in buffer.users:
+            high, low = divmod(offset + start, 1 << 32)
             user.update(memory_id=1, memory_offset_low=low, memory_offset_high=high)
     return total

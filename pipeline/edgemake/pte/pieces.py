@@ -39,7 +39,10 @@ def write_piece(
     values, chain = plan["values"], plan["chains"][0]
     chain["instructions"] = chain["instructions"][steps]
     calls = [instruction["instr_args"] for instruction in chain["instructions"]]
-    used = {*inputs, *outputs, *(index for call in calls for index in call["args"])}
+    used = {*inputs, *outputs, *(index for call in calls for index in call.get("args", ()))}
+    for jump in (call for call in calls if "cond_value_index" in call):
+        used.add(jump["cond_value_index"])
+        jump["destination_instruction"] -= steps.start
     used |= {item for index in used for item in references(values[index])}
     for index in set(range(len(values))) - used:
         values[index] = {"val_type": "Null", "val": {}}
@@ -50,8 +53,11 @@ def write_piece(
         kind = data.initial_states if "allocation_info" in tensor else data.constants
         kind.append((tensor, program.tensor_data[index]))
     delegates, plan["delegates"] = plan["delegates"], []
-    for call in (call for call in calls if "delegate_index" in call):
-        delegate, call["delegate_index"] = delegates[call["delegate_index"]], len(data.delegates)
+    delegated = [call for call in calls if "delegate_index" in call]
+    called = sorted({call["delegate_index"] for call in delegated})
+    for call in delegated:
+        call["delegate_index"] = called.index(call["delegate_index"])
+    for delegate in (delegates[index] for index in called):
         blob = program.delegate_data(delegate)
         code = blob.read()
         data.named |= {k: v for k, v in program.named_data.items() if k.encode() in code}

@@ -10,6 +10,7 @@ from edgemake.recipe.schema.fields import doc
 class CpuOptions:
     name: Literal["xnnpack", "portable"] = doc("The backend.", "xnnpack")
     kv_cache_bits: Literal[8] | None = doc("8 keeps the KV cache in int8; null in float.", None)
+    decode_path: bool = doc("On xnnpack, one-token calls get faster code of their own.", True)
 
 
 @dataclass(frozen=True)

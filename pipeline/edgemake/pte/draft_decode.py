@@ -1,0 +1,141 @@
+"""A second way through a block, taken when a call has one token.
+
+It calls the same delegates where they hold weights. The others it may change: attention is
+XNNPACK's, and as one token's slices and reshapes are contiguous, they become views, not nodes.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Collection
+from functools import cache
+
+from edgemake.pte.draft import Delegate, Draft, Kernel, Skip, Step
+from edgemake.pte.draft_attention import attend_one_token, is_plain_attention
+from edgemake.pte.draft_sharing import has_weights
+from edgemake.pte.draft_stretch import token_axis
+from edgemake.pte.program import Tree
+from edgemake.pte.xnn_graph import data_keys, reads, result, tensor_of
+
+
+def _branch(draft: Draft, x: int, many: list[Step], one: list[Step]) -> list[Step]:
+    """`x` is a tensor of the shape [1, T, ...]."""
+    if draft.tensor(x)["sizes"][1] == 1:
+        return one
+    unit, count = draft.add("Int", int_val=1), draft.add("Int", int_val=0)
+    several, never = (draft.add("Bool", bool_val=False) for _ in range(2))
+    return [
+        Kernel("aten::sym_size.int", [x, unit, count]),
+        Kernel("executorch_prim::gt.Scalar", [count, unit, several]),
+        Skip(len(many) + 1, unless=several),
+        *many,
+        Skip(len(one), unless=never),
+        *one,
+    ]
+
+
+def branch_attention(draft: Draft) -> None:
+    """Only the change that decides the logits. This suits any program, such as a whole model."""
+    steps: list[Step] = []
+    for step in draft.steps:
+        if isinstance(step, Kernel) and is_plain_attention(draft, step):
+            steps += _branch(draft, step.args[0], [step], attend_one_token(draft, step))
+        else:
+            steps.append(step)
+    draft.steps = steps
+
+
+def _twins(draft: Draft, made: set[int]) -> Callable[[int], int]:
+    """Gives each of a part's own activations a twin for one token, and adds it to `made`."""
+
+    def address(tensor: Tree) -> tuple[int, ...]:
+        return tuple(tensor.get("allocation_info", {}).values())
+
+    tensors = [value["val"] for value in draft.values if value["val_type"] == "Tensor"]
+    lasting = [tensor for tensor in tensors if "extra_tensor_info" in tensor]
+    lasting += [draft.tensor(index) for index in draft.outputs]
+    kept = {address(tensor) for tensor in lasting} - {()}
+    homes: dict[tuple[int, ...], int] = {}  # tensors at one address are views of each other
+
+    @cache
+    def twin(index: int) -> int:
+        tensor = draft.tensor(index)
+        if draft.values[index]["val_type"] != "Tensor" or tensor["data_buffer_idx"]:
+            return index
+        if index in (*draft.inputs, *draft.outputs) or address(tensor) in kept:
+            return index
+        sizes = list(tensor["sizes"])
+        if tensor["shape_dynamism"] != "STATIC":
+            sizes[token_axis(tensor)] = 1
+        if not (at := address(tensor)):  # et_view points it at its base on each call
+            return draft.add("Tensor", **draft.view(index, sizes))
+        if at in homes:
+            return draft.add("Tensor", **draft.view(homes[at], sizes))
+        homes[at] = draft.add_tensor(tensor["scalar_type"], sizes)
+        made.add(homes[at])
+        return homes[at]
+
+    return twin
+
+
+def _for_one_token(graph: Tree) -> Tree:
+    graph = copy.deepcopy(graph)
+    for index, value in enumerate(graph["xvalues"]):
+        if len(dims := tensor_of(value)["dims"]) > 2 and not data_keys(graph, index):
+            dims[1] = 1
+    return graph
+
+
+def _view_offset(call: Delegate, node: Tree) -> int | None:
+    """Where a node's output begins in its input, if it is one stretch of that."""
+    kind, fields = node["xnode_union_type"], node["xnode_union"]
+    if kind != "XNNStaticSlice":
+        return 0 if kind == "XNNStaticReshape" else None
+    whole, share = call.dims(fields["input_id"]), call.dims(result(node))
+    if math.prod(whole[:2]) > 1 or whole[3:] != share[3:]:
+        return None
+    return int(fields["offsets"][2] * math.prod(whole[3:]))
+
+
+def _with_views(draft: Draft, call: Delegate, movable: set[int]) -> Delegate:
+    """The call without the slices and reshapes at its edges. `movable` are the method's tensors
+    that may be put in another's memory, or lend theirs."""
+    bound, nodes = dict(call.bound), list(call.nodes)
+
+    def place(value: int) -> int:
+        if value not in bound:
+            bound[value] = draft.add_tensor(call.scalar_type(value), call.dims(value))
+            movable.add(bound[value])
+        return bound[value]
+
+    for node in call.nodes:
+        (source, *_), target, offset = reads(node), result(node), _view_offset(call, node)
+        at_start = source in bound and source not in map(result, nodes)
+        at_end = target in bound and target not in reads(*nodes)
+        free = all(bound[value] in movable for value in (source, target) if value in bound)
+        if offset is not None and free and (at_start or at_end):
+            view = draft.view(place(source), call.dims(target), offset)
+            draft.values[place(target)]["val"] = view
+            nodes.remove(node)
+    return Delegate(call.graph, nodes, bound)
+
+
+def branch_block(draft: Draft, weights: Collection[str]) -> None:
+    """For a part whose first input is x. `weights` are the digests of its stand-ins."""
+    movable: set[int] = set()
+    twin, steps = _twins(draft, movable), list[Step]()
+    for step in draft.steps:
+        if isinstance(step, Kernel):
+            kernel = Kernel(step.name, [*map(twin, step.args)])
+            plain = is_plain_attention(draft, kernel)
+            steps += attend_one_token(draft, kernel) if plain else [kernel]
+        elif isinstance(step, Delegate):
+            bound = {value: twin(step.bound[value]) for value in step.inputs() + step.outputs()}
+            graph = step.graph if has_weights(step, weights) else _for_one_token(step.graph)
+            steps.append(Delegate(graph, step.nodes, bound))
+    one: list[Step] = []
+    for step in steps:
+        if not isinstance(step, Delegate) or has_weights(step, weights):
+            one.append(step)
+        elif (lean := _with_views(draft, step, movable)).nodes:
+            one.append(lean)
+    draft.steps = _branch(draft, draft.inputs[0], draft.steps, one)
