@@ -11,16 +11,21 @@ from edgemake.pte.draft import Delegate, Draft, Kernel, Step
 from edgemake.pte.program import Tree
 from edgemake.pte.xnn_graph import NO_VALUE
 
+# Query heads to a key head. These nodes copy the cache twice, and with fewer the kernel wins.
+_LEAST_SHARING = 3
 _TRANSPOSE_B = 1  # XNN_FLAG_TRANSPOSE_B
 _NAMED = 2**64 - 1  # the offset of data that is found by its name
 
 
-def is_plain_attention(draft: Draft, step: Step) -> bool:
-    """Causal and in float32. In fp16 XNNPACK would also sum in fp16, which the kernel does not."""
+def suits_xnnpack(draft: Draft, step: Step) -> bool:
+    """Whether this is attention that XNNPACK does faster, and as exactly. In fp16 it would also
+    sum in fp16, which the kernel does not."""
     if not isinstance(step, Kernel) or step.name != "llama::custom_sdpa.out":
         return False
-    q, _, _, _, mask = step.args[:5]
-    return draft.values[mask]["val_type"] == "Null" and draft.tensor(q)["scalar_type"] == "FLOAT"
+    query, keys = map(draft.tensor, step.args[:2])
+    causal = draft.values[step.args[4]]["val_type"] == "Null"
+    sharing = query["sizes"][2] // keys["sizes"][2]
+    return bool(causal and query["scalar_type"] == "FLOAT" and sharing >= _LEAST_SHARING)
 
 
 class _Graph:

@@ -1,7 +1,7 @@
 """A second way through a block, taken when a call has one token.
 
-It calls the same delegates where they hold weights. The others it may change: attention is
-XNNPACK's, and as one token's slices and reshapes are contiguous, they become views, not nodes.
+It calls the same delegates where they hold weights. The others it may change: attention may
+be XNNPACK's, and as one token's slices and reshapes are contiguous, they become views, not nodes.
 """
 
 import copy
@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from functools import cache
 
 from edgemake.pte.draft import Delegate, Draft, Kernel, Skip, Step
-from edgemake.pte.draft_attention import attend_one_token, is_plain_attention
+from edgemake.pte.draft_attention import attend_one_token, suits_xnnpack
 from edgemake.pte.draft_sharing import has_weights
 from edgemake.pte.draft_stretch import token_axis
 from edgemake.pte.program import Tree
@@ -37,7 +37,7 @@ def branch_attention(draft: Draft) -> None:
     """Only the change that decides the logits. This suits any program, such as a whole model."""
     steps: list[Step] = []
     for step in draft.steps:
-        if isinstance(step, Kernel) and is_plain_attention(draft, step):
+        if isinstance(step, Kernel) and suits_xnnpack(draft, step):
             steps += _branch(draft, step.args[0], [step], attend_one_token(draft, step))
         else:
             steps.append(step)
@@ -126,8 +126,7 @@ def branch_block(draft: Draft, weights: Collection[str]) -> None:
     for step in draft.steps:
         if isinstance(step, Kernel):
             kernel = Kernel(step.name, [*map(twin, step.args)])
-            plain = is_plain_attention(draft, kernel)
-            steps += attend_one_token(draft, kernel) if plain else [kernel]
+            steps += attend_one_token(draft, kernel) if suits_xnnpack(draft, kernel) else [kernel]
         elif isinstance(step, Delegate):
             bound = {value: twin(step.bound[value]) for value in step.inputs() + step.outputs()}
             graph = step.graph if has_weights(step, weights) else _for_one_token(step.graph)
