@@ -1,9 +1,9 @@
 """What an LLM program promises ExecuTorch's text runner, and what it needs from the app."""
 
-from importlib import metadata
 from typing import Any
 
 from edgemake.backends.protocol import Target
+from edgemake.engine.versions import library_version
 from edgemake.errors import Problem
 from edgemake.pte.program import Program, Tree
 from edgemake.recipe.schema import Export
@@ -75,7 +75,7 @@ def requirements(forward: Tree) -> dict[str, Any]:
     operators = sorted({f"{o['name']}.{o['overload']}".rstrip(".") for o in forward["operators"]})
     libraries = {_LIBRARIES.get(name.partition("::")[0]) for name in operators}
     return {
-        "executorch": metadata.version("executorch"),
+        "executorch": library_version("executorch"),
         "backends": sorted({delegate["id"] for delegate in forward["delegates"]}),
         "kernel_libraries": sorted(filter(None, libraries)),
         "operators": operators,
