@@ -42,7 +42,7 @@ class Guide:
 
     @classmethod
     def load(cls, path: Path, device: torch.device) -> "Guide":
-        tensors = load_file(path, str(device))
+        tensors = {name: tensor.to(device) for name, tensor in load_file(path).items()}
         fold = Fold(**{field.name: tensors.pop(field.name) for field in fields(Fold)})
         return cls(fold, {name: g.float() for name, g in tensors.items()})
 
