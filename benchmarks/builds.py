@@ -1,4 +1,4 @@
-"""Whole builds of the real model, verification included, against one export_llm run."""
+"""Whole builds of the real model, verification included, against one run of each peer."""
 
 import shutil
 import statistics
@@ -53,6 +53,9 @@ def run(bench: Bench) -> None:
         bench.note(case, spread(seconds[case], "s"))
         ratio = peer.run.seconds / statistics.median(seconds[case])
         bench.target(f"{case}: times faster", ratio, least=least)
+    if second := bench.optimum(checkpoint):
+        ratio = second.run.seconds / statistics.median(seconds["empty cache"])
+        bench.note("empty cache: times faster than optimum", f"{ratio:.1f}")
     bench.note("most memory of any build", f"{max(peaks) / 1e9:.2f} GB")
 
     ours = out / "model.pte"
@@ -62,9 +65,12 @@ def run(bench: Bench) -> None:
     )
     text = ["--text", bench.text, "--tokens", 4096, "--window", 512] if bench.text else []
     scoring = ("--reference", "smollm2", "--no-speed", *text)
-    mine, theirs = (
-        bench.edgemake("eval", model, *scoring, store=store).data["quality"]["kl"]
-        for model in (ours, peer.model)
-    )
+
+    def kl(model: Path) -> float:
+        return float(bench.edgemake("eval", model, *scoring, store=store).data["quality"]["kl"])
+
+    mine, theirs = kl(ours), kl(peer.model)
     bench.note("KL, ours and export_llm's", f"{mine:.4f}, {theirs:.4f}")
     bench.target("KL against export_llm's", mine / theirs, most=1.03)
+    if second:
+        bench.note("KL, optimum-executorch's", f"{kl(second.model):.4f}")

@@ -1,14 +1,15 @@
-"""What every benchmark shares: whole-process measuring, the models, the peer and the report."""
+"""What every benchmark shares: whole-process measuring, the models, the peers and the report."""
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 import psutil
 
 import checkpoints
+import optimum_peer
 import peer
 
 # What peer.py asks of export_llm.
@@ -113,7 +115,7 @@ class Bench:
     keep: Path
     text: Path | None = None  # to score on; None takes the text that edgemake ships
     missed: list[str] = field(default_factory=list)
-    _exports: dict[Path, Export] = field(default_factory=dict)
+    _exports: dict[tuple[str, Path], Export] = field(default_factory=dict)
 
     def folder(self) -> Path:
         """A new empty folder, such as an empty store."""
@@ -136,15 +138,29 @@ class Bench:
         return folder
 
     def export_llm(self, checkpoint: Path) -> Export:
-        """The peer's 8da4w export. It is measured once in a run, whoever asks."""
-        if checkpoint not in self._exports:
+        return self._export("export_llm", peer.prepare, checkpoint)
+
+    def optimum(self, checkpoint: Path) -> Export | None:
+        """None, and a note that says why, where it does not install."""
+        try:
+            return self._export("optimum-executorch", optimum_peer.prepare, checkpoint)
+        except subprocess.CalledProcessError as error:
+            self.note("optimum-executorch", f"left out, as it did not install: {error}")
+            return None
+
+    def _export(
+        self, name: str, prepare: Callable[[Path, Path], list[str]], checkpoint: Path
+    ) -> Export:
+        """A peer's 8da4w export. It is measured once in a run, whoever asks."""
+        if (name, checkpoint) not in self._exports:
             folder = self.folder()
-            run = measure(peer.prepare(checkpoint, folder), cwd=folder)
-            (folder / "weights.pth").unlink()
-            export = self._exports[checkpoint] = Export(run, folder / "model.pte")
-            size, peak = export.model.stat().st_size, run.peak_bytes / 1e9
-            self.note("export_llm", f"{run.seconds:.0f} s, {peak:.2f} GB, {size:,} bytes (one run)")
-        return self._exports[checkpoint]
+            run = measure(prepare(checkpoint, folder), cwd=folder)
+            model = (folder / "model.pte").rename(self.folder() / "model.pte")
+            shutil.rmtree(folder)
+            self._exports[name, checkpoint] = Export(run, model)
+            size, peak = model.stat().st_size, run.peak_bytes / 1e9
+            self.note(name, f"{run.seconds:.0f} s, {peak:.2f} GB, {size:,} bytes (one run)")
+        return self._exports[name, checkpoint]
 
     def note(self, what: str, figures: str) -> None:
         print(f"  {what:46} {figures}", flush=True)

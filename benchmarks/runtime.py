@@ -16,6 +16,7 @@ _FIGURES = {
     "prefill_tokens_per_s": ("prefill", "tok/s"),
     "peak_memory_mb": ("memory", "MB"),
 }
+_DEPTHS = (256, 896)
 
 
 def _bandwidth() -> float:
@@ -58,14 +59,49 @@ def compare(
     bench.note("decoding reads weights at", f"{read / 1e9:.1f} of {most / 1e9:.1f} GB/s")
 
 
+def _decode_after(path: Path, depth: int) -> float:
+    """Tokens a second over 64 steps, after a prompt of `depth` tokens."""
+    from edgemake.evaluate.generate import sample
+    from edgemake.evaluate.open import open_runner
+
+    _, speed = sample(open_runner(path), range(depth), (), max_new_tokens=65)
+    assert speed
+    return speed
+
+
+def _deeper(bench: Bench, files: Mapping[str, Path], runs: int) -> None:
+    """Attention's share of a step grows with the text before it."""
+    for depth in _DEPTHS:
+        speeds = defaultdict(list)
+        for _ in range(runs):
+            for name, path in files.items():
+                command = [sys.executable, __file__, path, depth]
+                speeds[name].append(measure(command, sampled=False).data)
+        for name, values in speeds.items():
+            ratio = statistics.median(values) / statistics.median(speeds["export_llm"])
+            bench.note(f"decode after {depth}, {name}", f"{spread(values, 'tok/s')}, {ratio:.2f}x")
+
+
 def run(bench: Bench) -> None:
-    files, store = {"export_llm": bench.export_llm(bench.smollm2()).model}, bench.folder()
-    small_cache = (*PEERS_SCHEME, "backend.kv_cache_bits=8")
-    recipes = {"edgemake": PEERS_SCHEME, "default recipe": (), "int8 KV cache": small_cache}
+    checkpoint, store = bench.smollm2(), bench.folder()
+    files = {"export_llm": bench.export_llm(checkpoint).model}
+    if second := bench.optimum(checkpoint):
+        files["optimum-executorch"] = second.model
+    recipes = {
+        "edgemake": PEERS_SCHEME,
+        "default recipe": (),
+        "no decode path": (*PEERS_SCHEME, "backend.decode_path=false"),
+        "int8 KV cache": (*PEERS_SCHEME, "backend.kv_cache_bits=8"),
+    }
     for name, overrides in recipes.items():
         built = bench.edgemake("build", "smollm2", *overrides, "--out", bench.folder(), store=store)
         files[name] = Path(built.data["model"])
     compare(bench, files, runs=21, decode=1.3, table_bytes=49152 * 576)
+    pair = {name: files[name] for name in ("export_llm", "edgemake")}
+    _deeper(bench, pair, runs=9)
+    for name, path in pair.items():
+        command = [sys.executable, Path(__file__).with_name("operators.py"), path]
+        bench.note(f"a step, {name}", measure(command, sampled=False).stdout)
 
 
 if __name__ == "__main__":
@@ -73,4 +109,6 @@ if __name__ == "__main__":
     from edgemake.evaluate.speed import measure_speed
 
     runtime()  # so that the libraries do not count as the model's memory
-    print(json.dumps(asdict(measure_speed(Path(sys.argv[1]), None))))
+    model, depth = Path(sys.argv[1]), sys.argv[2:]
+    speed = _decode_after(model, int(*depth)) if depth else asdict(measure_speed(model, None))
+    print(json.dumps(speed))
