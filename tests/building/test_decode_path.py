@@ -6,6 +6,7 @@ import pytest
 import tiny
 from edgemake.evaluate.open import open_runner
 from edgemake.pte.program import read_program
+from edgemake.pte.xnn_graph import data_keys, read_graph, reads
 from logits import TOKENS, build, expected_of, logits_of
 
 # Three query heads to each of two key heads: the least for which XNNPACK takes attention.
@@ -73,3 +74,16 @@ def test_a_layer_adds_only_the_delegates_that_hold_its_weights(tmp_path):
         built = build(tmp_path / str(layers), tmp_path / "out")
         counts.append(len(read_program(built.model).method()["delegates"]))
     assert counts[1] - counts[0] == 2 * len(("q+k+v", "o", "feed-forward"))
+
+
+def test_every_constant_in_a_delegate_is_packed_by_a_product(tmp_path):
+    """A runtime with XNNPACK's weights cache frees any other constant once it has loaded."""
+    tiny.save_model(tmp_path / "model", "qwen3", **GROUPED)
+    program = read_program(build(tmp_path / "model", tmp_path / "out", "quant=none").model)
+    readers = set()
+    for delegate in program.method()["delegates"]:
+        graph = read_graph(program.delegate_data(delegate).read())
+        for node in graph["xnodes"]:
+            if any(data_keys(graph, value) for value in reads(node)):
+                readers.add(node["xnode_union_type"])
+    assert readers == {"XNNFullyConnected"}

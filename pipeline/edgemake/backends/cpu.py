@@ -116,6 +116,7 @@ class CpuBackend:
             last_only=export.logits == "last",
             always_mask=not self.xnnpack,
             int8_cache=target.int8_cache,
+            prescaled=self.xnnpack,
         )
         assert isinstance(target.options, CpuOptions)
         decode_path = self.xnnpack and target.options.decode_path

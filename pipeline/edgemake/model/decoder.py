@@ -146,8 +146,9 @@ class HeadModule(nn.Module):
     def __init__(self, supply: Supply, part: Head) -> None:
         super().__init__()
         self.embedding, self.windows = Embedding(supply, part.embedding), part.windows
-        self.cos = nn.Buffer(supply.floats("rope.cos", part.context, part.head_dim))
-        self.sin = nn.Buffer(supply.floats("rope.sin", part.context, part.head_dim))
+        tables = "scaled_rope" if part.prescaled else "rope"
+        self.cos = nn.Buffer(supply.floats(f"{tables}.cos", part.context, part.head_dim))
+        self.sin = nn.Buffer(supply.floats(f"{tables}.sin", part.context, part.head_dim))
         self.mask_dtype = torch.float32 if supply.fused else supply.dtype
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> tuple[Tensor, ...]:
@@ -228,7 +229,8 @@ class BlockModule(nn.Module):
         start = pos.item()
         torch.ops.llama.update_cache(k, self.keys, start)
         torch.ops.llama.update_cache(v, self.values, start)
-        return torch.ops.llama.custom_sdpa(q, self.keys, self.values, start, mask, 0, mask is None)
+        causal, scale = mask is None, 1.0  # the head's tables are prescaled
+        return torch.ops.llama.custom_sdpa(q, self.keys, self.values, start, mask, 0, causal, scale)
 
     def _plain_attention(self, q: Tensor, k: Tensor, v: Tensor, pos: Tensor, mask: Any) -> Tensor:
         length, context, groups = q.shape[1], self.keys.shape[1], k.shape[2]

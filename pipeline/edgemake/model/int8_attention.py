@@ -26,6 +26,8 @@ class _Cache(nn.Module):
 
 
 class Int8Attention(nn.Module):
+    """q and k come scaled by the RoPE tables."""
+
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.keys, self.values = _Cache(shape), _Cache(shape)
@@ -38,5 +40,5 @@ class Int8Attention(nn.Module):
             self.values(v, start),
         )
         return torch.ops.llama.custom_quantized_sdpa(
-            q, k, v, start, mask, 0, mask is None, None, *of_q, *of_k, *of_v
+            q, k, v, start, mask, 0, mask is None, 1.0, *of_q, *of_k, *of_v
         )

@@ -23,6 +23,7 @@ class Head:
     head_dim: int
     context: int
     windows: tuple[int, ...]  # the context length stands for plain causal attention
+    prescaled: bool = False  # cos and sin also give q and k attention's scale
 
 
 @dataclass(frozen=True)
@@ -69,13 +70,14 @@ def split(
     last_only: bool,
     always_mask: bool,
     int8_cache: bool = False,
+    prescaled: bool = False,
 ) -> tuple[Use, ...]:
     """The parts in running order. Fused attention is causal by itself, and needs a mask only for
     a window shorter than the context."""
     windows = [min(spec.window(i) or context, context) for i in range(spec.n_layers)]
     masks = tuple(sorted({window for window in windows if always_mask or window < context}))
     shapes, table = spec.linear_shapes(), (spec.vocab_size, spec.dim)
-    head = Head(Matrix(*table, layout.get("embedding")), spec.head_dim, context, masks)
+    head = Head(Matrix(*table, layout.get("embedding")), spec.head_dim, context, masks, prescaled)
     outputs = ("x", "cos", "sin", *(f"mask{window}" for window in masks))
     uses = [Use(head, "", ("tokens", "input_pos"), outputs)]
     for i, window in enumerate(windows):

@@ -73,7 +73,6 @@ class Draft:
 
     def __init__(self, program: Program) -> None:
         self._program, self._plan = program, program.method()
-        self._new_data: dict[str, Blob] = {}
         self.values: list[Tree] = self._plan["values"]
         self.inputs: list[int] = self._plan["inputs"]
         self.outputs: list[int] = self._plan["outputs"]
@@ -128,13 +127,6 @@ class Draft:
         shape = {"sizes": list(sizes), "dim_order": list(range(len(sizes)))}
         return tensor | shape | {"data_buffer_idx": 0, "shape_dynamism": "STATIC"} | fields
 
-    def add_data(self, data: bytes) -> str:
-        """Bytes for a delegate to read. Returns their name."""
-        blob = Blob.of(data)
-        if blob.digest not in self._program.named_data:
-            self._new_data[blob.digest] = blob
-        return blob.digest
-
     def _instructions(self, operators: dict[str, int], graphs: dict[str, int]) -> list[Tree]:
         """Fills the two tables. Equal graphs become one delegate."""
         instructions = []
@@ -155,7 +147,7 @@ class Draft:
         return instructions
 
     def save(self) -> Program:
-        """Replaces the program's file. Its data stays where it is, and what is new follows it."""
+        """Replaces the program's file. Its data stays where it is, and the new graphs follow it."""
         path, tree, plan = self._program.path, self._program.tree, self._plan
         end = path.stat().st_size - self._program.data_start
         data = {0: Blob.in_file(path, self._program.data_start, end)}
@@ -175,7 +167,5 @@ class Draft:
         blobs = (Blob.of(write_graph(json.loads(graph))) for graph in graphs)
         places = [{"location": "SEGMENT", "index": segment(blob)} for blob in blobs]
         plan["delegates"] = [{"id": BACKEND, "processed": at, "compile_specs": []} for at in places]
-        for key, blob in self._new_data.items():
-            tree["named_data"].append({"key": key, "segment_index": segment(blob)})
         write_program(path.with_suffix(".new"), tree, data)
         return read_program(path.with_suffix(".new").replace(path))

@@ -2,19 +2,19 @@
 
 ExecuTorch's kernel is made for many tokens. For one, it reads and repacks the cache once for every
 query head. Here the heads that share a key head are the rows of one product.
+
+The graph has no constant, as a runtime with XNNPACK's weights cache frees those that no product
+packs. So attention's scale must already be in q and k.
 """
 
-import struct
 from typing import Any
 
 from edgemake.pte.draft import Delegate, Draft, Kernel, Step
 from edgemake.pte.program import Tree
-from edgemake.pte.xnn_graph import NO_VALUE
 
 # Query heads to a key head. These nodes copy the cache twice, and with fewer the kernel wins.
 _LEAST_SHARING = 3
 _TRANSPOSE_B = 1  # XNN_FLAG_TRANSPOSE_B
-_NAMED = 2**64 - 1  # the offset of data that is found by its name
 
 
 def suits_xnnpack(draft: Draft, step: Step) -> bool:
@@ -33,16 +33,10 @@ class _Graph:
         self.nodes: list[Tree] = []
         self.tree: Tree = {"version": "0", "xvalues": [], "constant_data": [{}]}
 
-    def value(self, *dims: int, data: int = 0) -> int:
+    def value(self, *dims: int) -> int:
         tensor = {"datatype": "xnn_datatype_fp32", "num_dims": len(dims), "dims": list(dims)}
-        tensor |= {"constant_buffer_idx": data, "external_id": NO_VALUE}
         self.tree["xvalues"].append({"xvalue_union_type": "XNNTensorValue", "xvalue_union": tensor})
         return len(self.tree["xvalues"]) - 1
-
-    def scalar(self, draft: Draft, number: float) -> int:
-        key = draft.add_data(struct.pack("<f", number))
-        self.tree["constant_data"].append({"offset": _NAMED, "size": 4, "named_key": key})
-        return self.value(1, data=len(self.tree["constant_data"]) - 1)
 
     def node(self, kind: str, dims: list[int], **fields: Any) -> int:
         output = self.value(*dims)
@@ -81,7 +75,6 @@ def attend_one_token(draft: Draft, kernel: Kernel) -> list[Step]:
     grouped = [groups, heads // groups, width]
     by_group, scored = [groups, 1, width], [groups, heads // groups, 1]
     x = graph.reshape(q, grouped)
-    x = graph.pair("XNNMultiply", x, graph.scalar(draft, width**-0.5), grouped)
     x = graph.pair("XNNBatchMatrixMultiply", x, graph.swap(k, by_group), scored, _TRANSPOSE_B)
     x = graph.node("XNNSoftmax", scored, input_id=x)
     x = graph.pair("XNNBatchMatrixMultiply", x, graph.swap(v, by_group), grouped)

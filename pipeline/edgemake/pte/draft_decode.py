@@ -44,8 +44,8 @@ def branch_attention(draft: Draft) -> None:
     draft.steps = steps
 
 
-def _twins(draft: Draft, made: set[int]) -> Callable[[int], int]:
-    """Gives each of a part's own activations a twin for one token, and adds it to `made`."""
+def _twins(draft: Draft, movable: set[int]) -> Callable[[int], int]:
+    """Gives each of a part's own activations a twin for one token, and notes it as `movable`."""
 
     def address(tensor: Tree) -> tuple[int, ...]:
         return tuple(tensor.get("allocation_info", {}).values())
@@ -69,9 +69,10 @@ def _twins(draft: Draft, made: set[int]) -> Callable[[int], int]:
         if not (at := address(tensor)):  # et_view points it at its base on each call
             return draft.add("Tensor", **draft.view(index, sizes))
         if at in homes:
+            movable.discard(homes[at])  # this view would be left behind
             return draft.add("Tensor", **draft.view(homes[at], sizes))
         homes[at] = draft.add_tensor(tensor["scalar_type"], sizes)
-        made.add(homes[at])
+        movable.add(homes[at])
         return homes[at]
 
     return twin

@@ -21,10 +21,10 @@ class ModelTensors:
         self._tensors, self._shapes = tensors, spec.shapes()
         cos, sin = rope_tables(spec.rope, context)
         still = np.zeros((context, spec.head_dim - spec.rope.dim), np.float32)
-        self._tables = {
-            "rope.cos": np.hstack([cos, cos, still + 1]),
-            "rope.sin": np.hstack([sin, sin, still]),
-        }
+        cos, sin = np.hstack([cos, cos, still + 1]), np.hstack([sin, sin, still])
+        root = np.float32(spec.head_dim**-0.25)  # once in q and once in k
+        self._tables = {"rope.cos": cos, "rope.sin": sin}
+        self._tables |= {"scaled_rope.cos": cos * root, "scaled_rope.sin": sin * root}
 
     def raw(self, key: str, rows: slice = slice(None)) -> NDArray[Any]:
         if key in self._tables:
