@@ -103,7 +103,7 @@ class S3Server:
 
     def kill(self):
         """SIGKILL. moto holds its objects in memory, so they are saved first and put back later."""
-        if not WEED:
+        if self._process and not WEED:
             self._saved = {key: self.read(key) for key in self.keys()}
         self._end()
 

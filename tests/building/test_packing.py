@@ -100,13 +100,17 @@ def test_the_quantized_file_is_safetensors_and_reads_back(tmp_path, form):
 )
 def test_buffers_that_live_together_never_overlap(requests):
     buffers = [
-        Buffer(size, state, [{}], first, first + span) for size, state, first, span in requests
+        Buffer(size, state, [({}, 0), ({}, size - 1)], first, first + span)
+        for size, state, first, span in requests
     ]
     total = place(buffers)
-    starts = [
-        b.users[0]["memory_offset_low"] + (b.users[0]["memory_offset_high"] << 32) for b in buffers
+    places = [
+        [user["memory_offset_low"] + (user["memory_offset_high"] << 32) for user, _ in b.users]
+        for b in buffers
     ]
+    starts = [start for start, _ in places]
     for i, a in enumerate(buffers):
+        assert places[i][1] == starts[i] + a.size - 1  # a view of its last byte
         assert starts[i] + a.size <= total
         for j, b in enumerate(buffers[:i]):
             if a.persistent or b.persistent or (a.first <= b.last and b.first <= a.last):
