@@ -174,6 +174,19 @@ def test_a_bin_is_a_source_that_builds_the_same_bytes(build, tied, tmp_path, ove
         build(folder / "model.bin", *overrides)
 
 
+@pytest.mark.parametrize(
+    ("overrides", "lacking"), [(C, ["norm_eps"]), (V2, ["norm_eps", "rope_theta"]), (RUST, [])]
+)
+def test_constants_that_a_bin_lacks_are_announced(build, check, tied, overrides, lacking):
+    def assumed(*stated):
+        problems = check(source, *overrides, *stated).problems
+        return sorted(p.message.split()[0] for p in problems if "is not stated" in p.message)
+
+    source = build(tied, *overrides).model
+    assert assumed() == lacking
+    assert assumed("params.rope_theta=10000", "params.norm_eps=1e-5") == []
+
+
 @pytest.mark.parametrize("fault", ["a weight", "the RoPE order", "the length"])
 def test_verify_catches_a_wrong_file(build, untied, tmp_path, monkeypatch, fault):
     header = read_header(build(untied, *C).model)

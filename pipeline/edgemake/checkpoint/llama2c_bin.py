@@ -9,7 +9,6 @@ from edgemake.checkpoint.faults import refuse
 from edgemake.checkpoint.spec import Floats
 from edgemake.checkpoint.stored import Contents, Tensor
 from edgemake.errors import InputError
-from edgemake.flat.layout import STOCK_THETA
 from edgemake.flat.reader import FlatFile
 from edgemake.flat.tokenizer import BOS, EOS
 from edgemake.quant.tensors import Quantized
@@ -51,7 +50,7 @@ class _QuantizedTensor(_FloatTensor):
 
 
 def read_flat_file(name: str, path: Path) -> Contents:
-    """Constants that the file lacks are the stock runner's, but stored RoPE tables give theta."""
+    """A theta or an epsilon that the file lacks is left unstated, so its default is announced."""
     try:
         file = FlatFile(path)
     except InputError as error:
@@ -68,10 +67,10 @@ def read_flat_file(name: str, path: Path) -> Contents:
     params = {
         "n_heads": header.n_heads,
         "n_kv_heads": header.n_kv_heads,
-        "norm_eps": header.norm_eps,
-        "rope_theta": file.table_theta() or STOCK_THETA,
+        "norm_eps": header.norm_eps if header.variant.runner == "llama2.rs" else None,
+        "rope_theta": file.table_theta(),
         "max_seq_len": header.seq_len,
         "bos_id": BOS,
         "eos_ids": [EOS],
     }
-    return Contents(tensors, params)
+    return Contents(tensors, {key: value for key, value in params.items() if value is not None})
