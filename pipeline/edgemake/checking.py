@@ -15,6 +15,7 @@ from edgemake.engine.machine import total_memory
 from edgemake.engine.store import Store
 from edgemake.engine.task import File
 from edgemake.errors import EdgemakeError, Problem, VerificationError, raise_errors
+from edgemake.evaluate.gates import foresee_size
 from edgemake.evaluate.tasks import check_eval, wants_score
 from edgemake.inspection.gate import check_profile, foresee_gate
 from edgemake.quant import budget, calibrated, passthrough
@@ -170,6 +171,7 @@ def check_recipe(composed: Composed, model: Model) -> Checked:
     problems += [*of_ids, *of_layout, *of_route, *of_backend]
     if not any(problem.severity == "error" for problem in (*of_layout, *of_backend)):
         problems += budget.check_budget(spec, layout, quant, file_size(backend, target))
+        problems += foresee_size(recipe.gates, backend.estimate(target).file_bytes)
     problems += calibrated.check_calibration(spec, quant, route)
     problems += _check_export(recipe.export, checkpoint)
     problems += check_profile(recipe.gates.runtime, backend.file_name)

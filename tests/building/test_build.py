@@ -134,6 +134,16 @@ def test_check_predicts_an_upper_bound_near_the_size(build, tiny_llama):
     assert 0 <= predicted - build().model.stat().st_size < 150_000
 
 
+def test_check_warns_of_a_size_gate_that_will_fail(build, tiny_llama):
+    def warned(limit):
+        overrides = [f"source.uri={tiny_llama}", "quant=none", f"gates.max_size_mb={limit}"]
+        return "gates.max_size_mb" in [p.key for p in stages.check(None, overrides).problems]
+
+    size = build("quant=none").metrics["size_mb"]
+    assert warned(size / 4)
+    assert not warned(size)
+
+
 def test_publishing_replaces_its_own_files_and_keeps_others(build, tmp_path):
     out = build("export.external_weights=true").out
     assert (out / "model.ptd").stat().st_size > (out / "model.pte").stat().st_size

@@ -22,6 +22,16 @@ def size_mb(model_path: Path) -> float:
     return sum(file.stat().st_size for file in files if file.exists()) / 1e6
 
 
+def foresee_size(gates: Gates, estimate: int) -> list[Problem]:
+    """A warning, where a file of about `estimate` bytes is over the limit by a clear margin."""
+    limit, key = gates.max_size_mb, "gates.max_size_mb"
+    if limit is None or estimate <= limit * 1.1e6 + 200_000:
+        return []
+    message = f"the file will have about {estimate / 1e6:.1f} MB, over {key} of {limit:g}"
+    fix = "quantize more of the model; or raise the limit"
+    return [Problem(message, fix, key=key, severity="warning")]
+
+
 def check_gates(gates: Gates, model_path: Path, metrics: Mapping[str, Any]) -> list[Problem]:
     """Every gate that the model fails. A gate whose figure was not measured fails too."""
     figures = {**metrics, "size_mb": size_mb(model_path)}
