@@ -54,6 +54,12 @@ def test_the_api_and_the_help_import_neither_torch_nor_executorch():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("set()\n")
 
 
+def test_the_help_cuts_no_sentence_short(edgemake):
+    commands = edgemake("--help", env={"COLUMNS": 80}).stdout.partition("Commands:")[2]
+    assert "verified artifact." in " ".join(commands.split())
+    assert "..." not in commands
+
+
 def test_every_command_takes_json():
     from edgemake.cli.main import main
 

@@ -283,6 +283,13 @@ def test_trimming_spares_what_a_running_build_uses(toys, script, until, root, ed
     assert process.communicate()[0] == "{'parts': 3}\n"
 
 
+def test_a_trim_that_removes_nothing_says_so(toys, script, root, edgemake):
+    fill_store(toys, script, root)
+    env = {"EDGEMAKE_CACHE": root}
+    assert edgemake("cache", "--trim-to", "1GB", env=env).stdout.startswith("nothing to remove")
+    assert "to remove" not in edgemake("cache", env=env).stdout
+
+
 def test_trimming_takes_old_downloads_and_nothing_foreign(root):
     store = Store(root)
     names = [f"url-{digit * 64}" for digit in "012"] + ["holiday photos"]

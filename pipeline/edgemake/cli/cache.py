@@ -16,6 +16,8 @@ def _show(report: CacheReport) -> None:
         verb = "would remove" if report.dry_run else "removed"
         size = format_size(report.removed_bytes)
         click.echo(f"{verb} {_entries(report.removed_entries)}, {size}, leaving:")
+    elif any(map(click.get_current_context().params.get, ("trim_to", "older_than", "clear"))):
+        click.echo("nothing to remove")
     click.echo(f"{report.root}: {_entries(report.entries)}, {format_size(report.bytes)}")
     for usage in report.stages:
         click.echo(f"  {usage.stage:<14}{usage.entries:>6}{format_size(usage.bytes):>12}")
