@@ -61,7 +61,7 @@ class PteRunner:
         for start in range(position, end, step):
             logits = self._logits(start, min(start + step, end))
             if every or start + step >= end:
-                rows.append(logits if every else logits[-1:].copy())
+                rows.append(logits if every or len(logits) == 1 else logits[-1:].copy())
         return rows[0] if len(rows) == 1 else np.concatenate(rows)
 
     def _logits(self, start: int, end: int) -> Floats:
@@ -89,15 +89,16 @@ class PteRunner:
         return logits[start - first : end - first] if form.all_logits else logits
 
     def _call(self, tokens: list[int], position: int) -> Floats:
+        # In numpy: each call has emptied the CPU's caches, and torch's operators then cost more.
         form = self.signature
-        inputs = [torch.tensor([tokens], dtype=getattr(torch, str(form.tokens.dtype)))]
+        inputs = [np.array([tokens], form.tokens.dtype)]
         if form.position is not None:
             shape = form.position.shape
             count = len(tokens) if shape and shape[-1] > 1 else 1
-            places = torch.arange(count, dtype=getattr(torch, str(form.position.dtype))) + position
+            places = np.arange(position, position + count, dtype=form.position.dtype)
             inputs.append(places.reshape((*shape[:-1], count) if shape else ()))
-        output = self._module.forward(inputs)[0]
+        output = self._module.forward([*map(torch.from_numpy, inputs)])[0]
         if not isinstance(output, torch.Tensor):
             output = torch.from_dlpack(output)
-        logits: Floats = output.float().reshape(-1, form.vocab_size).numpy()
-        return logits
+        logits: Floats = (output if output.dtype is torch.float32 else output.float()).numpy()
+        return logits.reshape(-1, form.vocab_size)
