@@ -105,10 +105,8 @@ def run(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    from edgemake.evaluate.runtime import runtime
     from edgemake.evaluate.speed import measure_speed
 
-    runtime()  # so that the libraries do not count as the model's memory
     model, depth = Path(sys.argv[1]), sys.argv[2:]
     speed = _decode_after(model, int(*depth)) if depth else asdict(measure_speed(model, None))
     print(json.dumps(speed))

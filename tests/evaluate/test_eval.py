@@ -13,7 +13,7 @@ import yaml
 from click.testing import CliRunner
 
 import tiny
-from edgemake import measure
+from edgemake import api, measure
 from edgemake.checkpoint.tokenizer import load_tokenizer
 from edgemake.cli.main import main
 from edgemake.errors import InputError, VerificationError
@@ -299,3 +299,10 @@ def test_a_static_one_token_file_of_export_llm_is_scored(
     rolling = by_transformers["results"]["rolling"]["byte_perplexity,none"]
     assert done.tasks["rolling"]["byte_perplexity"] == pytest.approx(rolling, rel=1e-3)
     print(done, expected, rolling)
+
+
+def test_the_runtimes_libraries_are_not_the_models_memory(tiny_llama, tmp_path, edgemake):
+    built = api.build(None, [f"source.uri={tiny_llama}"], out=tmp_path / "out")
+    command = ("eval", built.model.parent, "--tokens", 64, "--json")
+    edgemake(*command, "--no-speed")  # so that the timing is its worker's first task
+    assert json.loads(edgemake(*command).stdout)["speed"]["peak_memory_mb"] < 50

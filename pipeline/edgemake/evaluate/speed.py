@@ -15,8 +15,16 @@ import psutil
 
 from edgemake.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from edgemake.engine.task import Job
-from edgemake.evaluate.open import describe_runner, find_model, open_runner, running, why_untimed
+from edgemake.evaluate.open import (
+    describe_runner,
+    find_model,
+    is_pte,
+    open_runner,
+    running,
+    why_untimed,
+)
 from edgemake.evaluate.runner import Runner
+from edgemake.evaluate.runtime import runtime_for
 from edgemake.evaluate.statistics import rounded
 
 _PROMPT = "Once upon a time"
@@ -84,6 +92,8 @@ def measure_speed(
     if reason := why_untimed(path):
         return Speed(f"not measured: {reason}")
     with running(path):
+        if is_pte(path):
+            runtime_for(path)  # or its libraries would count as the model's memory and load time
         return _measure(path, tokenizer, constants, threads)
 
 
