@@ -111,6 +111,19 @@ def test_an_idle_worker_that_holds_much_memory_is_retired(toys, build, monkeypat
     assert toys.pids["a"] == toys.pids["b"] != toys.pids["c"]
 
 
+@pytest.mark.parametrize(
+    ("memory", "other_module", "inherits"),
+    [(10**9, True, False), (10**9, False, True), (10**6, True, True)],
+)
+def test_a_large_task_does_not_inherit_another_stages_libraries(
+    toys, build, monkeypatch, slow_import, memory, other_module, inherits
+):
+    monkeypatch.setattr(pool, "_WARM_BYTES", 3 * 10**8)
+    a = toys("a", then="hoard", argument=15 * 10**7, memory=10**6)
+    build(toys("b", a, memory=memory, **({"run": slow_import} if other_module else {})), workers=1)
+    assert (toys.pids["a"] == toys.pids["b"]) is inherits
+
+
 def test_a_killed_worker_fails_only_its_own_task(toys, root):
     killed = toys("a", then="die", argument=int(signal.SIGKILL))
     after, other = toys("b", killed), toys("c")

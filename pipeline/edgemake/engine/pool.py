@@ -70,6 +70,11 @@ class Worker:
         """What an earlier task left in memory would add to the next one's peak."""
         return self._process.poll() is None and self.memory() < 1.25 * _WARM_BYTES
 
+    def would_burden(self, module: str, memory: int) -> bool:
+        """A large task sets the command's peak, and other stages' libraries would add to it."""
+        is_new = module not in self.import_seconds
+        return is_new and memory > _WARM_BYTES and self.memory() > _WARM_BYTES / 2
+
     def memory(self) -> int:
         try:
             return int(psutil.Process(self._process.pid).memory_info().rss)
@@ -144,12 +149,15 @@ class Pool:
     def take(self, module: str, memory: int) -> Worker:
         """An idle worker that has the module, else the warmest one, else a new one."""
         self._retire([w for w in self._workers if not w.busy and not w.is_reusable()])
-        idle = [worker for worker in self._workers if not worker.busy]
-        if idle:
-            worker = max(
-                idle, key=lambda w: (module in w.import_seconds, sum(w.import_seconds.values()))
-            )
-        else:
+        worker = max(
+            (worker for worker in self._workers if not worker.busy),
+            key=lambda w: (module in w.import_seconds, sum(w.import_seconds.values())),
+            default=None,
+        )
+        if worker and worker.would_burden(module, memory):
+            self._retire([worker])
+            worker = None
+        if worker is None:
             worker = Worker(self._scratch)
             self._workers.append(worker)
         worker.busy, worker.expected_memory = True, memory
