@@ -17,7 +17,7 @@ from edgemake.backends.coreml.verify_stage import read_back
 from edgemake.engine.task import Job
 from edgemake.errors import VerificationError
 from edgemake.evaluate.runtime import load_program
-from edgemake.evaluate.verification_reference import relative_errors
+from edgemake.evaluate.verification_errors import relative_errors
 from edgemake.pte.link import Instance, link
 from edgemake.quant.tensors import open_tensors
 

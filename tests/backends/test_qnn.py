@@ -17,7 +17,7 @@ from edgemake.backends.qnn.encodings import covering
 from edgemake.backends.qnn.steps import snap, split_scales
 from edgemake.errors import VerificationError
 from edgemake.evaluate.open import open_runner
-from edgemake.evaluate.verification_reference import relative_errors
+from edgemake.evaluate.verification_errors import relative_errors
 from edgemake.quant.layout import Format
 from edgemake.quant.rounding import round_rows
 

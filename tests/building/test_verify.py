@@ -1,6 +1,7 @@
 """Verify rejects wrong files, and a rejected file is never published."""
 
 import dataclasses
+import time
 
 import numpy as np
 import pytest
@@ -99,6 +100,18 @@ def test_a_file_too_large_to_run_is_verified_part_by_part(tiny_llama, tmp_path, 
     assert parts["outputs"] == whole["outputs"]
     assert parts["verified"]["checks"][0] == f"ran part by part: {whole['verified']['checks'][0]}"
     assert "the file as a whole" in " ".join(parts["verified"]["not_checked"])
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+def test_verifying_a_whole_file_imports_no_torch(tiny_llama, tmp_path, edgemake, dtype):
+    overrides = [f"source.uri={tiny_llama}", "quant=none", f"export.dtype={dtype}"]
+    stages.build(None, overrides, out=tmp_path / "first")
+    unique = f"metadata.extra={{moment: '{time.time_ns()}'}}"  # so only link and verify run
+    tracing = {"EDGEMAKE_VERBOSE": 1, "PYTHONPROFILEIMPORTTIME": 1}
+    done = edgemake("build", *overrides, unique, "--out", tmp_path / "second", env=tracing)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "executorch.extension.pybindings.portable_lib" in imported and "torch" not in imported
+    assert "checked: the C++ text runner" in done.stdout + done.stderr
 
 
 def test_a_model_that_predicts_nothing_gets_a_warning(tiny_llama, tmp_path):

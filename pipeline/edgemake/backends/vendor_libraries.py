@@ -10,11 +10,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from edgemake.errors import Problem, raise_errors
-from edgemake.pte.wheel import wheel_file
+from edgemake.pte.wheel import TEXT_RUNNER, wheel_file
 
 _PACKAGES = {"qnn": "onnxruntime_qnn", "openvino": "openvino"}
 _EXTRAS = {"QnnBackend": "qnn", "OpenvinoBackend": "openvino"}
-_TEXT_RUNNER = "extension/llm/runner/_llm_runner*.so"
 
 
 def _folder(extra: str) -> Path | None:
@@ -61,5 +60,5 @@ def preload(backend_ids: Iterable[str]) -> None:
         if extra == "qnn":
             # Running a program makes Qualcomm's copy of RE2 global. A text runner that is loaded
             # later would call that in place of its own, and crash in the tokenizer.
-            ctypes.CDLL(str(wheel_file(_TEXT_RUNNER)))
+            ctypes.CDLL(str(wheel_file(TEXT_RUNNER)))
         load(extra)

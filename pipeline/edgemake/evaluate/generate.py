@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from edgemake.evaluate.runner import Runner
-from edgemake.evaluate.runtime import data_file, native_output, runtime_for
+from edgemake.evaluate.runtime import data_file, native_output, runtime_for, text_runner_module
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,9 @@ class TextRunner:
     def __init__(self, model: Path, tokenizer: Path) -> None:
         runtime_for(model)
         with native_output():
-            from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
-
-            self._config = GenerationConfig
-            self._runner = TextLLMRunner(str(model), str(tokenizer), data_file(model))
+            bindings = text_runner_module()
+            self._config = bindings.GenerationConfig
+            self._runner = bindings.TextLLMRunner(str(model), str(tokenizer), data_file(model))
 
     def generate(
         self, prompt: str, *, max_new_tokens: int, temperature: float = 0.0, bos: bool = False

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 
 from edgemake.checkpoint.spec import Floats
 from edgemake.errors import InputError, Problem
@@ -16,6 +16,15 @@ from edgemake.pte.outline import read_outline
 def missing_backends(backends: Sequence[str]) -> list[str]:
     registered = runtime()._get_registered_backend_names()
     return [name for name in backends if name not in registered]
+
+
+def _floats(output: Any) -> Floats:
+    """The runtime gives torch's tensors or its own. numpy reads either, unless it is bfloat16."""
+    if str(output.dtype).endswith("bfloat16"):
+        import torch
+
+        output = torch.from_dlpack(output).float()
+    return np.from_dlpack(output).astype(np.float32, copy=False)
 
 
 class PteRunner:
@@ -89,7 +98,6 @@ class PteRunner:
         return logits[start - first : end - first] if form.all_logits else logits
 
     def _call(self, tokens: list[int], position: int) -> Floats:
-        # In numpy: each call has emptied the CPU's caches, and torch's operators then cost more.
         form = self.signature
         inputs = [np.array([tokens], form.tokens.dtype)]
         if form.position is not None:
@@ -97,8 +105,4 @@ class PteRunner:
             count = len(tokens) if shape and shape[-1] > 1 else 1
             places = np.arange(position, position + count, dtype=form.position.dtype)
             inputs.append(places.reshape((*shape[:-1], count) if shape else ()))
-        output = self._module.forward([*map(torch.from_numpy, inputs)])[0]
-        if not isinstance(output, torch.Tensor):
-            output = torch.from_dlpack(output)
-        logits: Floats = (output if output.dtype is torch.float32 else output.float()).numpy()
-        return logits.reshape(-1, form.vocab_size)
+        return _floats(self._module.forward(inputs)[0]).reshape(-1, form.vocab_size)

@@ -2,30 +2,64 @@
 
 import ctypes
 import functools
+import importlib.util
 import os
 import struct
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from edgemake.backends import vendor_libraries
 from edgemake.pte import wheel
 
+_OUTPUTS = "EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"
+_TEXT_RUNNER = "executorch.extension.llm.runner._llm_runner"
+
+
+def do_without_torch() -> None:
+    """Spare this process torch's import, which takes seconds and 400 MB. Its runtime then never
+    returns torch's tensors, so this is for workers, not for a caller's process."""
+    if "torch" not in sys.modules:
+        os.environ.setdefault(_OUTPUTS, "executorch")
+
+
+def _link_torch(library: str) -> None:
+    """ExecuTorch's kernels and text runner need torch's shared libraries, but not its Python."""
+    spec = None if "torch" in sys.modules else importlib.util.find_spec("torch")
+    if spec and spec.origin and os.environ.get(_OUTPUTS) == "executorch":
+        with suppress(OSError):  # another platform's torch knows best how to load itself
+            ctypes.CDLL(str(Path(spec.origin).parent / "lib" / library))
+            return
+    importlib.import_module("torch")
+
 
 @functools.cache
 def runtime() -> Any:
     """The `portable_lib` module. The kernels' Python packages would double the import time."""
-    import torch
-
     with native_output():
+        _link_torch("libtorch_cpu.so")
         from executorch.extension.pybindings import portable_lib
 
-        torch.ops.load_library(wheel.wheel_file(wheel.LLM_KERNELS))
-        torch.ops.load_library(wheel.wheel_file(wheel.QUANTIZED_KERNELS))
+        for kernels in (wheel.LLM_KERNELS, wheel.QUANTIZED_KERNELS):
+            ctypes.CDLL(str(wheel.wheel_file(kernels)))
     return portable_lib
+
+
+def text_runner_module() -> Any:
+    """The C++ text runner's bindings, without their package, which imports torch."""
+    if _TEXT_RUNNER not in sys.modules:
+        runtime()
+        _link_torch("libtorch_python.so")
+        path = wheel.wheel_file(wheel.TEXT_RUNNER)
+        spec = importlib.util.spec_from_file_location(_TEXT_RUNNER, path)
+        assert spec and spec.loader
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        sys.modules[_TEXT_RUNNER] = module
+    return sys.modules[_TEXT_RUNNER]
 
 
 @contextmanager
@@ -65,7 +99,9 @@ def native_output(streams: tuple[int, ...] = (1, 2)) -> Iterator[Callable[[], st
 def runtime_for(path: Path) -> Any:
     """The runtime, with the vendor's libraries that this program's delegates need."""
     library = runtime()  # first: after Qualcomm's libunwind, a C++ exception would crash
-    vendor_libraries.preload(_backend_ids(path))
+    if vendors := _backend_ids(path):
+        importlib.import_module("torch")  # likewise, as a later stage may want it
+        vendor_libraries.preload(vendors)
     return library
 
 

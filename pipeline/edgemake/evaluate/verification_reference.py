@@ -7,18 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgemake.checkpoint.spec import Floats
 from edgemake.checkpoint.tokenizer import load_tokenizer
 from edgemake.engine.task import Job
 from edgemake.evaluate.verification import DECODED, PLAIN_ENGLISH, Expectation
+from edgemake.evaluate.verification_errors import relative_errors
 from edgemake.model import reference
 from edgemake.quant.tensors import open_tensors
-
-
-def relative_errors(got: Floats, expected: Floats) -> Floats:
-    """For each position, the error's size against the logits' spread. A shift is no error."""
-    errors: Floats = (got - expected).std(-1) / np.maximum(expected.std(-1), 1e-20)
-    return errors
 
 
 def _round_second(x: Tensor) -> Tensor:

@@ -13,10 +13,9 @@ from edgemake.engine.task import Job
 from edgemake.errors import Problem, VerificationError
 from edgemake.evaluate.generate import TextRunner
 from edgemake.evaluate.open import open_runner
-from edgemake.evaluate.runtime import native_output
+from edgemake.evaluate.runtime import do_without_torch, native_output
 from edgemake.evaluate.verification import Verification
-from edgemake.evaluate.verification_pieces import run_in_pieces
-from edgemake.evaluate.verification_reference import relative_errors
+from edgemake.evaluate.verification_errors import relative_errors
 from edgemake.pte.contract import read_constants
 from edgemake.pte.program import read_program
 
@@ -116,9 +115,12 @@ def verify(job: Job[Verification]) -> dict[str, Any]:
     try:
         with native_output():
             if params.in_pieces:
+                from edgemake.evaluate.verification_pieces import run_in_pieces  # with torch
+
                 parts = job.results["model"]["parts"]
                 got = run_in_pieces(path, parts, tokens, len(expected), job.out)
             else:
+                do_without_torch()
                 got = _run(path, tokens, len(expected))
         figures = compare(got, expected, reference, params)
         check_contents(path, params)

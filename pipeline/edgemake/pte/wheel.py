@@ -11,6 +11,7 @@ DATA_SCHEMA = "extension/flat_tensor/serialize/flat_tensor.fbs"
 XNNPACK_SCHEMA = "backends/xnnpack/serialization/schema.fbs"
 LLM_KERNELS = "extension/llm/custom_ops/libcustom_ops_aot_lib.*"
 QUANTIZED_KERNELS = "kernels/quantized/libquantized_ops_aot_lib.*"
+TEXT_RUNNER = "extension/llm/runner/_llm_runner.*.so"
 
 
 def wheel_file(pattern: str) -> Path:

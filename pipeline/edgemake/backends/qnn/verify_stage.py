@@ -13,7 +13,7 @@ from edgemake.evaluate import verification_run as shared
 from edgemake.evaluate.open import running
 from edgemake.evaluate.pte_runner import PteRunner
 from edgemake.evaluate.verification import Verification
-from edgemake.evaluate.verification_reference import relative_errors
+from edgemake.evaluate.verification_errors import relative_errors
 
 _CONTINUED = 32
 _WORST = 4.0  # times the typical error's limit
