@@ -20,19 +20,22 @@ RECIPES = {
     "llama2c": ["backend=llama2c", "quant=q8_0"],
     "xnnpack": ["backend=xnnpack", "quant=8da4w"],
 }
-# The real command, which sends itself SIGKILL once a given stage has written its files.
+# The real command. Once one of the given stages has written its files, it names it and dies.
 DYING = """
 import os, sys
 from edgemake.cli.main import main
 from edgemake.engine.store import Store
-victim, commit, export = sys.argv.pop(1), Store.commit, Store.export
+victims, commit, export = sys.argv.pop(1).split(), Store.commit, Store.export
+def die(stage):
+    print(stage, flush=True)
+    os.kill(os.getpid(), 9)
 def dying_commit(self, draft, record, **options):
-    if record.stage == victim:
-        os.kill(os.getpid(), 9)
+    if record.stage in victims:
+        die(record.stage)
     return commit(self, draft, record, **options)
 def dying_export(self, file, destination):
     destination.write_bytes(file.path.read_bytes()[:100])
-    os.kill(os.getpid(), 9)
+    die("publish")
 Store.commit, Store.export = dying_commit, dying_export
 main()
 """
@@ -122,13 +125,13 @@ def test_after_kill_9_in_each_stage_the_last_artifact_is_whole_and_the_next_righ
     shutil.rmtree(site.store)
     site.change_weights()
     assert {"quantize", "tokenizer", "link", "verify"} <= set(clean.stages)
-    # The tokenizer first, as it runs beside the others and would be done before its turn.
-    order = sorted(dict.fromkeys(clean.stages), key=lambda stage: stage != "tokenizer")
-    for stage in (*order, "publish"):
-        process = site.start("launcher.workers=1", program=("-c", DYING, stage))
-        said = process.communicate()[1]
+    victims = {*clean.stages, "publish"}
+    while victims:  # in whatever order the scheduler reaches them
+        process = site.start("launcher.workers=1", program=("-c", DYING, " ".join(victims)))
+        stage, said = process.communicate()
         assert process.returncode == -signal.SIGKILL, said
-        assert stage == "publish" or f"] {stage}" in said
+        assert stage.strip() in victims
+        victims.remove(stage.strip())
         assert contents(site.out) == clean.first
     assert ran(site.build()) == [] and contents(site.out) == clean.changed
     assert sorted(path.name for path in site.folder.iterdir()) == ["model", "out", "store"]

@@ -265,9 +265,10 @@ def test_another_models_reference_is_refused(build, evaluate, tmp_path):
 @pytest.mark.parametrize("backend", ["vulkan", "coreml", "openvino", "qnn", "portable"])
 def test_every_backend_is_scored_as_in_its_build(build, evaluate, project, backend):
     text = f"eval.text={project / 'text.txt'}"
-    built = build(
-        f"backend={backend}", "export.context_length=64", "eval=quick", text, "eval.tokens=128"
-    )
+    target = [f"backend={backend}", "export.context_length=64"]
+    if backend == "qnn":
+        target += ["backend.soc=SM8550", "quant.calibration.tokens=256"]
+    built = build(*target, "eval=quick", text, "eval.tokens=128")
     done = evaluate(built.out, tokens=128, speed=True)
     ran = built.manifest["verified"]["ran_on"] is not None
     assert ("was not run" not in done.quality.scored_on) == ran
