@@ -27,7 +27,7 @@ from edgemake.cli.main import main
 from edgemake.engine.store import Store
 victims, commit, export = sys.argv.pop(1).split(), Store.commit, Store.export
 def die(stage):
-    print(stage, flush=True)
+    print(stage, end="", flush=True)
     os.kill(os.getpid(), 9)
 def dying_commit(self, draft, record, **options):
     if record.stage in victims:
@@ -130,8 +130,9 @@ def test_after_kill_9_in_each_stage_the_last_artifact_is_whole_and_the_next_righ
         process = site.start("launcher.workers=1", program=("-c", DYING, " ".join(victims)))
         stage, said = process.communicate()
         assert process.returncode == -signal.SIGKILL, said
-        assert stage.strip() in victims
-        victims.remove(stage.strip())
+        assert stage in victims
+        assert stage == "publish" or f"] {stage}" in said
+        victims.remove(stage)
         assert contents(site.out) == clean.first
     assert ran(site.build()) == [] and contents(site.out) == clean.changed
     assert sorted(path.name for path in site.folder.iterdir()) == ["model", "out", "store"]
