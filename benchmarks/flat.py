@@ -34,9 +34,9 @@ def by_edgemake(checkpoint: Path, version: str, out: Path) -> None:
     from edgemake.backends.flat.steps import FlatTarget
     from edgemake.checkpoint.load import read_checkpoint
     from edgemake.engine.task import Job
-    from edgemake.flat.constants import STOCK
-    from edgemake.flat.layout import V0, V2, Header
-    from edgemake.quant.layout import Format
+    from edgemake.formats.flat.constants import STOCK
+    from edgemake.formats.flat.layout import V0, V2, Header
+    from edgemake.graph.layout import Format
     from edgemake.quant.stage import Rounding, quantize
 
     files = {path.name: path for path in checkpoint.iterdir()}

@@ -16,7 +16,7 @@ def step_times(path: Path) -> list[Counter[str]]:
     import torch
     from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
 
-    from edgemake.evaluate.runtime import data_file, runtime
+    from edgemake.runtime.native import data_file, runtime
 
     module = runtime()._load_for_executorch(str(path), data_file(path), enable_etdump=True)
     for position in range(_STEPS):

@@ -61,8 +61,8 @@ def compare(
 
 def _decode_after(path: Path, depth: int) -> float:
     """Tokens a second over 64 steps, after a prompt of `depth` tokens."""
-    from edgemake.evaluate.generate import sample
-    from edgemake.evaluate.open import open_runner
+    from edgemake.runtime.generate import sample
+    from edgemake.runtime.open import open_runner
 
     _, speed = sample(open_runner(path), range(depth), (), max_new_tokens=65)
     assert speed

@@ -9,8 +9,8 @@ from scale import build, peak_before_verify
 
 _GENERATE = """
 import pathlib, sys
-from edgemake.evaluate.generate import sample
-from edgemake.evaluate.open import open_runner
+from edgemake.runtime.generate import sample
+from edgemake.runtime.open import open_runner
 new, speed = sample(open_runner(pathlib.Path(sys.argv[1])), [1, 9], (), max_new_tokens=16)
 print(f"{len(new)} tokens, {len(set(new))} of them distinct, at {speed:.1f} tok/s", end="")
 """

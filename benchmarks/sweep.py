@@ -9,14 +9,14 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from edgemake import stages
+from edgemake.build import stages
+from edgemake.commands.sweep.run import sweep
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.engine.task import Output
-from edgemake.evaluate.open import open_runner
 from edgemake.evaluate.tasks import score_task
 from edgemake.recipe.compose import compose
-from edgemake.sweep.run import sweep
+from edgemake.runtime.open import open_runner
 from harness import Bench, Run, spread
 
 GROUPS = "quant.group_size=32,64,96,192"

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 import tiny
-from edgemake import stages
-from edgemake.evaluate.open import open_runner
+from edgemake.build import stages
+from edgemake.runtime.open import open_runner
 
 TOKENS = np.random.default_rng(0).integers(0, tiny.VOCAB, 200).tolist()
 

@@ -7,7 +7,7 @@ import numpy as np
 from coremltools.converters.mil.mil import types
 
 from edgemake.backends.coreml.packages import matrix_of, packages, read_function
-from edgemake.pte.program import read_program
+from edgemake.formats.pte.program import read_program
 
 
 def _softmax(x, axis):

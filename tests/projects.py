@@ -7,8 +7,8 @@ from contextlib import chdir
 
 import pytest
 
-from edgemake.release.project import init
-from edgemake.release.track import build_tracked, track
+from edgemake.commands.release.project import init
+from edgemake.commands.release.track import build_tracked, track
 
 FLAT = "backend: llama2c\nsource: {uri: checkpoint}\n"  # the cheapest build: it needs no torch
 

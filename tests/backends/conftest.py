@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tiny
-from edgemake import stages
+from edgemake.build import stages
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.recipe.compose import compose

@@ -14,12 +14,12 @@ from edgemake.backends.baked.prologue import prologue
 from edgemake.backends.coreml import mac_stage
 from edgemake.backends.coreml.archive import write_archive
 from edgemake.backends.coreml.verify_stage import read_back
+from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
 from edgemake.errors import VerificationError
-from edgemake.evaluate.runtime import load_program
-from edgemake.evaluate.verification_errors import relative_errors
-from edgemake.pte.link import Instance, link
-from edgemake.quant.tensors import open_tensors
+from edgemake.linker.link import Instance, link
+from edgemake.runtime.native import load_program
+from edgemake.verify.distance import relative_errors
 
 SMALL = ("backend=coreml", "export.context_length=64", "export.prefill_chunk=8")
 

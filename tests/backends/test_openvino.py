@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from edgemake.evaluate.open import open_runner
+from edgemake.runtime.open import open_runner
 
 CHUNKED = ("backend=openvino", "export.context_length=64", "export.prefill_chunk=8")
 SHARDED = (*CHUNKED, "quant=none", "export.logits=all", "backend.shard_mb=0")

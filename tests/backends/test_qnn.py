@@ -10,16 +10,16 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, pre_tokenizers
 
 import tiny
-from edgemake import generation
-from edgemake.backends import vendor_libraries
 from edgemake.backends.qnn.chips import HEXAGON
 from edgemake.backends.qnn.encodings import covering
 from edgemake.backends.qnn.steps import snap, split_scales
+from edgemake.commands import run as generation
 from edgemake.errors import VerificationError
-from edgemake.evaluate.open import open_runner
-from edgemake.evaluate.verification_errors import relative_errors
-from edgemake.quant.layout import Format
+from edgemake.graph.layout import Format
 from edgemake.quant.rounding import round_rows
+from edgemake.runtime import vendor_libraries
+from edgemake.runtime.open import open_runner
+from edgemake.verify.distance import relative_errors
 
 S23 = ("backend=qnn", "backend.soc=galaxy-s23", "export.context_length=64")
 CALIBRATION = "quant.calibration.tokens=256"

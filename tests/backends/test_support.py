@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from edgemake import stages
-from edgemake.backends import vendor_libraries
 from edgemake.backends.delegation import delegation
 from edgemake.backends.qnn.chips import find_chip
+from edgemake.build import stages
 from edgemake.errors import InputError, VerificationError
+from edgemake.runtime import vendor_libraries
 
 QNN = "backend=qnn backend.soc=SM8550"
 

@@ -5,7 +5,7 @@ import pytest
 from edgemake.backends.vulkan import verify_stage
 from edgemake.engine.task import Job
 from edgemake.errors import VerificationError
-from edgemake.pte.program import read_program
+from edgemake.formats.pte.program import read_program
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,8 @@ import shutil
 import numpy as np
 import pytest
 
-from edgemake import stages
-from edgemake.checking import check_recipe, load_model
+from edgemake.build import stages
+from edgemake.build.checking import check_recipe, load_model
 from edgemake.checkpoint.weights import open_weights
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store

@@ -7,8 +7,8 @@ from peft import LoraConfig, get_peft_model
 
 import tiny
 from edgemake.errors import InputError
-from edgemake.evaluate.open import open_runner
-from edgemake.model import reference
+from edgemake.interpreter import reference
+from edgemake.runtime.open import open_runner
 
 TOKENS = np.random.default_rng(0).integers(0, tiny.VOCAB, 200).tolist()
 LONGROPE = {

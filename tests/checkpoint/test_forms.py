@@ -10,10 +10,10 @@ import torch
 
 import tiny
 from checkpoint_forms import EXACT, Original
-from edgemake import stages
+from edgemake.build import stages
 from edgemake.checkpoint.load import read_checkpoint
 from edgemake.checkpoint.weights import open_weights
-from edgemake.evaluate.open import open_runner
+from edgemake.runtime.open import open_runner
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["untied", "tied"])

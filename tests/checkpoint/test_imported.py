@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from checkpoint_forms import Original
-from edgemake import stages
+from edgemake.build import stages
+from edgemake.commands.importer.run import import_recipe
 from edgemake.errors import InputError
-from edgemake.importer.run import import_recipe
 
 FLAGS = "-X --xnnpack-extended-ops -qmode 8da4w -d fp16 --embedding-quantize 4,32"
 IDS = {"get_bos_id": 128000, "get_eos_ids": [128009, 128001, 128006, 128007]}

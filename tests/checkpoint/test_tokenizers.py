@@ -13,12 +13,12 @@ from pytorch_tokenizers import CppHFTokenizer, CppSPTokenizer, CppTiktoken
 from transformers import PreTrainedTokenizerFast
 
 import tiny
-from edgemake.checkpoint.tokenizer import load_tokenizer, ship_task
-from edgemake.checkpoint.tokenizer_formats import TIKTOKEN_PATTERN
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.errors import InputError
-from edgemake.flat.tokenizer import Piece, pack_pieces
+from edgemake.formats.flat.tokenizer import Piece, pack_pieces
+from edgemake.tokenizer.load import load_tokenizer, ship_task
+from edgemake.tokenizer.vocabularies import TIKTOKEN_PATTERN
 
 TEXTS = [tiny.TEXT, "Café 東京 𝄞, 12345!\nA line", "a"]
 CHATML = (

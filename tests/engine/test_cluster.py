@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
+from edgemake.commands.sweep.run import sweep
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, VerificationError
-from edgemake.sweep.run import sweep
 from ray_cluster import ENV, RayCluster
 from s3_server import free_ports
 

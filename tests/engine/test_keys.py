@@ -154,10 +154,10 @@ def test_an_output_is_not_kept_if_its_code_was_edited_as_it_ran(package, build, 
 
 
 def test_the_key_covers_the_classes_of_the_params(tmp_path):
-    from edgemake.quant.layout import Format
+    from edgemake.graph.layout import Format
 
     task = Task(Stage("s", "toy_stages:step"), {"q": Format(4)})
-    assert "edgemake.quant.layout" in keys.describe(task, {}, Sources(tmp_path))["code"]
+    assert "edgemake.graph.layout" in keys.describe(task, {}, Sources(tmp_path))["code"]
 
 
 def test_a_dry_run_compares_with_the_last_build_of_its_own_subject(toys, build, root):

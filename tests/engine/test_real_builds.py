@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from edgemake import stages
+from edgemake.build import stages
 from edgemake.engine.store import Store
 
 RECIPES = {

@@ -2,7 +2,8 @@ import functools
 
 import pytest
 
-from edgemake import measure, stages
+from edgemake.build import stages
+from edgemake.commands import evaluate as measure
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.evaluate.tasks import DEFAULT_TEXT

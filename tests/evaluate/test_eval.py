@@ -13,11 +13,12 @@ import yaml
 from click.testing import CliRunner
 
 import tiny
-from edgemake import api, measure
-from edgemake.checkpoint.tokenizer import load_tokenizer
+from edgemake import api
 from edgemake.cli.main import main
+from edgemake.commands import evaluate as measure
 from edgemake.errors import InputError, VerificationError
-from edgemake.evaluate.open import open_runner
+from edgemake.runtime.open import open_runner
+from edgemake.tokenizer.load import load_tokenizer
 
 FLOAT, STATIC = ("quant=none",), ("quant=none", "export.dynamic_shape=false")
 FLAT = ("backend=llama2c", "quant=q8_0")

@@ -3,10 +3,10 @@ import pytest
 
 import tiny
 import toy_programs
-from edgemake.checkpoint.tokenizer import load_tokenizer
+from edgemake.commands.evaluate import evaluate
 from edgemake.errors import InputError
-from edgemake.evaluate.open import open_runner
-from edgemake.measure import evaluate
+from edgemake.runtime.open import open_runner
+from edgemake.tokenizer.load import load_tokenizer
 from toy_programs import CONTEXT, expected_logits
 
 TOKENS = [5, 300, 17, 42, 9, 120, 77, 3, 250, 8, 61, 199]

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from edgemake.checkpoint.tokenizer import load_tokenizer
 from edgemake.errors import InputError
 from edgemake.evaluate.statistics import mean_and_error
-from edgemake.evaluate.text import check_text, read_tokens
+from edgemake.tokenizer.load import load_tokenizer
+from edgemake.tokenizer.text import check_text, read_tokens
 
 TEXT = "The café is open.\n\nIt stands on the river."
 

@@ -1,6 +1,6 @@
 import pytest
 
-from edgemake.checking import check_recipe, load_model
+from edgemake.build.checking import check_recipe, load_model
 from edgemake.engine.store import Store
 from edgemake.engine.task import Job
 from edgemake.recipe.compose import compose

@@ -6,10 +6,10 @@ import pytest
 
 import tiny
 from edgemake import api
-from edgemake.checkpoint.spec import LINEARS
 from edgemake.errors import InputError
+from edgemake.graph.layout import Format
+from edgemake.graph.spec import LINEARS
 from edgemake.quant import allocation, budget
-from edgemake.quant.layout import Format
 
 
 def random_problem(seed, layers):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from edgemake import stages
+from edgemake.build import stages
 from edgemake.engine.store import Store
 from edgemake.engine.task import Job, Task
 from edgemake.quant import device, sampling, sensitivity, sequential

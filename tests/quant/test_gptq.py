@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from edgemake.graph.layout import Format
 from edgemake.quant import device, gptq
-from edgemake.quant.layout import Format
 from edgemake.quant.moments import damped, moments_of
 from edgemake.quant.rounding import round_rows, round_scale
 

@@ -8,16 +8,16 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from edgemake import stages
-from edgemake.checkpoint.spec import LINEARS
-from edgemake.checkpoint.tokenizer import load_tokenizer
+from edgemake.build import stages
+from edgemake.checkpoint.weights import open_tensors
 from edgemake.errors import InputError
-from edgemake.model import reference
+from edgemake.graph.spec import LINEARS
+from edgemake.interpreter import reference
 from edgemake.quant import calibrated, device, sampling
 from edgemake.quant.folding import Fold
 from edgemake.quant.rounding import round_rows
 from edgemake.quant.sublayers import Block, projector
-from edgemake.quant.tensors import open_tensors
+from edgemake.tokenizer.load import load_tokenizer
 
 CPU = torch.device("cpu")
 FEW = "quant.calibration.tokens=2048"

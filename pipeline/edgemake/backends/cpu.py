@@ -4,21 +4,22 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from edgemake.backends.protocol import Estimate, Steps, Target, Upstream
+from edgemake.backends.protocol import Estimate, Steps
+from edgemake.backends.traced.params import Lowering, PartCompile, WholeCompile, with_few_tokens
+from edgemake.backends.traced.parts import Block, Head, Part, Use, split
 from edgemake.engine.task import Input, Stage, Task
 from edgemake.errors import Problem
-from edgemake.evaluate.verification import verify_task
-from edgemake.model.parts import Block, Head, Part, Use, split
-from edgemake.pte.compile_params import Lowering, PartCompile, WholeCompile, with_few_tokens
-from edgemake.pte.contract import check_extra, constant_methods, most_tokens
-from edgemake.pte.link_stage import Linking, Placement
-from edgemake.quant.layout import Format
+from edgemake.graph.layout import Format
+from edgemake.linker.contract import check_extra, constant_methods, most_tokens
+from edgemake.linker.stage import Linking, Placement
+from edgemake.linker.target import Target, Upstream
 from edgemake.recipe.schema.backend import CpuOptions
+from edgemake.verify.tasks import verify_task
 
 _COMPILER = ("executorch", "torch", "torchao", "numpy")
-COMPILE = Stage("compile", "edgemake.pte.compile:compile_part", _COMPILER)
-_COMPILE_WHOLE = Stage("compile", "edgemake.pte.compile_whole:compile_whole", _COMPILER)
-_LINK = Stage("link", "edgemake.pte.link_stage:link_model", ("executorch", "numpy"), light=True)
+COMPILE = Stage("compile", "edgemake.backends.traced.compile:compile_part", _COMPILER)
+_COMPILE_WHOLE = Stage("compile", "edgemake.backends.traced.compile_whole:compile_whole", _COMPILER)
+_LINK = Stage("link", "edgemake.linker.stage:link_model", ("executorch", "numpy"), light=True)
 _COMPILER_MEMORY = 750 << 20
 # Upper bounds on the bytes of code and padding, from files that were built.
 _CODE_PER_LAYER, _CODE_ONCE = 24_000, 80_000

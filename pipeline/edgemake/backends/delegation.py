@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from edgemake.errors import Problem, VerificationError
-from edgemake.pte.program import Tree
+from edgemake.formats.pte.program import Tree
 
 _HEAVY = {
     *(f"aten::{name}" for name in ("mm", "addmm", "bmm", "linear", "convolution", "_softmax")),

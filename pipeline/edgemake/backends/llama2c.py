@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from edgemake.backends.flat import limits, steps
-from edgemake.backends.protocol import Estimate, Steps, Target, Upstream
+from edgemake.backends.protocol import Estimate, Steps
 from edgemake.errors import Problem
-from edgemake.flat.constants import STOCK
-from edgemake.flat.layout import V0, V1, V2, Header
-from edgemake.quant.layout import Format
+from edgemake.formats.flat.constants import STOCK
+from edgemake.formats.flat.layout import V0, V1, V2, Header
+from edgemake.graph.layout import Format
+from edgemake.linker.target import Target, Upstream
 from edgemake.recipe.schema.backend import Llama2cOptions
 
 

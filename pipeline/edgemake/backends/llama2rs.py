@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from edgemake.backends.flat import limits, steps
-from edgemake.backends.protocol import Estimate, Steps, Target, Upstream
+from edgemake.backends.protocol import Estimate, Steps
 from edgemake.errors import Problem
-from edgemake.flat.constants import RS_POSITIONS, describe_rust_settings, rust_settings
-from edgemake.flat.layout import RS_4BIT, RS_FLOAT, RS_GROUPS, Header
-from edgemake.quant.layout import Format
+from edgemake.formats.flat.constants import RS_POSITIONS, describe_rust_settings, rust_settings
+from edgemake.formats.flat.layout import RS_4BIT, RS_FLOAT, RS_GROUPS, Header
+from edgemake.graph.layout import Format
+from edgemake.linker.target import Target, Upstream
 from edgemake.recipe.schema.backend import Llama2rsOptions
 
 

@@ -1,46 +1,11 @@
 """What a backend is. Importing one must import neither torch nor ExecuTorch."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
-from edgemake.checkpoint.spec import ModelSpec
-from edgemake.engine.task import Input, Task
+from edgemake.engine.task import Task
 from edgemake.errors import Problem
-from edgemake.quant.layout import Layout
-from edgemake.recipe.schema import BackendOptions, Export
-from edgemake.recipe.schema.backend import CpuOptions
-
-
-@dataclass(frozen=True)
-class Target:
-    """What to build, with every default resolved."""
-
-    spec: ModelSpec
-    scheme: str
-    layout: Layout
-    export: Export
-    options: BackendOptions
-    bos_id: int | None
-    eos_ids: tuple[int, ...]
-    extra: Mapping[str, Any]
-    tokenizer_kind: str | None  # "huggingface", "sentencepiece", "tiktoken" or "llama2c"
-    memory: int | None = None  # bytes that running the file may take on the build machine
-
-    @property
-    def int8_cache(self) -> bool:
-        return isinstance(self.options, CpuOptions) and self.options.kv_cache_bits == 8
-
-
-@dataclass(frozen=True)
-class Upstream:
-    """Tasks that a backend may build on. One that it does not use never runs."""
-
-    weights: Input  # the float checkpoint; open either with `quant.tensors.open_tensors`
-    tensors: Input  # the weights in the target's layout
-    tokenizer: Task | None  # the tokenizer's files, as shipped
-    reference: Task  # what `tensors` should compute; see `evaluate.verification`
-    calibration: Task  # tokens.npy, int64 [windows, length]
+from edgemake.linker.target import Target, Upstream
 
 
 @dataclass(frozen=True)

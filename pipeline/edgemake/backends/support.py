@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from edgemake.backends.protocol import Estimate, Target
+from edgemake.backends.protocol import Estimate
 from edgemake.errors import Problem
-from edgemake.pte.contract import check_extra, most_tokens
+from edgemake.linker.contract import check_extra, most_tokens
+from edgemake.linker.target import Target
 from edgemake.recipe.schema import Export
 
 _WIDTHS = {"fp32": 4, "fp16": 2}

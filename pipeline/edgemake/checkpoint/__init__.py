@@ -1,1 +1,1 @@
-"""Sources, file formats, naming schemes and tokenizers, read into a spec and lazy tensors."""
+"""From a checkpoint's files to a model's description and lazy tensors."""

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from edgemake.checkpoint.contents import is_model_parallel, read_shards, union
-from edgemake.checkpoint.discover import Files, own_files
-from edgemake.checkpoint.faults import refuse, some
-from edgemake.checkpoint.json_file import read_json
 from edgemake.checkpoint.naming import FUSED, Scheme, best_scheme, drop_rule, unwrap
 from edgemake.checkpoint.packed import unpack
 from edgemake.checkpoint.packing import Packing, config_names, find_packing
-from edgemake.checkpoint.stored import FLOAT_DTYPES, Stored, Tensor
 from edgemake.checkpoint.views import Joined, Rows
 from edgemake.errors import Problem, raise_errors
+from edgemake.formats.discover import Files, own_files
+from edgemake.formats.faults import refuse, some
+from edgemake.formats.json_file import read_json
+from edgemake.formats.stored import FLOAT_DTYPES, Stored, Tensor
 
 ADAPTER_TENSOR = re.compile(r"\.(lora_[A-Za-z_]+|modules_to_save)(\.|$)")
 _BITSANDBYTES = re.compile(

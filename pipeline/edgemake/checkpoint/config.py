@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from edgemake.checkpoint import fields
-from edgemake.checkpoint.discover import Files, bare, role_files
-from edgemake.checkpoint.faults import some
-from edgemake.checkpoint.json_file import read_json
 from edgemake.errors import Problem
+from edgemake.formats import fields
+from edgemake.formats.discover import Files, bare, role_files
+from edgemake.formats.faults import some
+from edgemake.formats.json_file import read_json
 
 FAMILIES = {
     "llama": "LlamaForCausalLM",

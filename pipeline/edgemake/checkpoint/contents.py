@@ -4,14 +4,14 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from edgemake.checkpoint.discover import Files, bare, weight_names
-from edgemake.checkpoint.faults import collect, refuse, some
-from edgemake.checkpoint.json_file import read_json
-from edgemake.checkpoint.safetensors_file import read_safetensors
-from edgemake.checkpoint.sniff import container, excerpt, read_head
-from edgemake.checkpoint.stored import Contents, Tensor
 from edgemake.errors import Problem, raise_errors
-from edgemake.flat.header import looks_flat
+from edgemake.formats.discover import Files, bare, weight_names
+from edgemake.formats.faults import collect, refuse, some
+from edgemake.formats.flat.header import looks_flat
+from edgemake.formats.json_file import read_json
+from edgemake.formats.safetensors_file import read_safetensors
+from edgemake.formats.sniff import container, excerpt, read_head
+from edgemake.formats.stored import Contents, Tensor
 
 _NUMBERED = re.compile(r"(.*-)([0-9]{1,5})(-of-([0-9]{1,5})\..*)")
 _PARALLEL = re.compile(r"(consolidated\.)([0-9]{1,3})(\..*)")
@@ -29,7 +29,7 @@ def read_contents(name: str, path: Path) -> Contents:
     if kind == "safetensors":
         return read_safetensors(name, path)
     if kind in ("zip", "pickle"):
-        from edgemake.checkpoint.torch_file import read_torch
+        from edgemake.formats.torch_file import read_torch
 
         return read_torch(name, path, zipped=kind == "zip")
     raise refuse(

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from edgemake.checkpoint.load import Checkpoint
-from edgemake.checkpoint.tokenizer_info import TokenizerInfo
 from edgemake.errors import InputError, Problem
+from edgemake.tokenizer.info import TokenizerInfo
 
 _OWNERS = {"Llama 3": range(128000, 128256), "Qwen": range(151643, 151669)}
 _USUAL_ENDS = ("<|im_end|>", "<|eot_id|>", "<|end|>")
@@ -73,7 +73,7 @@ def _check_end_of_turn(tokenizer: TokenizerInfo, eos: tuple[int, ...]) -> list[P
     # Nearly always settled here, without the time that Jinja takes to load.
     if not template or any(end in _USUAL_ENDS and end in template for end in ends):
         return []
-    from edgemake.checkpoint.chat import render
+    from edgemake.tokenizer.chat import render
 
     ids = {"bos_token": tokenizer.bos_id, "eos_token": next(iter(tokenizer.eos_ids), None)}
     named = {key: special[token] for key, token in ids.items() if token is not None}

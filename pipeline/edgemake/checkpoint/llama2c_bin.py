@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from edgemake.checkpoint.faults import refuse
-from edgemake.checkpoint.spec import Floats
-from edgemake.checkpoint.stored import Contents, Tensor
 from edgemake.errors import InputError
-from edgemake.flat.reader import FlatFile
-from edgemake.flat.tokenizer import BOS, EOS
-from edgemake.quant.tensors import Quantized
+from edgemake.formats.faults import refuse
+from edgemake.formats.flat.reader import FlatFile
+from edgemake.formats.flat.tokenizer import BOS, EOS
+from edgemake.formats.quantized import Quantized
+from edgemake.formats.stored import Contents, Tensor
+from edgemake.graph.spec import Floats
 
 # FlatFile gives q and k in Hugging Face's order, so its tensors take Hugging Face's names.
 _NAMES = {

@@ -7,17 +7,17 @@ from typing import Any
 
 from edgemake.checkpoint.assemble import Assembly, assemble
 from edgemake.checkpoint.config import FAMILIES, Stated, read_config, read_statements
-from edgemake.checkpoint.discover import Files, bare, own_files, role_files
-from edgemake.checkpoint.faults import collect, some
 from edgemake.checkpoint.lora import apply_adapter, read_adapter
 from edgemake.checkpoint.naming import META
 from edgemake.checkpoint.packing import Packing, config_names
 from edgemake.checkpoint.params import infer_family, infer_spec
 from edgemake.checkpoint.rope_params import value_of
-from edgemake.checkpoint.spec import ModelSpec
-from edgemake.checkpoint.tokenizer_info import TokenizerInfo, read_tokenizer
 from edgemake.checkpoint.views import same_values
 from edgemake.errors import InputError, Problem, raise_errors
+from edgemake.formats.discover import Files, bare, own_files, role_files
+from edgemake.formats.faults import collect, some
+from edgemake.graph.spec import ModelSpec
+from edgemake.tokenizer.info import TokenizerInfo, read_tokenizer
 
 
 @dataclass(frozen=True)

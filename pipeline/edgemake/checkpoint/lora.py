@@ -10,15 +10,15 @@ import numpy as np
 
 from edgemake.checkpoint.assemble import Assembly
 from edgemake.checkpoint.contents import read_shards, union
-from edgemake.checkpoint.discover import Files, role_files
-from edgemake.checkpoint.faults import collect, refuse, some
-from edgemake.checkpoint.fields import TEXT, as_flag, as_number
-from edgemake.checkpoint.json_file import read_json
 from edgemake.checkpoint.naming import FUSED, HUGGING_FACE, unwrap
-from edgemake.checkpoint.spec import Floats
-from edgemake.checkpoint.stored import FLOAT_DTYPES, Stored, Tensor
 from edgemake.checkpoint.views import Rows, Transposed
 from edgemake.errors import Problem, raise_errors
+from edgemake.formats.discover import Files, role_files
+from edgemake.formats.faults import collect, refuse, some
+from edgemake.formats.fields import TEXT, as_flag, as_number
+from edgemake.formats.json_file import read_json
+from edgemake.formats.stored import FLOAT_DTYPES, Stored, Tensor
+from edgemake.graph.spec import Floats
 
 _MERGE = "merge it with PEFT (merge_and_unload, then save_pretrained), and build the result"
 _WRONG_BASE = "set source.uri to the model that the adapter was trained on"

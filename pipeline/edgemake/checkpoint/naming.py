@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from edgemake.checkpoint.spec import LINEARS
+from edgemake.graph.spec import LINEARS
 
 FUSED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}
 

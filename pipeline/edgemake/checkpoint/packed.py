@@ -9,13 +9,13 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemake.checkpoint.faults import refuse
 from edgemake.checkpoint.packing import Packing
-from edgemake.checkpoint.spec import Floats
-from edgemake.checkpoint.stored import FLOAT_DTYPES, Stored, Tensor
 from edgemake.checkpoint.views import Rows
 from edgemake.errors import InputError
-from edgemake.quant.tensors import Quantized
+from edgemake.formats.faults import refuse
+from edgemake.formats.quantized import Quantized
+from edgemake.formats.stored import FLOAT_DTYPES, Stored, Tensor
+from edgemake.graph.spec import Floats
 
 _PARTS = ("qweight", "qzeros", "scales", "g_idx")
 _AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7], np.uint32)  # where each of eight rows lies

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from edgemake.checkpoint.discover import Files, bare, own_files, weight_names
-from edgemake.checkpoint.faults import damaged, refuse
-from edgemake.checkpoint.spec import LINEARS
 from edgemake.errors import InputError
-from edgemake.flat.header import looks_flat, read_header
+from edgemake.formats.discover import Files, bare, own_files, weight_names
+from edgemake.formats.faults import damaged, refuse
+from edgemake.formats.flat.header import looks_flat, read_header
+from edgemake.graph.spec import LINEARS
 
 # In rising order of authority.
 CONFIG_FILES = ("quant_config.json", "quantize_config.json", "config.json")

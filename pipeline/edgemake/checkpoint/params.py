@@ -8,12 +8,12 @@ from typing import Any, Literal
 from edgemake.checkpoint.assemble import Assembly
 from edgemake.checkpoint.config import Stated
 from edgemake.checkpoint.contents import is_model_parallel
-from edgemake.checkpoint.faults import refuse, some
 from edgemake.checkpoint.naming import HUGGING_FACE, META, TORCHTUNE
 from edgemake.checkpoint.rope_params import announced, read_rope, value_of
-from edgemake.checkpoint.spec import LINEARS, ModelSpec
 from edgemake.checkpoint.views import same_values
 from edgemake.errors import InputError, Problem
+from edgemake.formats.faults import refuse, some
+from edgemake.graph.spec import LINEARS, ModelSpec
 
 _ONE_MODEL = "check that the files come from one model, and that none is missing"
 _LAYER_TYPES = ("full_attention", "sliding_attention")

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from edgemake.checkpoint.config import Stated
-from edgemake.checkpoint.spec import Rope
 from edgemake.errors import Problem
+from edgemake.graph.spec import Rope
 
 _KINDS = ("default", "linear", "llama3", "longrope")
 _LONG_FACTORS = ("rope_scaling_short_factor", "rope_scaling_long_factor")

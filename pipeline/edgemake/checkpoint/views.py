@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edgemake.checkpoint.spec import Floats
-from edgemake.checkpoint.stored import Stored, Tensor
+from edgemake.formats.stored import Stored, Tensor
+from edgemake.graph.spec import Floats
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from edgemake.checkpoint.assemble import assemble
-from edgemake.checkpoint.discover import Files
 from edgemake.checkpoint.lora import apply_adapter, read_adapter
-from edgemake.checkpoint.spec import Floats, ModelSpec
-from edgemake.checkpoint.stored import Tensor
 from edgemake.checkpoint.views import PairsToHalves
+from edgemake.formats.discover import Files
+from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile
+from edgemake.formats.stored import Tensor
+from edgemake.graph.spec import Floats, ModelSpec, Weights
 
 _TURNED = (".q", ".k", ".q.bias", ".k.bias", ".q_norm", ".k_norm")
 
@@ -40,3 +41,10 @@ def open_weights(files: Files, spec: ModelSpec) -> CheckpointWeights:
     if spec.tied:
         tensors["classifier"] = tensors["embedding"]
     return CheckpointWeights(tensors)
+
+
+def open_tensors(files: Files, spec: ModelSpec) -> Weights:
+    """The quantize stage's output, or the checkpoint itself in a build that quantizes nothing."""
+    if FILE_NAME in files:
+        return QuantizedFile(files[FILE_NAME])
+    return open_weights(files, spec)

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from edgemake import stages
+from edgemake.build import stages
 from edgemake.cli.output import print_problems, prints, short_path
 
 

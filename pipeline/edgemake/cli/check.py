@@ -1,6 +1,6 @@
 import click
 
-from edgemake import stages
+from edgemake.build import stages
 from edgemake.cli.output import print_problems, prints
 from edgemake.engine.disk import format_size
 

@@ -1,8 +1,8 @@
 import click
 
 from edgemake.cli.output import prints
-from edgemake.release.changes import Change
-from edgemake.release.diff import Diff, diff
+from edgemake.commands.release.changes import Change
+from edgemake.commands.release.diff import Diff, diff
 
 
 def _ratio(change: Change) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from edgemake.cli.output import print_problems, prints, short_path
-from edgemake.measure import Evaluated, evaluate
+from edgemake.commands.evaluate import Evaluated, evaluate
 from edgemake.recipe.schema.evaluation import Eval
 
 

@@ -1,8 +1,8 @@
 import click
 
 from edgemake.cli.output import prints
+from edgemake.commands.release.get import Got, get
 from edgemake.recipe.project import shown
-from edgemake.release.get import Got, get
 
 
 def _show(result: Got) -> None:

@@ -1,7 +1,7 @@
 import click
 
 from edgemake.cli.output import print_problems, prints
-from edgemake.release.project import Initialized, init
+from edgemake.commands.release.project import Initialized, init
 
 
 def _grouped(names: tuple[str, ...]) -> str:

@@ -1,8 +1,8 @@
 import click
 
 from edgemake.cli.output import prints
+from edgemake.commands.release.lock import Locked, lock, move_pins
 from edgemake.recipe.project import shown
-from edgemake.release.lock import Locked, lock, move_pins
 
 
 def _show(result: Locked) -> None:

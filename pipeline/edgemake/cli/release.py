@@ -1,10 +1,10 @@
 import click
 
 from edgemake.cli.output import print_problems, prints
+from edgemake.commands.release.create import Released, release
+from edgemake.commands.release.push import Pushed, push_releases, verify_releases
+from edgemake.commands.release.registry import Listed, list_releases
 from edgemake.recipe.project import shown
-from edgemake.release.create import Released, release
-from edgemake.release.push import Pushed, push_releases, verify_releases
-from edgemake.release.registry import Listed, list_releases
 
 Result = Released | Pushed | tuple[Listed, ...]
 _LISTED_METRICS = ("size_mb", "kl", "perplexity")

@@ -1,7 +1,7 @@
 import click
 
 from edgemake.cli.output import prints
-from edgemake.release.reproduce import Reproduced, reproduce
+from edgemake.commands.release.reproduce import Reproduced, reproduce
 
 
 def _show(result: Reproduced) -> None:

@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from edgemake.cli.output import prints
-from edgemake.generation import Generated, run
+from edgemake.commands.run import Generated, run
 
 
 def _show(done: Generated) -> None:

@@ -3,9 +3,9 @@ from pathlib import Path
 import click
 
 from edgemake.cli.output import prints, short_path
-from edgemake.sweep.results import Swept
-from edgemake.sweep.run import sweep
-from edgemake.sweep.table import methods, tabulate, verdict
+from edgemake.commands.sweep.results import Swept
+from edgemake.commands.sweep.run import sweep
+from edgemake.commands.sweep.table import methods, tabulate, verdict
 
 
 def _printable(text: str) -> str:

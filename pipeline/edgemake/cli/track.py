@@ -1,9 +1,9 @@
 import click
 
+from edgemake.build.stages import Built
 from edgemake.cli import build
 from edgemake.cli.output import print_problems, prints
-from edgemake.release.track import Tracked, build_tracked, track
-from edgemake.stages import Built
+from edgemake.commands.release.track import Tracked, build_tracked, track
 
 
 def _show(result: Tracked | Built) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from edgemake.engine import machine
 from edgemake.engine.keys import Description
-from edgemake.engine.means import Means
+from edgemake.engine.resources import Means
 from edgemake.engine.task import Failure, Output, Task
 
 if TYPE_CHECKING:

@@ -16,11 +16,11 @@ from edgemake.engine.graph import disk_needed, needs
 from edgemake.engine.history import History
 from edgemake.engine.keys import describe, key_of
 from edgemake.engine.locks import Lock
-from edgemake.engine.means import Means
 from edgemake.engine.placement import Node, candidates, places_for, share_of_cores
 from edgemake.engine.produce import Work, produce
 from edgemake.engine.progress import Progress
 from edgemake.engine.record import DamagedError
+from edgemake.engine.resources import Means
 from edgemake.engine.sources import Sources
 from edgemake.engine.store import Store
 from edgemake.engine.task import Failure, Output, Task, title

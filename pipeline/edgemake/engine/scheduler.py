@@ -7,7 +7,7 @@ from typing import Self
 
 from edgemake.engine import graph
 from edgemake.engine.history import History
-from edgemake.engine.means import Means
+from edgemake.engine.resources import Means
 from edgemake.engine.run import Run
 from edgemake.engine.sources import Sources
 from edgemake.engine.store import Store

@@ -1,1 +1,1 @@
-"""Runners and metrics."""
+"""Metrics, gates and lm-eval."""

@@ -16,12 +16,12 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from tqdm import tqdm
 
-from edgemake.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from edgemake.errors import InputError, Problem
-from edgemake.evaluate.open import open_runner, running
-from edgemake.evaluate.runner import Runner
 from edgemake.evaluate.subject import Subject, find_subject, tokenizer_files
-from edgemake.model.reference import ReferenceRunner
+from edgemake.interpreter.reference import ReferenceRunner
+from edgemake.runtime.open import open_runner, running
+from edgemake.runtime.runner import Runner
+from edgemake.tokenizer.load import Tokenizer, load_tokenizer
 
 _ROWS_AT_ONCE = 128  # of logits
 _NEW_TOKENS = 256  # lm-eval's usual limit, for a task that states none

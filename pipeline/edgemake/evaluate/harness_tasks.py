@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgemake.checkpoint.tokenizer import Tokenizer
 from edgemake.errors import EdgemakeError, InputError, Problem
 from edgemake.evaluate.scoring_params import Scoring
 from edgemake.evaluate.subject import Subject
+from edgemake.tokenizer.load import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
 from edgemake.errors import InputError, Problem, VerificationError
-from edgemake.evaluate.open import describe_runner, find_model, open_runner, running
-from edgemake.evaluate.runner import Runner
 from edgemake.evaluate.scoring_params import FloatModel, Scoring
 from edgemake.evaluate.statistics import mean_and_error, rounded
-from edgemake.model import reference
-from edgemake.quant.tensors import open_tensors
+from edgemake.interpreter import reference
+from edgemake.runtime.open import describe_runner, find_model, open_runner, running
+from edgemake.runtime.runner import Runner
 
 _STATES_AT_ONCE = 1 << 26  # elements
 _LOGITS_AT_ONCE = 1 << 25

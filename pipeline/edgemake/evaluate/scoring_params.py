@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from edgemake.checkpoint.spec import ModelSpec
+from edgemake.graph.spec import ModelSpec
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ from typing import Any
 
 import psutil
 
-from edgemake.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from edgemake.engine.task import Job
-from edgemake.evaluate.open import (
+from edgemake.evaluate.statistics import rounded
+from edgemake.runtime.native import runtime_for
+from edgemake.runtime.open import (
     describe_runner,
     find_model,
     is_pte,
@@ -23,9 +24,8 @@ from edgemake.evaluate.open import (
     running,
     why_untimed,
 )
-from edgemake.evaluate.runner import Runner
-from edgemake.evaluate.runtime import runtime_for
-from edgemake.evaluate.statistics import rounded
+from edgemake.runtime.runner import Runner
+from edgemake.tokenizer.load import Tokenizer, load_tokenizer
 
 _PROMPT = "Once upon a time"
 _PREFILL_TOKENS, _DECODE_TOKENS = 128, 64

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgemake import manifest
-from edgemake.checkpoint.discover import TOKENIZER_EXTRAS, TOKENIZERS
 from edgemake.errors import InputError, Problem
-from edgemake.evaluate.open import is_pte
-from edgemake.evaluate.signature import read_signature
-from edgemake.flat.header import looks_flat, read_header, title
+from edgemake.formats import manifest
+from edgemake.formats.discover import TOKENIZER_EXTRAS, TOKENIZERS
+from edgemake.formats.flat.header import looks_flat, read_header, title
+from edgemake.formats.pte.outline import read_outline
 from edgemake.inspection.kinds import describe_other
-from edgemake.pte.outline import read_outline
+from edgemake.runtime.open import is_pte
+from edgemake.runtime.signature import read_signature
 
 
 @dataclass(frozen=True)

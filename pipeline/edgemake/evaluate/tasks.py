@@ -10,16 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from edgemake.backends.protocol import Steps, Target, Upstream
+from edgemake.backends.protocol import Steps
 from edgemake.engine.task import File, Input, Stage, Task
 from edgemake.errors import InputError, Problem
 from edgemake.evaluate.scoring_params import FloatModel, Scoring, Timing
-from edgemake.evaluate.text import check_text, is_jsonl
 from edgemake.evaluate.windows import Cutting
-from edgemake.quant.layout import Layout
+from edgemake.graph.layout import Layout
+from edgemake.linker.target import Target, Upstream
 from edgemake.quant.schemes import SCHEMES
 from edgemake.recipe.schema import Recipe
 from edgemake.recipe.schema.evaluation import Eval
+from edgemake.tokenizer.text import check_text, is_jsonl
 
 DEFAULT_TEXT = Path(__file__).with_name("default_text.txt")
 

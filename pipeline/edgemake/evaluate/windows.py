@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.checkpoint.tokenizer import load_tokenizer
 from edgemake.engine.task import Job
 from edgemake.errors import InputError, Problem
-from edgemake.evaluate.text import read_tokens
+from edgemake.tokenizer.load import load_tokenizer
+from edgemake.tokenizer.text import read_tokens
 
 
 @dataclass(frozen=True)

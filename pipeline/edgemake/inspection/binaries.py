@@ -14,13 +14,13 @@ from importlib import metadata
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from edgemake.backends.vendor_libraries import missing_extra
 from edgemake.errors import InputError, Problem
+from edgemake.formats.pte import wheel
 from edgemake.inspection.delegates import QNN_VERSION
 from edgemake.inspection.kinds import NATIVE_CODE
 from edgemake.inspection.libraries import BACKENDS
 from edgemake.inspection.profile import Profile
-from edgemake.pte import wheel
+from edgemake.runtime.vendor_libraries import missing_extra
 
 _CHUNK, _OVERLAP = 4 << 20, 512
 _MOST_BYTES, _MOST_NAMES = 4 << 30, 100_000

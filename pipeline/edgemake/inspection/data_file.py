@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgemake.errors import InputError, Problem
-from edgemake.pte.flatbuffer import Malformed, Table, window
-from edgemake.pte.outline import HEAD_BYTES, SCHEMA_VERSION, Value, tensor_value
+from edgemake.formats.pte.flatbuffer import Malformed, Table, window
+from edgemake.formats.pte.outline import HEAD_BYTES, SCHEMA_VERSION, Value, tensor_value
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from edgemake.formats.pte.flatbuffer import Buffer, Malformed, Table, window
+from edgemake.formats.pte.outline import Delegate
 from edgemake.inspection.codes import Code, Failure
-from edgemake.pte.flatbuffer import Buffer, Malformed, Table, window
-from edgemake.pte.outline import Delegate
 
 # QcomChipset, in ExecuTorch's qc_compiler_spec.fbs.
 CHIPS = {

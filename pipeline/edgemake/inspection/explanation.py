@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgemake.checkpoint.faults import some
 from edgemake.errors import InputError, Problem
+from edgemake.formats.faults import some
 from edgemake.inspection.codes import CAUSES, MEANINGS, Cause, Code, Failure
 from edgemake.inspection.delegates import qnn_libraries
 from edgemake.inspection.libraries import Library, needed_libraries

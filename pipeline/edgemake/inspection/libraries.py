@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from edgemake.pte import wheel
+from edgemake.formats.pte import wheel
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from edgemake.backends.qnn.chips import HEXAGON
-from edgemake.checkpoint.faults import some
 from edgemake.engine.disk import format_size
 from edgemake.errors import Problem
+from edgemake.formats.faults import some
+from edgemake.formats.pte.outline import Method
 from edgemake.inspection.codes import Code, Failure
 from edgemake.inspection.data_file import DataFile
 from edgemake.inspection.delegates import Contents, qnn_libraries
@@ -22,7 +23,6 @@ from edgemake.inspection.libraries import (
 )
 from edgemake.inspection.package import Package
 from edgemake.inspection.profile import Profile
-from edgemake.pte.outline import Method
 
 Finding = Failure | Problem  # a Problem is a warning: something that could not be ruled out
 

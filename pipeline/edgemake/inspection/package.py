@@ -4,11 +4,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from edgemake.errors import InputError, Problem
+from edgemake.formats.pte.outline import (
+    HEAD_BYTES,
+    BadProgram,
+    Delegate,
+    Outline,
+    is_program,
+    read_outline,
+)
 from edgemake.inspection.codes import Code
 from edgemake.inspection.data_file import DataFile, read_data_file
 from edgemake.inspection.delegates import Contents, read_contents
 from edgemake.inspection.kinds import describe_other
-from edgemake.pte.outline import HEAD_BYTES, BadProgram, Delegate, Outline, is_program, read_outline
 
 
 @dataclass(frozen=True)

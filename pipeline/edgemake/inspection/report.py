@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from edgemake import manifest
 from edgemake.errors import InputError, Problem
-from edgemake.flat.header import looks_flat
-from edgemake.flat.inspect import FlatReport, inspect_flat
+from edgemake.formats import manifest
+from edgemake.formats.flat.header import looks_flat
+from edgemake.formats.pte.outline import HEAD_BYTES, BadProgram, Method, Value, is_program
 from edgemake.inspection.codes import title
 from edgemake.inspection.data_file import DataFile, is_data_file, read_data_file
 from edgemake.inspection.delegates import qnn_libraries
+from edgemake.inspection.flat_file import FlatReport, inspect_flat
 from edgemake.inspection.libraries import Library, needed_libraries
 from edgemake.inspection.package import Package, read_package
 from edgemake.inspection.profile_file import find_profile
 from edgemake.inspection.text_runner import find_tokenizer
 from edgemake.inspection.verdict import Verdict, judge
-from edgemake.pte.outline import HEAD_BYTES, BadProgram, Method, Value, is_program
 from edgemake.recipe.project import find_root
 
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgemake.checkpoint import tokenizer_formats as formats
-from edgemake.checkpoint.discover import TOKENIZERS
-from edgemake.checkpoint.tokenizer_info import read_tokenizer
 from edgemake.errors import InputError, Problem
-from edgemake.evaluate.signature import Signature, read_signature
+from edgemake.formats.discover import TOKENIZERS
 from edgemake.inspection.codes import Code, Failure
 from edgemake.inspection.loading import Finding
 from edgemake.inspection.package import Package
+from edgemake.runtime.signature import Signature, read_signature
+from edgemake.tokenizer import vocabularies
+from edgemake.tokenizer.info import read_tokenizer
 
 _OWN = "give the app this model's own tokenizer, from the artifact's folder"
 _NOT_CREATED = "the text runner is not created"
@@ -58,8 +58,8 @@ def _read_vocabulary(path: Path) -> _Vocabulary | Failure:
         cause = f"{path.name} is llama2.c's, and ExecuTorch's tokenizer.bin has another header"
         return Failure(None, f"the runner would misread it: {cause}", _OWN)
     if info.kind == "huggingface":
-        document = formats.read_document(path.name, path, merges=False)
-        steps = formats.steps(document.get("pre_tokenizer"))
+        document = vocabularies.read_document(path.name, path, merges=False)
+        steps = vocabularies.steps(document.get("pre_tokenizer"))
         if any(step.get("type") == "Metaspace" for step in steps):
             fix = "use the tokenizer.json that `edgemake build` writes, or the tokenizer.model"
             return unread(f"{path.name} uses Metaspace, which the runner lacks", fix)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgemake.errors import Problem
+from edgemake.formats.pte.outline import BadProgram
 from edgemake.inspection.codes import Code, Failure
 from edgemake.inspection.loading import Finding, load_findings
 from edgemake.inspection.package import Package, read_package
 from edgemake.inspection.profile import Profile
 from edgemake.inspection.text_runner import runner_findings
-from edgemake.pte.outline import BadProgram
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemake.checkpoint.spec import LINEARS
 from edgemake.engine.task import Job
+from edgemake.graph.layout import Layout
+from edgemake.graph.spec import LINEARS
 from edgemake.quant.calibration_params import WIDE
-from edgemake.quant.layout import Layout
 
 PATTERNS = 4
 _PRICES = 48
@@ -22,7 +22,7 @@ _Table = NDArray[np.float64]  # [blocks, patterns]
 
 
 @dataclass(frozen=True)
-class Spending:
+class BudgetParams:
     layout: Layout
     costs: Mapping[str, int]  # the bytes that widening each matrix adds; those absent are pinned
     room: int
@@ -100,7 +100,7 @@ def choose(gains: Mapping[str, float], costs: Mapping[str, int], room: int) -> l
     return max(options, key=lambda option: option[0])[1]
 
 
-def allocate(job: Job[Spending]) -> dict[str, Any]:
+def allocate(job: Job[BudgetParams]) -> dict[str, Any]:
     params, gains = job.params, job.results["sensitivity"]["gains"]
     widened = choose(gains, params.costs, params.room)
     layout = {**params.layout, **dict.fromkeys(widened, WIDE)}

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from edgemake.checkpoint.spec import ModelSpec
 from edgemake.engine.task import Input, Stage, Task
 from edgemake.errors import Problem
-from edgemake.quant.allocation import Spending
+from edgemake.graph.layout import Format, Layout
+from edgemake.graph.spec import ModelSpec
+from edgemake.quant.allocation import BudgetParams
 from edgemake.quant.calibrated import sensitivity_task
 from edgemake.quant.calibration_params import WIDE
-from edgemake.quant.layout import Format, Layout
 from edgemake.quant.schemes import SCHEMES, pinned
 from edgemake.recipe.schema.quant import Quant
 
@@ -19,7 +19,7 @@ _KEY = "quant.budget_mb"
 FileSize = Callable[[Layout], int]  # an upper bound on the artifact's bytes
 
 
-def _spending(spec: ModelSpec, layout: Layout, quant: Quant, file_size: FileSize) -> Spending:
+def _spending(spec: ModelSpec, layout: Layout, quant: Quant, file_size: FileSize) -> BudgetParams:
     shapes, fixed, start = spec.shapes(), {"embedding", *pinned(spec, quant)}, file_size(layout)
     costs = {
         name: WIDE.size(*shapes[name]) - form.size(*shapes[name])
@@ -28,7 +28,7 @@ def _spending(spec: ModelSpec, layout: Layout, quant: Quant, file_size: FileSize
     }
     if "classifier" in costs:  # negative where it can then share the embedding's bytes
         costs["classifier"] = file_size({**layout, "classifier": WIDE}) - start
-    return Spending(layout, costs, round((quant.budget_mb or 0) * 1e6) - start)
+    return BudgetParams(layout, costs, round((quant.budget_mb or 0) * 1e6) - start)
 
 
 def _mb(size: int) -> str:

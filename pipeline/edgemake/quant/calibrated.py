@@ -2,15 +2,21 @@
 
 import math
 
-from edgemake.checkpoint.spec import ModelSpec
 from edgemake.engine.task import File, Input, Stage, Task
 from edgemake.errors import Problem
-from edgemake.evaluate.text import is_jsonl
-from edgemake.quant.calibration_params import Compensating, Reading, Sensing, Writing, windows_of
-from edgemake.quant.layout import Layout
+from edgemake.graph.layout import Layout
+from edgemake.graph.spec import ModelSpec
+from edgemake.quant.calibration_params import (
+    GptqParams,
+    SamplingParams,
+    SensitivityParams,
+    TextParams,
+    windows_of,
+)
 from edgemake.quant.schemes import SCHEMES, plan_layout
 from edgemake.quant.stage import METHODS, rounding_task
 from edgemake.recipe.schema.quant import Calibration, Quant
+from edgemake.tokenizer.text import is_jsonl
 
 _TORCH = ("torch", "numpy")
 _WRITE = Stage("calibrate", "edgemake.quant.sampling:write_text", _TORCH, wide=True)
@@ -62,9 +68,9 @@ def calibration_task(
 ) -> Task:
     """Gives tokens.npy, int64 [windows, length]: the user's text, or one that the model writes."""
     if text and tokenizer:
-        reading = Reading(settings.tokens, bos_id, is_jsonl(text.path))
+        reading = TextParams(settings.tokens, bos_id, is_jsonl(text.path))
         return Task(_READ, reading, {"text": {"text": text}, "tokenizer": tokenizer})
-    writing = Writing(spec, *windows_of(settings.tokens), bos_id, settings.seed)
+    writing = SamplingParams(spec, *windows_of(settings.tokens), bos_id, settings.seed)
     return Task(_WRITE, writing, {"weights": weights}, memory=writing.memory)
 
 
@@ -79,7 +85,7 @@ def sensitivity_task(spec: ModelSpec, quant: Quant, weights: Input, tokens: Task
     guided, shapes = quant.method == "guided", spec.linear_shapes()
     # G takes more tokens than it has rows.
     two_sided = tuple(n for n in _TWO_SIDED if guided and shapes[n][0] <= _GRADIENT_TOKENS)
-    params = Sensing(
+    params = SensitivityParams(
         spec,
         plan_layout(spec, quant)[0],
         _GRADIENT_TOKENS,
@@ -103,5 +109,5 @@ def quantize_task(
         inputs["guides"] = sensitivity_task(spec, quant, weights, tokens)
     states = 4 * quant.calibration.tokens * (2 * spec.dim + spec.hidden_dim)
     disk = rounding_task(spec, layout, "mse", weights).disk
-    params = Compensating(spec, layout)
+    params = GptqParams(spec, layout)
     return Task(_QUANTIZE, params, inputs, quant.method, _layer_memory(spec) + states, disk)

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from edgemake.checkpoint.spec import ModelSpec
-from edgemake.quant.layout import Format, Layout
+from edgemake.graph.layout import Format, Layout
+from edgemake.graph.spec import ModelSpec
 
 FILE_NAME = "tokens.npy"
 WIDE = Format(8)  # what a size budget buys
@@ -20,14 +20,14 @@ def windows_of(tokens: int) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Reading:
+class TextParams:
     tokens: int
     bos_id: int | None
     jsonl: bool
 
 
 @dataclass(frozen=True)
-class Writing:
+class SamplingParams:
     spec: ModelSpec
     windows: int
     length: int
@@ -52,7 +52,7 @@ class Writing:
 
 
 @dataclass(frozen=True)
-class Sensing:
+class SensitivityParams:
     spec: ModelSpec
     layout: Layout
     tokens: int  # at most so many of the text's are used
@@ -63,6 +63,6 @@ class Sensing:
 
 
 @dataclass(frozen=True)
-class Compensating:
+class GptqParams:
     spec: ModelSpec
     layout: Layout

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edgemake.checkpoint.spec import ModelSpec, Weights
-from edgemake.model.reference import load_layer
+from edgemake.graph.spec import ModelSpec, Weights
+from edgemake.interpreter.reference import load_layer
 
 _TABLE_CHUNK = 1 << 22  # elements of a table held at once
 

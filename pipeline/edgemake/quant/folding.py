@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from edgemake.checkpoint.spec import ModelSpec
-from edgemake.quant.layout import Format
+from edgemake.graph.layout import Format
+from edgemake.graph.spec import ModelSpec
 
 _STEPS = 16
 _FARTHEST = math.log(16)  # a channel that the text left idle may be busy in another

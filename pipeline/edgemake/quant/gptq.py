@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from edgemake.formats.quantized import Quantized
+from edgemake.graph.layout import Format
 from edgemake.quant.device import linear
-from edgemake.quant.layout import Format
-from edgemake.quant.tensors import Quantized
 
 _SMALLEST = {"fp32": 2.0**-100, "bf16": 2.0**-100, "fp16": 2.0**-14}  # kernels want normal scales
 _SCALE_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

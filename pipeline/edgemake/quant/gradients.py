@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgemake.checkpoint.spec import LINEARS, ModelSpec, Weights
-from edgemake.model.reference import rms_norm
+from edgemake.graph.spec import LINEARS, ModelSpec, Weights
+from edgemake.interpreter.reference import rms_norm
 from edgemake.quant.device import linear, load, narrow, table_pieces
 from edgemake.quant.sublayers import Block, chunk_size, projector
 

@@ -13,15 +13,16 @@ import numpy as np
 
 from edgemake.checkpoint.packed import stored_integers
 from edgemake.checkpoint.packing import Packing
-from edgemake.checkpoint.spec import ModelSpec
-from edgemake.checkpoint.weights import open_weights
+from edgemake.checkpoint.weights import open_tensors, open_weights
 from edgemake.engine.task import Input, Job, Stage, Task
 from edgemake.errors import InputError, Problem
-from edgemake.quant.layout import Format, Layout
+from edgemake.formats.quantized import Quantized
+from edgemake.formats.quantized_file import QuantizedWriter
+from edgemake.graph.layout import Format, Layout
+from edgemake.graph.spec import ModelSpec
 from edgemake.quant.rounding import round_rows, round_scale
 from edgemake.quant.schemes import SCHEMES
 from edgemake.quant.stage import Rounding, rounding_task
-from edgemake.quant.tensors import Quantized, QuantizedWriter, open_tensors
 from edgemake.recipe.schema.quant import Quant
 
 Route = Literal["float", "pass", "requantize"]

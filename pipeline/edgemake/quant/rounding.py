@@ -7,9 +7,9 @@ is the same on every CPU and for every split of the rows.
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemake.checkpoint.spec import Floats
-from edgemake.quant.layout import Format
-from edgemake.quant.values import Quantized
+from edgemake.formats.quantized import Quantized
+from edgemake.graph.layout import Format
+from edgemake.graph.spec import Floats
 
 _CHUNK = 1 << 16  # weights at a time: the search's scratch arrays stay in the L2 cache
 _SMALLEST = {"fp32": 2.0**-100, "bf16": 2.0**-100, "fp16": 2.0**-14}  # kernels want normal scales

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgemake.checkpoint.spec import ModelSpec, Weights
 from edgemake.checkpoint.weights import open_weights
 from edgemake.engine.task import Job
-from edgemake.model.reference import embed, rms_norm
-from edgemake.quant.calibration_params import FILE_NAME, HELD_WEIGHTS, Writing
+from edgemake.graph.spec import ModelSpec, Weights
+from edgemake.interpreter.reference import embed, rms_norm
+from edgemake.quant.calibration_params import FILE_NAME, HELD_WEIGHTS, SamplingParams
 from edgemake.quant.device import best_device, linear, narrow, table_rows
 from edgemake.quant.sublayers import Block
 
@@ -58,7 +58,7 @@ def draw(logits: Tensor, chances: Tensor) -> Tensor:
 
 
 @torch.inference_mode()
-def write_text(job: Job[Writing]) -> dict[str, Any]:
+def write_text(job: Job[SamplingParams]) -> dict[str, Any]:
     """Most windows start at a random token, which spreads them over subjects and styles."""
     params, spec, device = job.params, job.params.spec, best_device()
     weights, random = open_weights(job.files["weights"], spec), np.random.default_rng(params.seed)

@@ -5,9 +5,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from edgemake.checkpoint.spec import ModelSpec
 from edgemake.errors import Problem
-from edgemake.quant.layout import Format, Layout
+from edgemake.graph.layout import Format, Layout
+from edgemake.graph.spec import ModelSpec
 from edgemake.recipe.schema.quant import Quant
 
 

@@ -13,16 +13,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from edgemake.checkpoint.spec import LINEARS, ModelSpec, Weights
 from edgemake.checkpoint.weights import open_weights
 from edgemake.engine.task import Job
-from edgemake.model.reference import embed
-from edgemake.quant.calibration_params import FILE_NAME, WIDE, Sensing
+from edgemake.graph.layout import Format, Layout
+from edgemake.graph.spec import LINEARS, ModelSpec, Weights
+from edgemake.interpreter.reference import embed
+from edgemake.quant.calibration_params import FILE_NAME, WIDE, SensitivityParams
 from edgemake.quant.device import best_device, table_pieces
 from edgemake.quant.folding import Fold, Reader, column_scales, value_basis
 from edgemake.quant.gptq import Columns, row_costs
 from edgemake.quant.gradients import Trace, tail_gradient, trace_layers
-from edgemake.quant.layout import Format, Layout
 from edgemake.quant.moments import INPUT_DAMPING, OUTPUT_DAMPING, damped, moments_of
 from edgemake.quant.sublayers import SUBLAYERS
 
@@ -98,14 +98,14 @@ def _gain(weights: Tensor, form: Format, rows: Tensor, columns: Tensor) -> float
     return _loss(weights, form, rows, columns) - _loss(weights, WIDE, rows, columns)
 
 
-def _column_costs(params: Sensing, x: Tensor, form: Format) -> Tensor:
+def _column_costs(params: SensitivityParams, x: Tensor, form: Format) -> Tensor:
     if not params.compensated:
         return x.square().mean(0)
     columns = Columns.of(damped(moments_of(x), INPUT_DAMPING), form)
     return columns.cost[columns.order.argsort()]
 
 
-def _sense_layer(params: Sensing, trace: Trace, out: Path) -> dict[str, float]:
+def _sense_layer(params: SensitivityParams, trace: Trace, out: Path) -> dict[str, float]:
     prefix, layer, fold = f"layers.{trace.index}.", trace.layer, None
     forms = {n: params.layout[prefix + n] for n in LINEARS if prefix + n in params.layout}
     if params.guided:
@@ -133,7 +133,7 @@ def _sense_layer(params: Sensing, trace: Trace, out: Path) -> dict[str, float]:
     return gains
 
 
-def _classifier_gain(params: Sensing, weights: Weights, x: Tensor, rows: Tensor) -> float:
+def _classifier_gain(params: SensitivityParams, weights: Weights, x: Tensor, rows: Tensor) -> float:
     form = params.layout["classifier"]
     columns = _column_costs(params, x, form)
     pieces = table_pieces(params.spec, weights, x.device)
@@ -141,7 +141,7 @@ def _classifier_gain(params: Sensing, weights: Weights, x: Tensor, rows: Tensor)
 
 
 @torch.no_grad()
-def measure(job: Job[Sensing]) -> dict[str, Any]:
+def measure(job: Job[SensitivityParams]) -> dict[str, Any]:
     params, spec = job.params, job.params.spec
     weights, gains = open_weights(job.files["weights"], spec), {}
     tokens = torch.from_numpy(np.load(job.files["tokens"][FILE_NAME]))

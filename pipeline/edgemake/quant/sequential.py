@@ -13,19 +13,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgemake.checkpoint.spec import LINEARS, ModelSpec, Weights
 from edgemake.checkpoint.weights import open_weights
 from edgemake.engine.task import Job
-from edgemake.model.reference import embed, rms_norm
-from edgemake.quant.calibration_params import FILE_NAME, Compensating
+from edgemake.formats.quantized import Quantized
+from edgemake.formats.quantized_file import QuantizedWriter
+from edgemake.graph.layout import Format, Layout
+from edgemake.graph.spec import LINEARS, ModelSpec, Weights
+from edgemake.interpreter.reference import embed, rms_norm
+from edgemake.quant.calibration_params import FILE_NAME, GptqParams
 from edgemake.quant.device import best_device, linear, load, narrow, table_pieces, table_rows
 from edgemake.quant.gptq import Columns, gptq
-from edgemake.quant.layout import Format, Layout
 from edgemake.quant.moments import INPUT_DAMPING, Moments, damped
 from edgemake.quant.rounding import round_rows
 from edgemake.quant.sensitivity import Guide, guide_name
 from edgemake.quant.sublayers import ATTENTION, SUBLAYERS, Block, Sublayer, chunk_size, projector
-from edgemake.quant.tensors import Quantized, QuantizedWriter
 
 # How much of an error from upstream a matrix tries to undo. All of it would fit the text's noise.
 _UNDO_INPUT, _UNDO_RESIDUAL = 0.7, 0.4
@@ -132,7 +133,7 @@ def _copy_table(
 
 
 def _finish(
-    params: Compensating, weights: Weights, streams: _Streams, writer: QuantizedWriter
+    params: GptqParams, weights: Weights, streams: _Streams, writer: QuantizedWriter
 ) -> None:
     spec, form, norm = params.spec, params.layout.get("classifier"), weights.read("norm")
     writer.write("norm", norm)
@@ -148,7 +149,7 @@ def _finish(
 
 
 @torch.inference_mode()
-def quantize(job: Job[Compensating]) -> dict[str, Any]:
+def quantize(job: Job[GptqParams]) -> dict[str, Any]:
     spec, layout, device = job.params.spec, job.params.layout, best_device()
     weights = open_weights(job.files["weights"], spec)
     tokens = torch.from_numpy(np.load(job.files["tokens"][FILE_NAME]))

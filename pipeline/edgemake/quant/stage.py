@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from edgemake.checkpoint.spec import ModelSpec
 from edgemake.checkpoint.weights import open_weights
 from edgemake.engine.task import Input, Job, Stage, Task
-from edgemake.quant.layout import Layout
+from edgemake.formats.quantized_file import QuantizedWriter
+from edgemake.graph.layout import Layout
+from edgemake.graph.spec import ModelSpec
 from edgemake.quant.rounding import round_rows
-from edgemake.quant.tensors import QuantizedWriter
 
 METHODS = ("rtn", "mse")
 _QUANTIZE = Stage("quantize", f"{__name__}:quantize", ("numpy",))

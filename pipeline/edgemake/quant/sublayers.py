@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edgemake.checkpoint.spec import ModelSpec
-from edgemake.model.reference import rms_norm, rope_rows
+from edgemake.graph.spec import ModelSpec
+from edgemake.interpreter.reference import rms_norm, rope_rows
 from edgemake.quant.device import linear, narrow
 
 _CHUNK = 512  # tokens at a time, whose activations stay in a CPU's cache

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.checkpoint.tokenizer import load_tokenizer
 from edgemake.engine.task import Job
 from edgemake.errors import InputError, Problem
-from edgemake.evaluate.text import read_tokens
-from edgemake.quant.calibration_params import FILE_NAME, Reading, windows_of
+from edgemake.quant.calibration_params import FILE_NAME, TextParams, windows_of
+from edgemake.tokenizer.load import load_tokenizer
+from edgemake.tokenizer.text import read_tokens
 
 
-def read_text(job: Job[Reading]) -> dict[str, Any]:
+def read_text(job: Job[TextParams]) -> dict[str, Any]:
     params, tokenizer = job.params, load_tokenizer(job.files["tokenizer"])
     ids = read_tokens(job.files["text"]["text"], tokenizer, params.tokens, jsonl=params.jsonl)
     if len(ids) < params.tokens:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgemake.backends.baked.graph import Node
-from edgemake.checkpoint.spec import Floats
+from edgemake.graph.spec import Floats
 
 
 def compute(node: Node, arguments: Sequence[NDArray[Any]], weight: Floats | None) -> Floats:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemake.pte.program import Blob, Program, Tree, tensor_bytes
+from edgemake.formats.pte.program import Blob, Program, Tree, tensor_bytes
 
 _TYPES = {"float32": "FLOAT", "int64": "LONG"}
 

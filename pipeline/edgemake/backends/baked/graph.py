@@ -9,8 +9,8 @@ from typing import Literal
 
 import numpy as np
 
-from edgemake.checkpoint.spec import Floats, ModelSpec
-from edgemake.model.rope import rope_tables
+from edgemake.graph.rope import rope_tables
+from edgemake.graph.spec import Floats, ModelSpec
 
 Op = Literal[
     "input",

@@ -7,11 +7,11 @@ from edgemake.backends.baked.assembly import Assembly, Value
 from edgemake.backends.baked.params import BLOB, Link
 from edgemake.backends.baked.prologue import prologue
 from edgemake.backends.delegation import delegation
+from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
-from edgemake.pte.contract import requirements
-from edgemake.pte.link import Instance, link
-from edgemake.pte.program import Blob
-from edgemake.quant.tensors import open_tensors
+from edgemake.formats.pte.program import Blob
+from edgemake.linker.contract import requirements
+from edgemake.linker.link import Instance, link
 
 
 def _call(a: Assembly, job: Job[Link], index: int, values: dict[str, Value]) -> Value:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from edgemake.backends.baked.graph import Graph, blocks_graph, classifier_graph
-from edgemake.checkpoint.spec import ModelSpec
+from edgemake.graph.spec import ModelSpec
 
 BLOB = "delegate.bin"
 

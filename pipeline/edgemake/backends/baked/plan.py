@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from edgemake.backends.baked.params import Compile, Delegate, Link, Shard
-from edgemake.backends.protocol import Target
 from edgemake.backends.support import stored_bytes
-from edgemake.checkpoint.spec import LINEARS
 from edgemake.engine.task import Input, Stage, Task
-from edgemake.pte.contract import constant_methods, most_tokens
+from edgemake.graph.spec import LINEARS
+from edgemake.linker.contract import constant_methods, most_tokens
+from edgemake.linker.target import Target
 
 _LINK = Stage("link", "edgemake.backends.baked.link_stage:run", ("executorch",), light=True)
 _COMPILER_MEMORY = 700 << 20

@@ -10,10 +10,10 @@ import numpy as np
 from edgemake.backends.baked.assembly import Assembly, Value
 from edgemake.backends.baked.graph import mask_name, rotation_tables
 from edgemake.backends.baked.params import Link
-from edgemake.checkpoint.spec import Weights
-from edgemake.pte.encodings import encode
-from edgemake.pte.link_weights import ModelTensors
-from edgemake.quant.tensors import QuantizedFile
+from edgemake.formats.quantized_file import QuantizedFile
+from edgemake.graph.spec import Weights
+from edgemake.linker.encodings import encode
+from edgemake.linker.weights import ModelTensors
 
 _HIDDEN = -30000.0  # far below any score, and finite in fp16
 _TYPES = {"fp32": "FLOAT", "fp16": "HALF"}

@@ -7,12 +7,13 @@ from dataclasses import replace
 from edgemake.backends.baked.params import Delegate
 from edgemake.backends.baked.plan import link_tasks
 from edgemake.backends.coreml.settings import Settings
-from edgemake.backends.protocol import Estimate, Steps, Target, Upstream
+from edgemake.backends.protocol import Estimate, Steps
 from edgemake.backends.support import Support
 from edgemake.engine.task import Stage, Task
 from edgemake.errors import Problem
-from edgemake.evaluate.verification import verify_task
+from edgemake.linker.target import Target, Upstream
 from edgemake.recipe.schema.accelerators import CoremlOptions
+from edgemake.verify.tasks import verify_task
 
 SUPPORT = Support("coreml", ("8w", "4w", "none"), ("fp16", "fp32"), (4, 8, None), chunk=32)
 

@@ -14,8 +14,8 @@ from edgemake.backends.baked.params import BLOB, Compile
 from edgemake.backends.coreml.archive import write_archive
 from edgemake.backends.coreml.settings import METADATA, MODEL, PACKAGE, ROOT, SPECIFICATIONS
 from edgemake.backends.coreml.translate import Translator
+from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
-from edgemake.quant.tensors import open_tensors
 
 
 def _make_repeatable(package: Path, spec: Any) -> None:

@@ -13,9 +13,9 @@ from coremltools.models.compute_plan import MLComputePlan
 from edgemake.backends.coreml.packages import packages
 from edgemake.backends.delegation import describe
 from edgemake.engine.task import Job
-from edgemake.evaluate.verification import Verification
-from edgemake.evaluate.verification_run import verify
-from edgemake.pte.program import read_program
+from edgemake.formats.pte.program import read_program
+from edgemake.verify.run import verify
+from edgemake.verify.tasks import Verification
 
 _DEVICES = {
     "MLCPUComputeDevice": "CPU",

@@ -10,7 +10,7 @@ from coremltools.converters.mil.frontend.milproto.load import load
 from executorch.backends.apple.coreml import executorchcoreml
 
 from edgemake.backends.coreml.settings import MODEL, PACKAGE, ROOT
-from edgemake.pte.program import Program
+from edgemake.formats.pte.program import Program
 
 
 def packages(program: Program) -> Iterator[Path]:

@@ -10,9 +10,9 @@ from coremltools.converters.mil.mil import Function, Program, types
 
 from edgemake.backends.baked.graph import Graph, Node
 from edgemake.backends.coreml.settings import SPECIFICATIONS, Settings
-from edgemake.checkpoint.spec import Weights
 from edgemake.errors import InputError, Problem
-from edgemake.quant.tensors import QuantizedFile
+from edgemake.formats.quantized_file import QuantizedFile
+from edgemake.graph.spec import Weights
 
 _BINARY = {"add": mb.add, "multiply": mb.mul, "matmul": mb.matmul}
 

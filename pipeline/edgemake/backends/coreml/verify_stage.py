@@ -9,11 +9,11 @@ from coremltools.converters.mil.mil import types
 from edgemake.backends.coreml.packages import matrix_of, packages, read_function
 from edgemake.backends.coreml.settings import METADATA
 from edgemake.backends.delegation import describe
-from edgemake.backends.unrun import fail, linear_names, unrun_result
-from edgemake.checkpoint.spec import ModelSpec
+from edgemake.backends.static_checks import fail, linear_names, unrun_result
+from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
-from edgemake.pte.program import Tree, read_program
-from edgemake.quant.tensors import open_tensors
+from edgemake.formats.pte.program import Tree, read_program
+from edgemake.graph.spec import ModelSpec
 
 _TYPES = {"FLOAT": types.fp32, "HALF": types.fp16}
 _ROUNDING = 2.0**-9  # of a row's largest weight: fp16 rounds a scale, and then its products

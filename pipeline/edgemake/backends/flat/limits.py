@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from edgemake.backends.protocol import Target
 from edgemake.errors import Problem
-from edgemake.flat.constants import STOCK, runner_changes, show
-from edgemake.flat.layout import Header
-from edgemake.quant.layout import Format
+from edgemake.formats.flat.constants import STOCK, runner_changes, show
+from edgemake.formats.flat.layout import Header
+from edgemake.graph.layout import Format
+from edgemake.linker.target import Target
 from edgemake.recipe.schema import Export
 
 _KEYS = {

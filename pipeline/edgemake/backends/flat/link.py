@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from edgemake.backends.flat.steps import FILE_NAME, FlatTarget
-from edgemake.checkpoint.spec import Weights
+from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
-from edgemake.flat import tokenizer
-from edgemake.flat.constants import runner_changes, rust_settings
-from edgemake.flat.layout import Header
-from edgemake.flat.vocabulary import Converted, convert_tokenizer
-from edgemake.flat.writer import write_flat
-from edgemake.quant.tensors import open_tensors
+from edgemake.formats.flat import tokenizer
+from edgemake.formats.flat.constants import runner_changes, rust_settings
+from edgemake.formats.flat.layout import Header
+from edgemake.formats.flat.writer import write_flat
+from edgemake.graph.spec import Weights
+from edgemake.tokenizer.flat import Converted, convert_tokenizer
 
 
 def link(job: Job[FlatTarget]) -> dict[str, Any]:

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from edgemake.backends.flat.limits import constants_of
-from edgemake.backends.protocol import Estimate, Steps, Target, Upstream
-from edgemake.checkpoint.spec import ModelSpec
+from edgemake.backends.protocol import Estimate, Steps
 from edgemake.engine.task import Input, Stage, Task
-from edgemake.flat.layout import Header
+from edgemake.formats.flat.layout import Header
+from edgemake.graph.spec import ModelSpec
+from edgemake.linker.target import Target, Upstream
 
 FILE_NAME = "model.bin"
 _LIBRARIES = ("numpy", "sentencepiece", "tokenizers")

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from edgemake.backends.flat.steps import FILE_NAME, FlatTarget
-from edgemake.checkpoint.spec import Floats, Weights
+from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
 from edgemake.errors import InputError, Problem, VerificationError
-from edgemake.evaluate.bin_runner import BinRunner
-from edgemake.flat.constants import RS_ROPE_FAULT
-from edgemake.flat.decoder import Decoder
-from edgemake.flat.header import pack_header
-from edgemake.flat.reader import FlatFile
-from edgemake.quant.tensors import open_tensors
+from edgemake.formats.flat.constants import RS_ROPE_FAULT
+from edgemake.formats.flat.header import pack_header
+from edgemake.formats.flat.reader import FlatFile
+from edgemake.graph.spec import Floats, Weights
+from edgemake.runtime.bin_decoder import Decoder
+from edgemake.runtime.bin_runner import BinRunner
 
 _TOKENS = 24
 # Of the logits' spread. Float sums in another order stay far below the first.

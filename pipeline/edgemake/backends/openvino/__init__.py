@@ -5,15 +5,16 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from edgemake.backends import vendor_libraries
 from edgemake.backends.baked.params import Delegate
 from edgemake.backends.baked.plan import link_tasks
-from edgemake.backends.protocol import Estimate, Steps, Target, Upstream
+from edgemake.backends.protocol import Estimate, Steps
 from edgemake.backends.support import Support
 from edgemake.engine.task import Stage
 from edgemake.errors import Problem
-from edgemake.evaluate.verification import verify_task
+from edgemake.linker.target import Target, Upstream
 from edgemake.recipe.schema.accelerators import OpenvinoOptions
+from edgemake.runtime import vendor_libraries
+from edgemake.verify.tasks import verify_task
 
 # Every call computes a whole chunk, and a CPU pays for each row of it.
 SUPPORT = Support("openvino", ("8w", "4w", "none"), ("fp32",), (4, 8, None), chunk=1)

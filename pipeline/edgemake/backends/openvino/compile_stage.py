@@ -7,9 +7,10 @@ import numpy as np
 
 from edgemake.backends.baked.graph import Node
 from edgemake.backends.baked.params import BLOB, Compile
-from edgemake.checkpoint.spec import Weights
+from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
-from edgemake.quant.tensors import QuantizedFile, open_tensors
+from edgemake.formats.quantized_file import QuantizedFile
+from edgemake.graph.spec import Weights
 
 _HIDDEN = np.float32(-1e30)
 # Otherwise the CPU that loads the file picks bf16, or rounds activations to 8 bits.

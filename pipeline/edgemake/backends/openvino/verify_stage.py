@@ -4,8 +4,8 @@ from typing import Any
 
 from edgemake.backends.delegation import describe
 from edgemake.engine.task import Job
-from edgemake.evaluate.verification import Verification
-from edgemake.evaluate.verification_run import verify
+from edgemake.verify.run import verify
+from edgemake.verify.tasks import Verification
 
 
 def run(job: Job[Verification]) -> dict[str, Any]:

@@ -2,17 +2,18 @@
 
 from dataclasses import replace
 
-from edgemake.backends import vendor_libraries
 from edgemake.backends.baked.params import Delegate
 from edgemake.backends.baked.plan import link_tasks
-from edgemake.backends.protocol import Estimate, Steps, Target, Upstream
+from edgemake.backends.protocol import Estimate, Steps
 from edgemake.backends.qnn.chips import HEXAGON, find_chip
 from edgemake.backends.qnn.settings import Calibrate, Settings
 from edgemake.backends.support import Support
 from edgemake.engine.task import Input, Stage, Task
 from edgemake.errors import Problem
-from edgemake.evaluate.verification import reference_task, verify_task
+from edgemake.linker.target import Target, Upstream
 from edgemake.recipe.schema.accelerators import QnnOptions
+from edgemake.runtime import vendor_libraries
+from edgemake.verify.tasks import reference_task, verify_task
 
 # Every call computes a whole chunk, so this weighs a prompt's speed against decoding's.
 SUPPORT = Support("qnn", ("16a8w", "16a4w", "none"), ("fp16", "fp32"), (4, 8), chunk=32)

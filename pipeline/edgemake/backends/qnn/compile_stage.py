@@ -4,16 +4,16 @@ import hashlib
 import json
 from typing import Any
 
-from edgemake.backends import vendor_libraries
 from edgemake.backends.baked.params import BLOB, Compile
 from edgemake.backends.qnn import ranges
 from edgemake.backends.qnn.chips import HEXAGON
 from edgemake.backends.qnn.settings import Settings
 from edgemake.backends.qnn.translate import Translator
+from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
 from edgemake.errors import EdgemakeError, Problem
-from edgemake.evaluate.runtime import native_output, runtime
-from edgemake.quant.tensors import open_tensors
+from edgemake.runtime import vendor_libraries
+from edgemake.runtime.native import native_output, runtime
 
 _SIGNATURE = slice(4, 12)  # in the header that ExecuTorch puts before the context binary
 

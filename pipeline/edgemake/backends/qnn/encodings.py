@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemake.checkpoint.spec import Floats
+from edgemake.graph.spec import Floats
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,10 @@ from edgemake.backends.baked.graph import (
     rotation_tables,
 )
 from edgemake.backends.qnn.settings import Calibrate
-from edgemake.checkpoint.spec import Floats, Weights
+from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
 from edgemake.errors import InputError, Problem
-from edgemake.quant.tensors import open_tensors
+from edgemake.graph.spec import Floats, Weights
 
 FILE_NAME = "ranges.json"
 _SOFTMAX_DEPTH = 16.0  # a score this far below its row's best has no weight in 16 bits

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemake.checkpoint.spec import Floats, ModelSpec
 from edgemake.engine.task import Job
-from edgemake.quant.tensors import FILE_NAME, Quantized, QuantizedFile, QuantizedWriter
+from edgemake.formats.quantized import Quantized
+from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, QuantizedWriter
+from edgemake.graph.spec import Floats, ModelSpec
 
 _STEPS = 16
 _ROWS = 1024  # at a time

@@ -9,8 +9,8 @@ from edgemake.backends.baked.graph import Graph, Node
 from edgemake.backends.qnn.encodings import UNIT, Encoding, covering
 from edgemake.backends.qnn.ranges import Ranges, origin
 from edgemake.backends.qnn.steps import split_scales
-from edgemake.checkpoint.spec import Floats, Weights
-from edgemake.quant.tensors import QuantizedFile
+from edgemake.formats.quantized_file import QuantizedFile
+from edgemake.graph.spec import Floats, Weights
 
 _HEADROOM = 1.5  # text unlike the calibration text may go this far past its ranges
 _BINARY = {

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from edgemake.backends.delegation import describe
-from edgemake.checkpoint.spec import Floats
 from edgemake.engine.task import Job
 from edgemake.errors import Problem, VerificationError
-from edgemake.evaluate import verification_run as shared
-from edgemake.evaluate.open import running
-from edgemake.evaluate.pte_runner import PteRunner
-from edgemake.evaluate.verification import Verification
-from edgemake.evaluate.verification_errors import relative_errors
+from edgemake.graph.spec import Floats
+from edgemake.runtime.open import running
+from edgemake.runtime.pte_runner import PteRunner
+from edgemake.verify import run as shared
+from edgemake.verify.distance import relative_errors
+from edgemake.verify.tasks import Verification
 
 _CONTINUED = 32
 _WORST = 4.0  # times the typical error's limit

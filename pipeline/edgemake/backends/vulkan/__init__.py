@@ -1,19 +1,20 @@
 """An Android phone's GPU. Its weights are named data, so parts compile once and are linked."""
 
-from edgemake.backends.protocol import Estimate, Steps, Target, Upstream
+from edgemake.backends.protocol import Estimate, Steps
 from edgemake.backends.support import Support, matrices
+from edgemake.backends.traced.params import Lowering, PartCompile
+from edgemake.backends.traced.parts import Head, split
 from edgemake.engine.task import Input, Stage, Task
 from edgemake.errors import Problem, raise_errors
-from edgemake.model.parts import Head, split
-from edgemake.pte.compile_params import Lowering, PartCompile
-from edgemake.pte.contract import constant_methods, most_tokens
-from edgemake.pte.link_stage import Linking, Placement
+from edgemake.linker.contract import constant_methods, most_tokens
+from edgemake.linker.stage import Linking, Placement
+from edgemake.linker.target import Target, Upstream
 
 # Each block keeps GPU memory for a whole chunk's activations.
 SUPPORT = Support("vulkan", ("4w", "none"), ("fp32",), (4, None), chunk=128)
 
 _COMPILER = ("executorch", "torch", "torchao", "numpy")
-_COMPILE_HEAD = Stage("compile", "edgemake.pte.compile:compile_part", _COMPILER)
+_COMPILE_HEAD = Stage("compile", "edgemake.backends.traced.compile:compile_part", _COMPILER)
 _COMPILE = Stage("compile", "edgemake.backends.vulkan.compile_stage:run", _COMPILER)
 _LINK = Stage("link", "edgemake.backends.vulkan.link_stage:run", ("executorch",), light=True)
 _VERIFY = Stage("verify", "edgemake.backends.vulkan.verify_stage:run", ("executorch",), light=True)

@@ -10,14 +10,14 @@ from executorch.exir.memory_planning import MemoryPlanningAlgorithmSuite, naive
 from executorch.exir.passes import MemoryPlanningPass
 
 from edgemake.backends.delegation import delegation
+from edgemake.backends.traced.compile import StandIns
+from edgemake.backends.traced.modules import Supply
+from edgemake.backends.traced.params import PartCompile
+from edgemake.backends.traced.parts import Block, Tail
 from edgemake.backends.vulkan.graphs import operation_name, read_graph
 from edgemake.backends.vulkan.modules import BlockModule, TailModule
 from edgemake.engine.task import Job
-from edgemake.model.decoder import Supply
-from edgemake.model.parts import Block, Tail
-from edgemake.pte.compile import StandIns
-from edgemake.pte.compile_params import PartCompile
-from edgemake.pte.program import read_program
+from edgemake.formats.pte.program import read_program
 
 
 def _export(part: Block | Tail, supply: Supply, most: int) -> Any:

@@ -2,7 +2,7 @@
 
 import struct
 
-from edgemake.pte.program import Blob, Tree, from_flatbuffer
+from edgemake.formats.pte.program import Blob, Tree, from_flatbuffer
 
 _SCHEMA = "backends/vulkan/serialization/schema.fbs"
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from edgemake.backends.delegation import delegation
 from edgemake.engine.task import Job
-from edgemake.pte.link_stage import Linking, link_model
-from edgemake.pte.program import read_program
+from edgemake.formats.pte.program import read_program
+from edgemake.linker.stage import Linking, link_model
 
 
 def run(job: Job[Linking]) -> dict[str, Any]:

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from edgemake.checkpoint.spec import LINEARS
-from edgemake.model.decoder import FloatLinear, Supply
-from edgemake.model.parts import Block, Matrix, Tail
+from edgemake.backends.traced.modules import FloatLinear, Supply
+from edgemake.backends.traced.parts import Block, Matrix, Tail
+from edgemake.graph.spec import LINEARS
 
 
 class GroupedLinear(nn.Module):

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from edgemake.backends.delegation import describe
-from edgemake.backends.unrun import fail, linear_names, unrun_result
+from edgemake.backends.static_checks import fail, linear_names, unrun_result
 from edgemake.backends.vulkan.graphs import operation_name, read_graph
-from edgemake.checkpoint.spec import Floats, ModelSpec
+from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
-from edgemake.pte.program import Program, Tree, read_program
-from edgemake.quant.tensors import Quantized, open_tensors, unpack4
+from edgemake.formats.pte.program import Program, Tree, read_program
+from edgemake.formats.quantized import Quantized, unpack4
+from edgemake.graph.spec import Floats, ModelSpec
 
 _TYPES = {"UINT8": np.uint8, "INT8": np.uint8, "FLOAT32": np.float32}
 

@@ -1,0 +1,1 @@
+"""What the backends share that trace a part and let ExecuTorch lower it."""

@@ -1,0 +1,184 @@
+"""From a composed recipe to a target that is known to be buildable, or to all that is wrong."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from edgemake.backends import get_backend
+from edgemake.backends.protocol import Backend, Estimate
+from edgemake.checkpoint.ids import resolve_ids
+from edgemake.checkpoint.load import Checkpoint, read_checkpoint
+from edgemake.engine.machine import total_memory
+from edgemake.engine.store import Store
+from edgemake.engine.task import File
+from edgemake.errors import EdgemakeError, Problem, VerificationError, raise_errors
+from edgemake.evaluate.gates import foresee_size
+from edgemake.evaluate.tasks import check_eval, wants_score
+from edgemake.inspection.gate import check_profile, foresee_gate
+from edgemake.linker.target import Target
+from edgemake.quant import budget, calibrated, passthrough
+from edgemake.quant.schemes import plan_layout
+from edgemake.recipe.composed import Composed
+from edgemake.recipe.schema import Export, Recipe
+from edgemake.recipe.schema.quant import Quant
+from edgemake.sources import Fetched, fetch
+
+
+@dataclass(frozen=True)
+class Model:
+    fetched: Fetched
+    checkpoint: Checkpoint
+    store: Store
+
+
+@dataclass(frozen=True)
+class Checked:
+    """`problems` are warnings and notes. `texts` are the recipe's text files, by key.
+
+    For a checkpoint that is quantized already, `quant` has its group size and `route` says
+    whether its integers "pass" or it is "requantize"d.
+    """
+
+    composed: Composed
+    model: Model
+    target: Target
+    backend: Backend
+    quant: Quant
+    route: str
+    texts: Mapping[str, File]
+    problems: tuple[Problem, ...]
+
+    @property
+    def estimate(self) -> Estimate:
+        found = self.backend.estimate(self.target)
+        spent = max(0, int((self.quant.budget_mb or 0) * 1e6) - found.file_bytes)
+        return Estimate(found.file_bytes + spent, found.runtime_memory_bytes + spent)
+
+    def resolved_recipe(self) -> dict[str, Any]:
+        """The recipe with what the source settled, and no path of this machine."""
+        recipe = self.composed.portable()
+        recipe["quant"]["group_size"] = self.quant.group_size
+        if self.model.fetched.revision:
+            recipe["source"]["revision"] = self.model.fetched.revision
+        return recipe
+
+
+@contextmanager
+def located(composed: Composed) -> Iterator[None]:
+    """Point each problem raised inside at the line that set its key."""
+    try:
+        yield
+    except EdgemakeError as error:
+        error.problems = error.args = tuple(map(composed.locate, error.problems))
+        raise
+
+
+def load_model(composed: Composed, store: Store) -> Model:
+    """Fetch and read the checkpoint. This depends only on the recipe's `source` and `params`."""
+    with located(composed):
+        fetched = fetch(composed.recipe.source, store, composed.root)
+        paths = {name: file.path for name, file in fetched.files.items()}
+        # Errors that still leave a model's shape are raised by check_recipe, with the recipe's.
+        checkpoint = read_checkpoint(paths, composed.recipe.params, carry_on=True)
+        return Model(fetched, checkpoint, store)
+
+
+def file_size(backend: Backend, target: Target) -> budget.FileSize:
+    return lambda layout: backend.estimate(replace(target, layout=layout)).file_bytes
+
+
+def _check_export(export: Export, checkpoint: Checkpoint) -> Iterator[Problem]:
+    context, chunk = export.context_length, export.prefill_chunk
+    trained, rope = checkpoint.max_context, checkpoint.spec.rope
+    if rope.kind == "longrope" and context > rope.original_context:
+        yield Problem(
+            f"export.context_length is {context}, so RoPE's long factors apply at every position",
+            f"set it to {rope.original_context} or less to match transformers on short texts",
+            key="export.context_length",
+            severity="warning",
+        )
+    if trained and context > trained:
+        yield Problem(
+            f"export.context_length is {context}, but the model was trained on {trained} positions",
+            f"set it to {trained} or less; past that, expect gibberish",
+            key="export.context_length",
+            severity="warning",
+        )
+    if chunk and chunk > context:
+        message = f"export.prefill_chunk is {chunk}, more than the context of {context}"
+        yield Problem(message, f"set it to {context} or less", key="export.prefill_chunk")
+    if chunk and chunk > 1 and not export.dynamic_shape:
+        message = "export.prefill_chunk has no effect, as export.dynamic_shape is false"
+        yield Problem(message, "remove one of the two", key="export.prefill_chunk")
+
+
+def _read_texts(recipe: Recipe, model: Model, problems: list[Problem]) -> dict[str, File]:
+    texts, has_tokenizer = {}, model.checkpoint.tokenizer is not None
+    stated = {
+        "quant.calibration.text": recipe.quant.calibration.text,
+        "eval.text": recipe.eval.text,
+    }
+    for key, name in stated.items():
+        if name and Path(name).is_file():
+            texts[key] = model.store.file(Path(name))
+        elif name and not (key == "eval.text" and wants_score(recipe)):  # check_eval names that
+            problems.append(
+                Problem(f"{key} is {name}, which is not a file", "correct the path", key=key)
+            )
+    problems += check_eval(recipe, has_tokenizer)
+    if recipe.quant.calibration.text and not has_tokenizer:
+        key = "quant.calibration.text"
+        message = f"{key} needs a tokenizer, and this checkpoint has none"
+        problems.append(Problem(message, "set source.tokenizer", key=key))
+    return texts
+
+
+def _memory_for_a_run(recipe: Recipe) -> int:
+    """From the memory that the machine has, not what is free: a key must not change by the hour."""
+    stated = recipe.launcher.memory_gb
+    return int(stated * 1e9) if stated else total_memory() * 2 // 3
+
+
+def check_recipe(composed: Composed, model: Model) -> Checked:
+    """Raises one InputError with every problem. It reads no weights."""
+    recipe, checkpoint = composed.recipe, model.checkpoint
+    spec, packing = checkpoint.spec, checkpoint.packing
+    problems = [*composed.notes, *model.fetched.notes, *checkpoint.problems]
+    bos_id, eos_ids, of_ids = resolve_ids(
+        checkpoint, recipe.metadata.bos_id, recipe.metadata.eos_ids
+    )
+    quant = passthrough.adopt_group(recipe.quant, packing, composed.stated("quant.group_size"))
+    layout, of_layout = plan_layout(spec, quant)
+    route, of_route = passthrough.choose_route(
+        spec, layout, quant, packing, adapter=bool(recipe.source.adapter)
+    )
+    kind = checkpoint.tokenizer.kind if checkpoint.tokenizer else None
+    target = Target(
+        spec,
+        quant.scheme,
+        layout,
+        recipe.export,
+        recipe.backend,
+        bos_id,
+        eos_ids,
+        recipe.metadata.extra,
+        kind,
+        _memory_for_a_run(recipe),
+    )
+    backend = get_backend(recipe.backend.name)
+    of_backend = backend.check(target)
+    problems += [*of_ids, *of_layout, *of_route, *of_backend]
+    if not any(problem.severity == "error" for problem in (*of_layout, *of_backend)):
+        problems += budget.check_budget(spec, layout, quant, file_size(backend, target))
+        problems += foresee_size(recipe.gates, backend.estimate(target).file_bytes)
+    problems += calibrated.check_calibration(spec, quant, route)
+    problems += _check_export(recipe.export, checkpoint)
+    problems += check_profile(recipe.gates.runtime, backend.file_name)
+    texts = _read_texts(recipe, model, problems)
+    with located(composed):
+        notes = tuple(map(composed.locate, raise_errors(problems)))
+        if doomed := foresee_gate(recipe.gates.runtime, recipe.backend.name):
+            raise VerificationError(*doomed)
+    return Checked(composed, model, target, backend, quant, route, texts, notes)

@@ -1,0 +1,337 @@
+"""The one place that wires the stages into a build: compose, fetch, check, plan, run, publish."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from edgemake.backends.protocol import Steps
+from edgemake.build.checking import Checked, Model, check_recipe, file_size, load_model, located
+from edgemake.build.publish import check_destination, publish
+from edgemake.engine.graph import in_order
+from edgemake.engine.scheduler import Engine
+from edgemake.engine.store import Store
+from edgemake.engine.task import Failure, Input, Output, Task
+from edgemake.errors import Problem, VerificationError
+from edgemake.evaluate.gates import check_gates, size_mb
+from edgemake.evaluate.tasks import score_task, wants_score
+from edgemake.formats import manifest
+from edgemake.graph.layout import Layout
+from edgemake.linker.target import Upstream
+from edgemake.quant import budget, calibrated, passthrough
+from edgemake.quant.stage import METHODS, rounding_task
+from edgemake.recipe.compose import compose
+from edgemake.recipe.composed import Composed
+from edgemake.tokenizer.load import ship_task
+from edgemake.verify.tasks import reference_task
+
+__all__ = ["Checked", "Model", "check_recipe", "load_model"]
+
+Outputs = Mapping[Task, Output | Failure]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`tasks` are what a build must run. `earlier` ran during planning, to settle the layout."""
+
+    checked: Checked
+    upstream: Upstream
+    steps: Steps
+    evaluation: Task | None
+    requantizing: Task | None
+    earlier: Outputs
+
+    @property
+    def verify(self) -> Task | None:
+        return self.steps.verify if self.checked.composed.recipe.verify.enabled else None
+
+    @property
+    def tasks(self) -> tuple[Task, ...]:
+        wanted = (self.steps.link, self.upstream.tokenizer, self.verify, self.evaluation)
+        return tuple(task for task in (*wanted, self.requantizing) if task)
+
+
+@dataclass(frozen=True)
+class StageReport:
+    """`status` is "cached" or "ran"; in a dry run "cached", "run" or "waits", with reasons."""
+
+    stage: str
+    label: str
+    status: str
+    seconds: float = 0.0
+    reasons: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Built:
+    """A dry run has no manifest and no metrics."""
+
+    name: str
+    out: Path
+    model: Path
+    manifest: Mapping[str, Any] | None
+    metrics: Mapping[str, Any] | None
+    stages: tuple[StageReport, ...]
+    problems: tuple[Problem, ...]
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    name: str
+    family: str
+    model: Mapping[str, Any]
+    recipe: Mapping[str, Any]
+    bos_id: int | None
+    eos_ids: tuple[int, ...]
+    file_bytes: int
+    runtime_memory_bytes: int
+    problems: tuple[Problem, ...]
+
+
+def _sources(checked: Checked) -> tuple[Input, Task | None, Task]:
+    """The weights, the tokenizer and the calibration tokens."""
+    checkpoint, files = checked.model.checkpoint, checked.model.fetched.files
+    weights = {name: files[name] for name in checkpoint.weight_files}
+    tokenizer = ship_task(checkpoint.tokenizer, files) if checkpoint.tokenizer else None
+    settings = checked.composed.recipe.quant.calibration
+    text = checked.texts.get("quant.calibration.text")
+    # The checkpoint's own bos id, so that a change of metadata does not calibrate again.
+    tokens = calibrated.calibration_task(
+        checkpoint.spec, weights, tokenizer, checkpoint.bos_id, settings, text
+    )
+    return weights, tokenizer, tokens
+
+
+def _allocation(checked: Checked) -> Task | None:
+    """The task that turns `quant.budget_mb` into a layout."""
+    target = checked.target
+    if checked.quant.budget_mb is None:
+        return None
+    weights, _, tokens = _sources(checked)
+    size = file_size(checked.backend, target)
+    return budget.allocate_task(target.spec, target.layout, checked.quant, weights, tokens, size)
+
+
+def _quantized(checked: Checked, layout: Layout, weights: Input, tokens: Task) -> Input:
+    spec, quant = checked.target.spec, checked.quant
+    if checked.route == "pass":
+        return passthrough.pass_task(spec, layout, quant, weights)
+    if not layout:
+        return weights
+    if quant.method in METHODS:
+        return rounding_task(spec, layout, quant.method, weights)
+    return calibrated.quantize_task(spec, layout, quant, weights, tokens)
+
+
+def _done(outputs: Outputs, task: Task) -> Output:
+    output = outputs[task]
+    if isinstance(output, Failure):
+        raise output.error
+    return output
+
+
+def plan(checked: Checked, engine: Engine) -> Plan:
+    """The graph of a build. The engine runs nothing, unless a size budget must be spent first."""
+    earlier: Outputs = {}
+    if allocation := _allocation(checked):
+        earlier = engine.run([allocation])
+        layout = budget.layout_of(_done(earlier, allocation).result)
+        checked = replace(checked, target=replace(checked.target, layout=layout))
+    target, recipe = checked.target, checked.composed.recipe
+    weights, tokenizer, tokens = _sources(checked)
+    tensors = _quantized(checked, target.layout, weights, tokens)
+    upstream = Upstream(
+        weights, tensors, tokenizer, reference_task(target, tensors, tokenizer), tokens
+    )
+    steps = checked.backend.plan(target, upstream)
+    evaluation = cost = None
+    # Requantizing is costed by comparing weights, or by scoring if the method folds them.
+    again = checked.route == "requantize"
+    by_weight = again and passthrough.compares_weights(checked.quant)
+    if wants_score(recipe) or (again and not by_weight and tokenizer):
+        evaluation = score_task(
+            target, upstream, steps, recipe.eval, checked.texts.get("eval.text")
+        )
+    if by_weight and (packing := checked.model.checkpoint.packing):
+        cost = passthrough.cost_task(target.spec, target.layout, packing, weights, tensors)
+    return Plan(checked, upstream, steps, evaluation, cost, earlier)
+
+
+def _manifest(plan: Plan, outputs: Outputs, files: Mapping[str, Any]) -> dict[str, Any]:
+    checked, target, tokenizer = plan.checked, plan.checked.target, plan.upstream.tokenizer
+    # Only the stages that decide the bytes: the others' figures may differ between CPUs.
+    makers = in_order([*plan.earlier, plan.steps.link, *filter(None, [tokenizer])])
+    stages = {
+        output.key: {
+            "stage": t.stage.name,
+            "label": t.label,
+            "key": output.key,
+            "digest": output.digest,
+        }
+        for t in makers
+        for output in [_done(outputs, t)]
+    }
+    inputs = {**checked.model.fetched.files, **checked.texts}
+    verified = plan.verify and _done(outputs, plan.verify).result
+    libraries = {name for task in (*makers, plan.steps.verify) for name in task.stage.libraries}
+
+    def listed(named: Mapping[str, Any]) -> dict[str, Any]:
+        return {n: {"sha256": f.digest, "bytes": f.size} for n, f in sorted(named.items())}
+
+    return {
+        "format": manifest.FORMAT,
+        "recipe": checked.resolved_recipe(),
+        "model": asdict(target.spec),
+        "metadata": {"bos_id": target.bos_id, "eos_ids": target.eos_ids, "extra": target.extra},
+        "inputs": listed(inputs),
+        "outputs": listed(files),
+        "model_file": checked.backend.file_name,
+        "tokenizer_file": _done(outputs, tokenizer).result["file"] if tokenizer else None,
+        "stages": list(stages.values()),
+        "toolchain": manifest.toolchain(libraries),
+        "runtime": _done(outputs, plan.steps.link).result["runtime"],
+        "verified": {k: v for k, v in verified.items() if k != "figures"} if verified else None,
+    }
+
+
+def measure_plan(plan: Plan, outputs: Outputs) -> dict[str, Any]:
+    """What goes into metrics.json."""
+    model = _done(outputs, plan.steps.link).files[plan.checked.backend.file_name]
+    metrics: dict[str, Any] = {"size_mb": size_mb(model.path)}
+    for task in filter(None, (plan.evaluation, plan.requantizing)):
+        metrics |= _done(outputs, task).result
+    return metrics
+
+
+def publish_plan(plan: Plan, outputs: Outputs, out: Path) -> Built:
+    """Hold the finished plan to its gates, then write its folder. A failure writes nothing."""
+    checked, outputs = plan.checked, {**plan.earlier, **outputs}
+    files = dict(_done(outputs, plan.upstream.tokenizer).files) if plan.upstream.tokenizer else {}
+    files |= _done(outputs, plan.steps.link).files
+    described, metrics = _manifest(plan, outputs, files), measure_plan(plan, outputs)
+    name, composed = checked.backend.file_name, checked.composed
+    gates = [*map(composed.locate, check_gates(composed.recipe.gates, files[name].path, metrics))]
+    if (limit := checked.quant.budget_mb) and metrics["size_mb"] > limit:
+        message = f"the model has {metrics['size_mb']:g} MB, more than quant.budget_mb={limit:g}"
+        fix = "lower the budget by the difference, and report this as a fault in edgemake"
+        gates.append(composed.locate(Problem(message, fix, key="quant.budget_mb")))
+    if any(problem.severity == "error" for problem in gates):
+        raise VerificationError(*gates)
+    texts = {
+        manifest.METRICS_NAME: manifest.dump(metrics),
+        manifest.FILE_NAME: manifest.dump(described),
+    }
+    publish(checked.model.store, out, files, texts)
+    unverified = {"warnings": ["verify.enabled is false, so this artifact has never been run"]}
+    warnings = [
+        Problem(text, severity="warning")
+        for text in (described["verified"] or unverified)["warnings"]
+    ]
+    reports = {
+        output.key: StageReport(
+            t.stage.name, t.label, "cached" if output.cached else "ran", output.seconds
+        )
+        for t in in_order([*plan.earlier, *plan.tasks])[::-1]
+        for output in [_done(outputs, t)]
+    }
+    stages, problems = tuple(reports.values())[::-1], (*checked.problems, *gates, *warnings)
+    return Built(
+        composed.name,
+        out,
+        out / name,
+        manifest.parse(texts[manifest.FILE_NAME]),
+        metrics,
+        stages,
+        problems,
+    )
+
+
+def engine_for(composed: Composed, store: Store) -> Engine:
+    launcher = composed.recipe.launcher
+    return Engine(
+        store,
+        launcher=launcher.name,
+        workers=launcher.workers,
+        address=launcher.address,
+        memory_gb=launcher.memory_gb,
+        subject=f"{composed.root}/{composed.name}",
+    )
+
+
+def _explain(checked: Checked, engine: Engine) -> tuple[StageReport, ...]:
+    found = engine.explain([*filter(None, [_allocation(checked)])])
+    rest = (
+        StageReport("link", "and all that it needs", "waits", 0, ("the budget is not spent yet",)),
+    )
+    settled = all(each.status == "cached" for each in found)
+    if settled:
+        planned = plan(checked, engine)
+        found = engine.explain([*planned.earlier, *planned.tasks])
+    reports = tuple(StageReport(e.stage, e.label, e.status, 0, e.reasons) for e in found)
+    return reports if settled else reports + rest
+
+
+def _checked(
+    recipe: str | Path | None, overrides: Sequence[str], root: Path | None, store: Store | None
+) -> Checked:
+    composed = compose(recipe, overrides, root=root)
+    return check_recipe(
+        composed, load_model(composed, store or Store(shared=composed.recipe.store.shared))
+    )
+
+
+def check(
+    recipe: str | Path | None = None,
+    overrides: Sequence[str] = (),
+    *,
+    root: Path | None = None,
+    store: Store | None = None,
+) -> CheckReport:
+    """Find every mistake that can be found without building. Errors raise one InputError."""
+    checked = _checked(recipe, overrides, root, store)
+    target, estimate = checked.target, checked.estimate
+    return CheckReport(
+        checked.composed.name,
+        checked.model.checkpoint.family,
+        asdict(target.spec),
+        checked.resolved_recipe(),
+        target.bos_id,
+        target.eos_ids,
+        estimate.file_bytes,
+        estimate.runtime_memory_bytes,
+        checked.problems,
+    )
+
+
+def build(
+    recipe: str | Path | None = None,
+    overrides: Sequence[str] = (),
+    *,
+    out: str | Path | None = None,
+    dry_run: bool = False,
+    root: Path | None = None,
+    store: Store | None = None,
+) -> Built:
+    """Build a recipe, given by name or path, into `out` (by default artifacts/NAME).
+
+    Raises InputError for a bad recipe or input, and VerificationError for a failed verification
+    or gate. In both cases `out` stays as it was.
+    """
+    checked = _checked(recipe, overrides, root, store)
+    composed = checked.composed
+    folder = Path(out).absolute() if out else composed.root / "artifacts" / composed.name
+    check_destination(folder, checked.model.fetched.files.values())
+    with located(composed), engine_for(composed, checked.model.store) as engine:
+        if dry_run:
+            model = folder / checked.backend.file_name
+            return Built(
+                composed.name,
+                folder,
+                model,
+                None,
+                None,
+                _explain(checked, engine),
+                checked.problems,
+            )
+        planned = plan(checked, engine)
+        return publish_plan(planned, engine.run(planned.tasks), folder)

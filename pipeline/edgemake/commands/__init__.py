@@ -1,0 +1,1 @@
+"""The commands other than `check` and `build`, as functions."""

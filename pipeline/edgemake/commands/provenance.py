@@ -1,0 +1,98 @@
+"""Finds what an artifact is measured against: its float model, and its quantized weights."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from edgemake.build import stages
+from edgemake.build.checking import Model, check_recipe, load_model
+from edgemake.checkpoint.load import read_checkpoint
+from edgemake.engine.record import DamagedError
+from edgemake.engine.scheduler import Engine
+from edgemake.engine.store import Store
+from edgemake.engine.task import File, Output, Task
+from edgemake.errors import EdgemakeError, InputError, Problem
+from edgemake.evaluate.subject import Subject
+from edgemake.formats.quantized_file import FILE_NAME
+from edgemake.recipe.compose import compose
+from edgemake.recipe.project import SUFFIXES, find_root, list_recipes
+from edgemake.recipe.schema.source import Source
+from edgemake.recipe.validate import is_url
+from edgemake.sources import fetch
+
+Manifest = Mapping[str, Any]
+
+
+def weights_of(model: Model) -> dict[str, File]:
+    return {name: model.fetched.files[name] for name in model.checkpoint.weight_files}
+
+
+def _built_from(described: Manifest, files: Mapping[str, File]) -> bool:
+    return {f.digest for f in files.values()} <= {f["sha256"] for f in described["inputs"].values()}
+
+
+def _read(source: Source, root: Path, store: Store, described: Manifest | None) -> Model:
+    fetched = fetch(source, store, root)
+    own = described and _built_from(described, fetched.files)
+    params = described["recipe"].get("params", {}) if described and own else {}
+    paths = {name: file.path for name, file in fetched.files.items()}
+    return Model(fetched, read_checkpoint(paths, params), store)
+
+
+def named_model(reference: str | Path, subject: Subject, store: Store) -> Model:
+    """`reference` is what `source.uri` takes, or a recipe, whose source is then used."""
+    text = str(reference)
+    if not is_url(text) and (
+        text.endswith(SUFFIXES) or (text in list_recipes() and not Path(text).exists())
+    ):
+        return load_model(compose(text), store)
+    uri = text if is_url(text) else str(Path(text).expanduser().absolute())
+    return _read(Source(uri), find_root(), store, subject.manifest)
+
+
+def own_model(subject: Subject, store: Store) -> Model | str:
+    """The checkpoint that the manifest names, or a sentence on why it cannot be had."""
+    if subject.manifest is None:
+        return f"{subject.path.name} has no manifest that names its float model"
+    stated = subject.manifest["recipe"].get("source", {})
+    source = Source(**{field.name: stated.get(field.name) for field in fields(Source)})
+    reasons = []
+    for root in dict.fromkeys((find_root(subject.path.parent), find_root())):
+        try:
+            model = _read(source, root, store, subject.manifest)
+        except EdgemakeError as error:
+            reasons.append(f"its source cannot be read here: {error.problems[0].message}")
+            continue
+        if _built_from(subject.manifest, model.fetched.files):
+            return model
+        reasons.append(f"its source, {source.uri}, has changed since the build")
+    return reasons[0]
+
+
+def quantized_weights(subject: Subject, model: Model, engine: Engine) -> Mapping[str, File]:
+    """The tensors that were linked into the artifact: from the store, or else made again."""
+    described, store = subject.manifest, model.store
+    assert described is not None
+    if not _built_from(described, weights_of(model)):
+        message = f"{subject.path.name} was not built from this float model"
+        raise InputError(Problem(message, "give its own checkpoint as --reference"))
+    for stage in described["stages"]:
+        with suppress(DamagedError):
+            if (found := store.find(stage["key"])) and FILE_NAME in found.files:
+                return found.files
+    with store.scratch() as folder:
+        recipe = folder / "artifact.json"
+        recipe.write_text(json.dumps({**described["recipe"], "eval": {}, "gates": {}}))
+        composed = compose(recipe, root=find_root(subject.path.parent))
+    tensors = stages.plan(check_recipe(composed, model), engine).upstream.tensors
+    if not isinstance(tensors, Task):
+        return tensors
+    made = engine.run([tensors])[tensors]
+    assert isinstance(made, Output)
+    if made.digest not in {stage["digest"] for stage in described["stages"]}:
+        message = f"quantizing again does not give the weights that {subject.path.name} holds"
+        raise InputError(Problem(message, "build it again here, or use the store that built it"))
+    return made.files

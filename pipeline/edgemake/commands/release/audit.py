@@ -1,0 +1,93 @@
+"""The reasons to refuse a release."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from edgemake.build import stages
+from edgemake.build.checking import Checked
+from edgemake.commands.release import dvc_file, git
+from edgemake.commands.release.changes import changes
+from edgemake.commands.release.trace import Trace, trace
+from edgemake.engine.store import Store
+from edgemake.errors import InputError, Problem, VerificationError
+from edgemake.formats.manifest import FILE_NAME, METRICS_NAME, read_manifest
+from edgemake.sources.records import read_record
+
+_MOST_LINES = 10
+
+
+def _lines(items: Iterable[object]) -> str:
+    lines = list(map(str, items))
+    more = [f"and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []
+    return "\n".join(lines[:_MOST_LINES] + more)
+
+
+def require_clean(root: Path) -> None:
+    if dirty := git.run(root, "status", "--porcelain", "--untracked-files=normal", "--", "."):
+        message = "the work tree is dirty: a release must be of a commit"
+        raise InputError(Problem(message, "commit these or ignore them", _lines(dirty.split("\n"))))
+
+
+def _stale(name: str, why: str, detail: Iterable[object] = ()) -> NoReturn:
+    fix = f"run `dvc repro` or `edgemake build {name}`, commit, and release again"
+    message = f"{dvc_file.artifact_path(name)} is stale: {why}"
+    raise InputError(Problem(message, fix, _lines(detail) or None))
+
+
+def _require_whole(folder: Path, outputs: Mapping[str, Any], store: Store) -> None:
+    for name, file in outputs.items():
+        path = folder / name
+        if not path.is_file() or store.file(path).digest != file["sha256"]:
+            message = f"{name} is missing, or is not the file that was built and verified"
+            fix = f"run `edgemake build {folder.name}` to restore it"
+            raise VerificationError(Problem(message, fix, where=str(path)))
+
+
+def _require_verified(name: str, verified: Mapping[str, Any] | None, allow_unrun: bool) -> None:
+    if not verified:
+        fix = "remove verify.enabled: false from its recipe or command line, and build again"
+        raise VerificationError(Problem(f"{dvc_file.artifact_path(name)} is unverified", fix))
+    if not (verified["ran_on"] or allow_unrun):
+        message = f"{dvc_file.artifact_path(name)} is unverified: it could not be run here"
+        fix = "try it on its device, then release with --allow-unrun; the model card will say so"
+        raise VerificationError(Problem(message, fix, _lines(verified["not_checked"])))
+
+
+def _plainly_stale(checked: Checked, manifest: Mapping[str, Any]) -> None:
+    """What shows without building. Gates are left to the build, which says if one fails."""
+    name, found = checked.composed.name, changes(manifest["recipe"], checked.resolved_recipe())
+    if any(not change.key.startswith("gates.") for change in found):
+        _stale(name, "it was built from another recipe", found)
+    built = {name: file["sha256"] for name, file in manifest["inputs"].items()}
+    inputs = {**checked.model.fetched.files, **checked.texts}
+    if found := changes(built, {name: file.digest for name, file in inputs.items()}):
+        _stale(name, "its inputs have changed", found)
+
+
+def _comparable(manifest: Mapping[str, Any], metrics: Mapping[str, Any]) -> dict[str, Any]:
+    made = {f"{each['stage']} {each['label']}".strip(): each["key"] for each in manifest["stages"]}
+    return {**manifest, "stages": made, "metrics": metrics}
+
+
+def audit(checked: Checked, *, allow_unrun: bool) -> Trace:
+    """Raise unless the artifact is whole, verified, within its gates, and what a build gives now.
+
+    The proof is a build, whose stages are all cached on the machine that made the artifact.
+    """
+    name, store = checked.composed.name, checked.model.store
+    folder = checked.composed.root / dvc_file.artifact_path(name)
+    if not (folder / FILE_NAME).exists():
+        fix = f"run `dvc repro {dvc_file.stage_name(name)}` or `dvc pull`"
+        raise InputError(Problem(f"{name} has not been built", fix, where=str(folder)))
+    manifest = read_manifest(folder)
+    _require_verified(name, manifest.get("verified"), allow_unrun)
+    _plainly_stale(checked, manifest)
+    _require_whole(folder, manifest["outputs"], store)
+    traced = trace(checked)
+    with store.scratch() as scratch:
+        now = stages.publish_plan(traced.plan, traced.outputs, scratch / name)
+    before = _comparable(manifest, read_record(folder / METRICS_NAME))
+    if found := changes(before, _comparable(now.manifest or {}, now.metrics or {})):
+        _stale(name, "a build describes it differently now", found)
+    return traced

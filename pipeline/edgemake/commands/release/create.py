@@ -1,0 +1,237 @@
+"""Making a release: audit, record, commit, push the data, tag, push the tag."""
+
+import json
+import platform
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from edgemake.commands.release import audit, card, dvc_file, git, kept, objects, registry, toolchain
+from edgemake.commands.release import push as pushing
+from edgemake.commands.release.project import project_root
+from edgemake.commands.release.trace import Trace, check
+from edgemake.commands.release.track import write_metrics
+from edgemake.engine import disk
+from edgemake.engine.store import Store
+from edgemake.engine.task import File
+from edgemake.errors import EdgemakeError, InputError, Problem
+from edgemake.formats.manifest import read_manifest
+from edgemake.recipe.compose import compose
+from edgemake.recipe.composed import Composed
+from edgemake.sources import Fetched, dvc_client
+from edgemake.sources.records import write_record, write_text
+
+
+@dataclass(frozen=True)
+class Released:
+    """`pushed` is None unless the release was to be pushed."""
+
+    name: str
+    version: str
+    tag: str
+    commit: str
+    card: Path
+    pushed: pushing.Pushed | None
+
+
+def machine() -> dict[str, str]:
+    """What bytes may depend on beside the lock. It names no host."""
+    return {
+        "system": platform.system(),
+        "architecture": platform.machine(),
+        "python": ".".join(platform.python_version_tuple()[:2]),
+    }
+
+
+def _in_use(name: str, version: str, where: str) -> NoReturn:
+    fix = "choose a higher version; `edgemake release --push` pushes the releases that exist"
+    raise InputError(Problem(f"version {version} of {name} is in use{where}", fix))
+
+
+def _source_outs(repo: Any, sources: list[Path]) -> list[Any]:
+    """DVC's outputs that hold the recipe's local sources. Raises if one is edited."""
+    found = []
+    for out in repo.index.outs:
+        place = Path(out.fs_path)
+        if any(path.is_relative_to(place) or place.is_relative_to(path) for path in sources):
+            if out.changed_checksum():
+                message = f"the work tree is dirty: {out} is not as DVC recorded it"
+                raise InputError(Problem(message, "run `dvc repro`, and commit"))
+            if out.use_cache and out.can_push and out.hash_name == "md5":
+                found += [] if out.stage.is_repo_import else [out]
+    return found
+
+
+def _listing(out: Any, files: Mapping[str, File]) -> dict[str, Any]:
+    stored = {"/".join(key): info.value for key, _, info in out.get_obj()}
+    if ignored := sorted(set(files) - set(stored)):
+        message = f"DVC ignores {out}/{ignored[0]}, which the release needs"
+        raise InputError(Problem(message, "narrow the pattern in .dvcignore"))
+    return {
+        name: {"sha256": file.digest, "bytes": file.size, "md5": stored[name]}
+        for name, file in files.items()
+    }
+
+
+def _cached_objects(out: Any) -> dict[str, int]:
+    whole = out.get_obj()
+    inner = [info.value for _, _, info in whole] if whole and out.is_dir_checksum else []
+    paths = {oid: Path(out.cache.oid_to_path(oid)) for oid in (*inner, out.hash_info.value)}
+    return {oid: path.stat().st_size for oid, path in paths.items() if path.exists()}
+
+
+def _give_to_dvc(
+    composed: Composed, fetched: Fetched, shipped: Mapping[str, File], held: Mapping[str, File]
+) -> dict[str, Any]:
+    """Bring dvc.lock and DVC's cache up to date. Returns the record's sections about data."""
+    name, fix = composed.name, "correct that, and release again"
+    dvc_file.write_stage(composed, fetched)
+    write_metrics(composed.root, name)
+    with dvc_client.opened(composed.root, "DVC could not record the release", fix) as repo:
+        sources = _source_outs(repo, dvc_file.local_sources(composed, fetched))
+        (stage,) = repo.commit(dvc_file.stage_name(name), force=True)
+        (artifact,) = (out for out in stage.outs if out.use_cache)
+        # DVC copies a file into its cache unless hardlink comes first among its kinds of link.
+        cache = repo.cache.local
+        cache.cache_types = sorted(cache.cache_types, key=lambda kind: kind != "hardlink")
+        (inputs,) = repo.add(f"{registry.release_folder(name)}/kept")[0].outs
+        listed, outs = _listing(inputs, held), (artifact, inputs, *sources)
+        if "hardlink" in cache.cache_types:
+            for file, entry in listed.items():
+                kept.share(Path(inputs.fs_path, file), Path(cache.oid_to_path(entry["md5"])))
+        return {
+            "files": _listing(artifact, shipped),
+            "kept": listed,
+            "objects": {oid: size for out in outs for oid, size in _cached_objects(out).items()},
+        }
+
+
+def _record(traced: Trace, version: str, locked: Mapping[str, str]) -> dict[str, Any]:
+    composed, model = traced.plan.checked.composed, traced.plan.checked.model
+    root, name, fetched, store = composed.root, composed.name, model.fetched, model.store
+    artifact, folder = root / dvc_file.artifact_path(name), root / registry.release_folder(name)
+    manifest = read_manifest(artifact)
+    names = dict.fromkeys([*manifest["outputs"], "metrics.json", "manifest.json"])
+    held, paths, linkable = kept.choose(composed, fetched, traced, store)
+    write_text(folder / ".gitignore", "/kept\n")
+    kept.lay_out(held, linkable, folder / "kept", store)
+    return {
+        "format": registry.FORMAT,
+        "name": name,
+        "version": version,
+        "toolchain": toolchain.of_release(locked, manifest["toolchain"]),
+        "machine": machine(),
+        **_give_to_dvc(composed, fetched, {n: store.file(artifact / n) for n in names}, held),
+        "paths": paths,
+        "metrics": json.loads((artifact / "metrics.json").read_bytes()),
+        "manifest": manifest,
+        "stages": kept.stage_records(traced),
+    }
+
+
+def _committed_paths(name: str) -> list[str]:
+    own = (registry.RECORD, registry.CARD, registry.CHECKSUMS, "kept.dvc", ".gitignore")
+    folder = registry.release_folder(name)
+    return ["dvc.yaml", "dvc.lock", dvc_file.metrics_path(name), *(f"{folder}/{n}" for n in own)]
+
+
+@contextmanager
+def _undone_on_failure(root: Path, name: str) -> Iterator[None]:
+    """Leave the work tree clean, as it was, so that the same command can be run again."""
+    paths = _committed_paths(name)
+    before = {path: (root / path).read_bytes() for path in paths if (root / path).exists()}
+    try:
+        yield
+    except BaseException:
+        git.ask(root, "reset", "--quiet", "--", *paths)
+        disk.remove(root / registry.release_folder(name) / "kept")
+        for path in paths:
+            if path in before:
+                (root / path).write_bytes(before[path])
+            else:
+                (root / path).unlink(missing_ok=True)
+        raise
+
+
+def _commit(root: Path, record: dict[str, Any]) -> None:
+    """Nothing in a record tells the time, so a second attempt has nothing new to commit."""
+    name, folder = record["name"], registry.release_folder(record["name"])
+    write_record(root / folder / registry.RECORD, record)
+    write_text(root / folder / registry.CARD, card.model_card(record))
+    write_text(root / folder / registry.CHECKSUMS, card.checksums(record))
+    paths = _committed_paths(name)
+    git.run(root, "add", "--force", "--", *paths)
+    if git.ask(root, "diff", "--cached", "--quiet", "--", *paths) is None:
+        git.run(
+            root, "commit", "--quiet", "-m", f"Release {name} {record['version']}", "--", *paths
+        )
+
+
+def _push_first(
+    root: Path, record: dict[str, Any], shared: Mapping[str, str]
+) -> tuple[int, list[registry.Release]]:
+    """The data of this release, and of the recipe's earlier ones that were never pushed."""
+    earlier = [
+        each for each in pushing.own_releases(root, record["name"]) if each.tag not in shared
+    ]
+    records = [*(registry.read_record(root, each) for each in earlier), record]
+    title = f"{record['name']}@{record['version']}"
+    try:
+        return pushing.push_data(root, records, [*map(str, earlier), title]), earlier
+    except EdgemakeError as error:
+        note = Problem(f"{title} is not tagged; the same command completes it", severity="note")
+        raise type(error)(*error.problems, note) from None
+
+
+def release(
+    name: str,
+    version: str,
+    *,
+    push: bool = False,
+    allow_unrun: bool = False,
+    root: str | Path | None = None,
+    store: Store | None = None,
+) -> Released:
+    """Tag the tracked recipe's artifact as a version. After a failure, call it again."""
+    dvc_file.check_name(name)
+    version = registry.parse_version(version)
+    root = project_root(root)
+    tag = registry.tag_of(root, name, version)
+    card_path = root / registry.release_folder(name) / registry.CARD
+    composed = compose(name, root=root)
+    if not dvc_file.is_tracked(root, name):
+        fix = f"run `edgemake track {name}` and `dvc repro`, then commit"
+        raise InputError(Problem(f"{name} is not tracked by DVC", fix))
+    here = registry.folder_of(root)
+    taken = [r for r in registry.tagged(root, name) if (r.version, r.folder) == (version, here)]
+    if taken and not (push and taken[0].commit == git.ask(root, "rev-parse", "HEAD")):
+        _in_use(name, version, "")
+    audit.require_clean(root)
+    git.run(root, "var", "GIT_COMMITTER_IDENT", fix="set git's user.name and user.email")
+    shared = pushing.shared_tags(root) if push else {}
+    if any(each.partition("#")[0] == tag for each in shared):
+        _in_use(name, version, " on the git remote")
+    if taken:  # tagged, and only its push is left
+        done = pushing.push_releases(name, root=root)
+        return Released(name, version, tag, taken[0].commit, card_path, done)
+    if push:
+        objects.require_remote(root)
+
+    locked = toolchain.require_locked(root)
+    checked = check(composed, store or Store(shared=composed.recipe.store.shared))
+    traced = audit.audit(checked, allow_unrun=allow_unrun)
+    audit.require_clean(root)  # a first use of a source has made a pin
+    with _undone_on_failure(root, name):
+        record = _record(traced, version, locked)
+        _commit(root, record)
+    commit = git.run(root, "rev-parse", "HEAD")
+    uploaded, earlier = _push_first(root, record, shared) if push else (0, [])
+    message = f"Registering artifact {name} version v{version}"
+    git.run(root, "tag", "--annotate", "-m", message, tag, commit)
+    if not push:
+        return Released(name, version, tag, commit, card_path, None)
+    tags, problems = pushing.push_tags(root, [*(each.tag for each in earlier), tag])
+    pushed = pushing.Pushed((*map(str, earlier), f"{name}@{version}"), uploaded, tags, problems)
+    return Released(name, version, tag, commit, card_path, pushed)

@@ -1,0 +1,74 @@
+"""How two releases or artifact folders differ. A release's data is not needed for it."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from edgemake.commands.release import registry
+from edgemake.commands.release.changes import Change, changes
+from edgemake.commands.release.objects import digest_of
+from edgemake.errors import InputError, Problem
+from edgemake.formats.manifest import find_artifact, read_manifest
+from edgemake.sources.records import read_record
+
+Side = tuple[dict[str, Any], dict[str, Any]]  # a manifest and its metrics
+
+
+@dataclass(frozen=True)
+class Diff:
+    """`inputs` and `outputs` compare SHA-256 digests, and `size` the shipped files' bytes."""
+
+    before: str
+    after: str
+    same_bytes: bool
+    recipe: tuple[Change, ...]
+    inputs: tuple[Change, ...]
+    toolchain: tuple[Change, ...]
+    outputs: tuple[Change, ...]
+    size: tuple[Change, ...]
+    metrics: tuple[Change, ...]
+
+
+def _folder_side(folder: Path) -> Side:
+    """The files are read, so that one changed since its build is not reported as equal."""
+    manifest, metrics = read_manifest(folder), read_record(folder / "metrics.json")
+    if not metrics:
+        fix = "build or fetch the artifact again"
+        raise InputError(Problem("metrics.json is missing or damaged", fix, where=str(folder)))
+    manifest["outputs"] = {
+        name: {
+            "sha256": digest_of(folder / name, "sha256"),
+            "bytes": (folder / name).stat().st_size,
+        }
+        for name in manifest["outputs"]
+        if (folder / name).is_file()
+    }
+    return manifest, metrics
+
+
+def _sections(side: Side) -> dict[str, dict[str, Any]]:
+    manifest, metrics = side
+    return {
+        "recipe": manifest["recipe"],
+        "inputs": {name: file["sha256"] for name, file in manifest["inputs"].items()},
+        "toolchain": manifest["toolchain"],
+        "outputs": {name: file["sha256"] for name, file in manifest["outputs"].items()},
+        "size": {name: file["bytes"] for name, file in manifest["outputs"].items()},
+        "metrics": metrics,
+    }
+
+
+def diff(before: str | Path, after: str | Path, *, repo: str | Path | None = None) -> Diff:
+    """Each side is NAME@VERSION or an artifact's folder."""
+    sides, root = [], None
+    with ExitStack() as stack:
+        for side in map(str, (before, after)):
+            if "@" in side and "/" not in side and not Path(side).exists():
+                root = root or stack.enter_context(registry.repository(repo))
+                record = registry.read_record(root, registry.find(root, side))
+                sides.append(_sections((record["manifest"], record["metrics"])))
+            else:
+                sides.append(_sections(_folder_side(find_artifact(side))))
+    found = {section: changes(sides[0][section], sides[1][section]) for section in sides[0]}
+    return Diff(str(before), str(after), not found["outputs"], **found)

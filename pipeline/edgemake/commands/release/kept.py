@@ -1,0 +1,103 @@
+"""What a release keeps so that it can be rebuilt: its inputs, and its calibrated results.
+
+    kept/source.uri/model.safetensors     a folder for each recipe key that names files
+    kept/stages/PLACE/...                 a folder for each calibrated output
+
+DVC stores equal files once, so a checkpoint that it tracks already costs no more space.
+"""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from edgemake.commands.release.dvc_file import other_files
+from edgemake.commands.release.relink import restore_task
+from edgemake.commands.release.trace import Trace
+from edgemake.engine import disk
+from edgemake.engine.store import Store
+from edgemake.engine.task import File, Task
+from edgemake.recipe.composed import Composed
+from edgemake.sources import Fetched
+from edgemake.sources.address import addresses
+
+MEASURING = ("eval", "gates", "verify")  # sections that cannot change the shipped bytes
+
+
+def _is_protected(path: Path) -> bool:
+    """Whether it is as DVC leaves a link into its cache."""
+    status = path.stat()
+    return status.st_nlink > 1 and not status.st_mode & 0o222
+
+
+def choose(
+    composed: Composed, fetched: Fetched, traced: Trace, store: Store
+) -> tuple[dict[str, File], dict[str, str], set[File]]:
+    """The files by their names in kept/, each recipe key's path there, and those safe to link."""
+    files: dict[str, File] = {}
+    paths, linkable = {}, set()
+    for address in addresses(composed.recipe.source):
+        role = "" if address.role == "uri" else address.role
+        own = {
+            f"{address.key}/{name.rpartition('/')[2]}": file
+            for name, file in fetched.files.items()
+            if name.rpartition("/")[0] == role
+        }
+        named = f"{address.key}/{Path(address.inside or address.place).name}"
+        paths[address.key] = named if named in own else address.key
+        files |= own
+        # A download is never written again. A user's own file may be, unless DVC protects it.
+        linkable |= {f for f in own.values() if address.kind != "local" or _is_protected(f.path)}
+    for key, path in other_files(composed).items():
+        if not key.startswith(MEASURING):
+            paths[key] = f"{key}/{path.name}"
+            files[paths[key]] = store.file(path)
+    for place, output in traced.calibrated().items():
+        files |= {f"stages/{place}/{name}": file for name, file in output.files.items()}
+        linkable |= set(output.files.values())
+    return files, paths, linkable
+
+
+def lay_out(files: Mapping[str, File], linkable: set[File], folder: Path, store: Store) -> None:
+    disk.remove(folder)
+    for name, file in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            if file in linkable:
+                os.link(file.path.resolve(), folder / name)
+                continue
+        except OSError:
+            pass  # another disk, or one without links
+        store.export(file, folder / name)
+
+
+def share(path: Path, cached: Path) -> None:
+    """Turn a copy into a link. `dvc add` does not, when its cache had the content already."""
+    if not path.samefile(cached):
+        with suppress(OSError), disk.replacing(path) as link:
+            os.link(cached, link)
+
+
+def stage_records(traced: Trace) -> list[dict[str, Any]]:
+    """Each stage's description. A kept one also has its result, which is not in a file."""
+    results = {place: output.result for place, output in traced.calibrated().items()}
+    return [
+        stage | ({"kept_result": results[stage["place"]]} if stage["place"] in results else {})
+        for stage in traced.described()
+    ]
+
+
+def restores(record: Mapping[str, Any], folder: Path) -> dict[str, Task]:
+    """By place, the tasks that give back a release's calibrated outputs from `folder`."""
+    tasks = {}
+    for stage in record["stages"]:
+        if "kept_result" in stage:
+            prefix = f"stages/{stage['place']}/"
+            files = {
+                name.removeprefix(prefix): File(folder / name, file["sha256"], file["bytes"])
+                for name, file in record["kept"].items()
+                if name.startswith(prefix)
+            }
+            tasks[stage["place"]] = restore_task(stage["stage"], files, stage["kept_result"])
+    return tasks

@@ -1,0 +1,178 @@
+"""Rebuilding a release from an empty store, and comparing the bytes."""
+
+import copy
+import hashlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from edgemake import __version__
+from edgemake.commands.release import kept, objects, registry, toolchain
+from edgemake.commands.release.changes import changes
+from edgemake.commands.release.create import machine
+from edgemake.commands.release.relink import Relinker
+from edgemake.commands.release.trace import check, trace
+from edgemake.engine import keys
+from edgemake.engine.store import Store
+from edgemake.errors import EdgemakeError, InputError, Problem, VerificationError
+from edgemake.recipe.compose import compose
+from edgemake.recipe.references import escape
+from edgemake.sources.records import write_text
+
+Stages = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Reproduced:
+    """`files` came out with these SHA-256 digests, the release's own.
+
+    `rebuilt` stages were run; `kept` ones are calibrated, and were taken from the release.
+    """
+
+    name: str
+    version: str
+    files: dict[str, str]
+    rebuilt: list[str]
+    kept: list[str]
+
+
+def _title(stage: Mapping[str, Any]) -> str:
+    return f"{stage['stage']} {stage['label']}".strip()
+
+
+def first_difference(released: Stages, rebuilt: Stages) -> tuple[str, tuple[str, ...]] | None:
+    """The first stage whose output differs, and what it was given differently, if anything."""
+    waiting = list(released)
+    for stage in rebuilt:
+        alike = [each for each in waiting if _title(each) == _title(stage)]
+        old = max(alike, key=lambda each: each["place"] == stage["place"], default=None)
+        if old is None:
+            return _title(stage), ("the release was built without this stage",)
+        waiting.remove(old)
+        if old["digest"] != stage["digest"]:
+            return _title(stage), keys.changes(old["depends_on"], stage["depends_on"])
+    return None
+
+
+def _mismatch(record: Mapping[str, Any], rebuilt: Stages, files: Sequence[str]) -> Problem:
+    title = f"{record['name']}@{record['version']}"
+    stage, reasons = first_difference(record["stages"], rebuilt) or (None, ())
+    fix = "install the very edgemake that made the release, from its wheel or its commit"
+    if not reasons:
+        machines = [f"the machine's {change}" for change in changes(record["machine"], machine())]
+        reasons = ("its inputs, settings, code and library versions are the same", *machines)
+        fix = "reproduce on the kind of machine that made the release, or use `edgemake get`"
+    first = f"The first stage that differs is {stage}:" if stage else "No stage's output differs:"
+    detail = "\n".join([first, *(f"- {reason}" for reason in reasons)])
+    return Problem(f"{title} was not reproduced: other bytes in {', '.join(files)}", fix, detail)
+
+
+def _locked_python(record: Mapping[str, Any], found: list[str], store: Store) -> Path:
+    """The interpreter of the environment with the release's toolchain, or how to create it."""
+    text = toolchain.lock_text(record["toolchain"])
+    folder = store.root / "toolchains" / hashlib.sha256(text.encode()).hexdigest()[:16]
+    venv, lock = folder / "venv", folder / "edgemake.lock"
+    python = venv / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    if python.exists() and Path(sys.prefix).resolve() != venv.resolve():
+        probe = subprocess.run([python, "-I", "-c", "import edgemake"], capture_output=True)
+        if probe.returncode == 0:
+            return python
+    write_text(lock, text)
+    create = shlex.join([f"python{record['machine']['python']}", "-m", "venv", str(venv)])
+    wanted = record["toolchain"]["edgemake"]
+    origin = toolchain.own_origin()
+    words = [str(python), "-m", "pip", "install", "-r", str(lock)]
+    if origin and wanted == toolchain.public(__version__):
+        words.append(f"edgemake @ {origin}")
+    elif origin:
+        found = [*found, f"If your index lacks edgemake {wanted}, add its wheel to the command."]
+    install = shlex.join(words)
+    raise InputError(
+        Problem(
+            f"{record['name']}@{record['version']} was built with another toolchain",
+            f"create its environment, which `reproduce` will then use: {create} && {install}",
+            "\n".join(found),
+        )
+    )
+
+
+def _delegate(python: Path, release: str, root: Path, store: Store) -> Reproduced:
+    print(f"using the release's toolchain in {python.parents[1]}", file=sys.stderr)
+    command = [str(python), "-I", "-m", "edgemake", "reproduce", release, "--repo", str(root)]
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    env["EDGEMAKE_CACHE"] = str(store.root)
+    done = subprocess.run([*command, "--json"], env=env, capture_output=True, text=True)
+    try:
+        said = json.loads(done.stdout)
+    except ValueError:
+        fix = f"delete {python.parents[1]}, and run the command again"
+        problem = Problem("the release's environment does not work", fix, done.stderr[-2000:])
+        raise EdgemakeError(problem) from None
+    if done.returncode:
+        kind = {2: InputError, 3: VerificationError}.get(done.returncode, EdgemakeError)
+        raise kind(*(Problem(**problem) for problem in said["problems"]))
+    return Reproduced(**said)
+
+
+def _write_recipe(record: Mapping[str, Any], project: Path) -> Path:
+    """The release's resolved recipe, reading the files that the release kept."""
+    recipe = copy.deepcopy(record["manifest"]["recipe"])
+    recipe = {name: section for name, section in recipe.items() if name not in kept.MEASURING}
+    recipe["source"] = {}
+    for key, path in record["paths"].items():
+        *above, last = key.split(".")
+        section = recipe
+        for name in above:
+            section = section[name]
+        section[last] = escape(f"kept/{path}")
+    file = project / "recipes" / "release.yaml"
+    write_text(file, yaml.safe_dump(recipe, sort_keys=False))
+    return file
+
+
+def _rebuild(record: Mapping[str, Any], project: Path) -> Reproduced:
+    empty = Store(project / "store")
+    restores = kept.restores(record, project / "kept")
+    checked = check(compose(_write_recipe(record, project), root=project), empty)
+    traced = trace(checked, Relinker(empty, restores))
+    files = {name: file.digest for name, file in traced.shipped().items()}
+    promised = {name: file["sha256"] for name, file in record["manifest"]["outputs"].items()}
+    rebuilt = traced.described()
+    if differing := [change.key for change in changes(promised, files)]:
+        raise VerificationError(_mismatch(record, rebuilt, differing))
+    return Reproduced(
+        record["name"],
+        record["version"],
+        files,
+        [_title(stage) for stage in rebuilt if stage["place"] not in restores],
+        [_title(stage) for stage in rebuilt if stage["place"] in restores],
+    )
+
+
+def reproduce(
+    release: str, *, repo: str | Path | None = None, store: Store | None = None
+) -> Reproduced:
+    """Rebuild NAME@VERSION from what it kept. Raises VerificationError if any byte differs.
+
+    `store` lends its disk and holds other toolchains. None of its entries is used.
+    """
+    store = store or Store()
+    with registry.repository(repo) as root:
+        found = registry.find(root, release)
+        record = registry.read_record(root, found)
+        if different := toolchain.differences(record["toolchain"]):
+            return _delegate(_locked_python(record, different, store), str(found), root, store)
+        size = sum(file["bytes"] for file in (record["kept"] | record["files"]).values())
+        store.require_room(size, f"rebuilding {found}")
+        with store.scratch() as project:
+            home = registry.project_of(root, found)
+            objects.download(home, record["kept"], project / "kept", str(found))
+            return _rebuild(record, project.resolve())

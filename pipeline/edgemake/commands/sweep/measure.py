@@ -1,0 +1,139 @@
+"""What happens to a sweep's valid points: they are built, scored, timed and probed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from edgemake.build import stages
+from edgemake.build.stages import Plan
+from edgemake.commands.sweep import timing
+from edgemake.commands.sweep.graph import Graph
+from edgemake.commands.sweep.results import Point
+from edgemake.engine.task import Failure, Output, Stage, Task
+from edgemake.errors import EdgemakeError, Problem
+from edgemake.evaluate.gates import check_gates
+
+_SENSITIVITY = Stage(
+    "sensitivity", "edgemake.commands.sweep.sensitivity:measure", ("torch", "numpy")
+)
+_NOT_RUN = "not measured: this machine cannot run the file"
+
+
+def _figures(result: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in result.items() if type(value) in (int, float)}
+
+
+def _sensitivity_task(plan: Plan) -> Task | None:
+    target, upstream = plan.checked.target, plan.upstream
+    if not plan.evaluation or not target.layout:
+        return None
+    tokens = plan.evaluation.inputs["tokens"]
+    inputs = {"weights": upstream.weights, "tensors": upstream.tensors, "tokens": tokens}
+    params = target.spec, target.export.context_length
+    return Task(_SENSITIVITY, params, inputs, memory=plan.evaluation.memory)
+
+
+class Measuring:
+    """Holds each point as it stands. One that fails leaves `plans`, and the others go on."""
+
+    def __init__(self, graph: Graph, points: Sequence[Point]) -> None:
+        self.points = {point.number: point for point in points}
+        self.plans: dict[int, Plan] = {}
+        self.errors: list[EdgemakeError] = []
+        self._graph = graph
+
+    def add(self, number: int, plan: Plan) -> None:
+        self.plans[number] = plan
+        self._graph.add(number, plan.tasks)
+        for task, outcome in plan.earlier.items():
+            self._graph.count(task, outcome)
+
+    def fail(self, number: int, error: EdgemakeError) -> None:
+        point, plan = self.points[number], self.plans.pop(number, None)
+        found = map(plan.checked.composed.locate, error.problems) if plan else error.problems
+        problems = (*point.problems, *found)
+        self.points[number] = Point(number, point.values, point.overrides, "failed", problems)
+        self.errors.append(error)
+
+    def _outputs(self, number: int, tasks: Sequence[Task]) -> dict[Task, Output] | None:
+        outputs = {}
+        for task, outcome in self._graph.outcomes(tasks).items():
+            if isinstance(outcome, Failure):
+                self.fail(number, outcome.error)
+                return None
+            outputs[task] = outcome
+        return outputs
+
+    def build(self) -> None:
+        self._graph.run()
+        for number, plan in list(self.plans.items()):
+            if outputs := self._outputs(number, plan.tasks):
+                try:
+                    self.points[number] = self._built(self.points[number], plan, outputs)
+                except EdgemakeError as error:
+                    self.fail(number, error)
+
+    def _built(self, point: Point, plan: Plan, outputs: Mapping[Task, Output]) -> Point:
+        """A point that misses a gate is measured all the same, but cannot be chosen."""
+        model = outputs[plan.steps.link].files[plan.checked.backend.file_name]
+        metrics = stages.measure_plan(plan, outputs)
+        gates = check_gates(plan.checked.composed.recipe.gates, model.path, metrics)
+        unverified = ["verify.enabled is false, so this artifact was not verified"]
+        warnings = outputs[plan.verify].result["warnings"] if plan.verify else unverified
+        said = (
+            *(replace(problem, severity="warning") for problem in gates),
+            *(Problem(text, severity="warning") for text in warnings),
+        )
+        missed = (each.key or "gates" for each in gates if each.severity == "error")
+        return replace(
+            point,
+            status="built",
+            problems=(*point.problems, *said),
+            metrics=_figures(metrics),
+            sha256=model.digest,
+            excluded=tuple(dict.fromkeys(missed)),
+            scored_on=metrics.get("scored_on"),
+        )
+
+    def time(self, count: int) -> None:
+        """Every point has its first run before any has its second, so a slow spell is shared."""
+        tasks: dict[int, list[Task]] = {}
+        for run in range(count):
+            for number, plan in self.plans.items():
+                if plan.steps.runs_here:
+                    tasks.setdefault(number, []).append(timing.timing_task(plan, run))
+                    self._graph.add(number, tasks[number][-1:])
+                else:
+                    self.points[number] = replace(self.points[number], timed_on=_NOT_RUN)
+        self._graph.run()
+        runs = {
+            number: [outputs[task].result for task in own]
+            for number, own in tasks.items()
+            if (outputs := self._outputs(number, own))
+        }
+        kinds = {number: timing.kernels(self.plans[number]) for number in runs}
+        for number, found in timing.combine(runs, kinds).items():
+            point = self.points[number]
+            self.points[number] = replace(
+                point,
+                metrics={**point.metrics, **_figures(found)},
+                timed_on=found["measured_on"],
+                prompt=found["prompt"],
+                sample=found["sample"],
+            )
+
+    def probe(self, numbers: Sequence[int], count: int) -> None:
+        """Measure the first `count` of these points that are quantized, layer by layer."""
+        tasks: dict[int, Task] = {}
+        for number in numbers:
+            if len(tasks) < count and (task := _sensitivity_task(self.plans[number])):
+                tasks[number] = task
+                self._graph.add(number, [task])
+        self._graph.run()
+        for number, task in tasks.items():
+            point, outcome = self.points[number], self._graph.outcomes([task])[task]
+            if isinstance(outcome, Output):
+                self.points[number] = replace(point, sensitivity=dict(outcome.result["parts"]))
+            else:  # the artifact is sound, so the point stands
+                said = (replace(each, severity="warning") for each in outcome.error.problems)
+                self.points[number] = replace(point, problems=(*point.problems, *said))

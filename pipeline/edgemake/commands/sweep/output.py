@@ -1,0 +1,160 @@
+"""The files of a sweep's folder, and the recipe of its chosen point."""
+
+import csv
+import dataclasses
+import io
+import json
+import os
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from edgemake.commands.sweep.metrics import KL, SIZE, SPEED, Metric
+from edgemake.commands.sweep.report import render_report
+from edgemake.commands.sweep.results import FORMAT, Point, Swept, text_of
+from edgemake.commands.sweep.table import verdict
+from edgemake.engine.disk import read_note, replacing
+from edgemake.errors import InputError, Problem
+from edgemake.recipe.compose import NAME, Composed
+from edgemake.recipe.project import shown
+
+RECIPE_FILE = "best.yaml"
+_MARK = "# Written by `edgemake sweep`, which may replace this file while this line is here.\n"
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as temporary:
+        temporary.write_bytes(text.encode(errors="replace"))
+
+
+def _is_ours(path: Path) -> bool:
+    return path.is_file() and _MARK.strip().encode() in path.read_bytes()
+
+
+def _holds_results(out: Path) -> bool:
+    try:
+        found = json.loads(read_note(out / "results.json"))
+    except ValueError:
+        return False
+    return isinstance(found, dict) and {"format", "axes", "points"} <= found.keys()
+
+
+def check_folder(out: Path) -> None:
+    """Refuse to write over files that are not an earlier sweep's."""
+    names = ("results.json", "results.csv", "report.html", "plots")
+    if (taken := [name for name in names if (out / name).exists()]) and not _holds_results(out):
+        message = f"the sweep would replace {shown(out / taken[0])}, which it did not write"
+        raise InputError(Problem(message, "move it, or choose another --out"))
+
+
+def recipe_files(out: Path, root: Path, save: str | None, own: Path | None) -> list[Path]:
+    """Where the chosen point will be written. Raises now what would otherwise fail at the end."""
+    paths = [out / RECIPE_FILE]
+    if save is not None:
+        if not NAME.fullmatch(save):
+            fix = "give --save a name of letters, digits, - and _"
+            raise InputError(Problem(f"{save!r} cannot name a recipe", fix))
+        paths.append(root / "recipes" / f"{save}.yaml")
+    for path in paths:
+        if path.resolve() == own:
+            fix = "choose another --out or --save"
+            raise InputError(Problem(f"the sweep would replace its own recipe, {shown(path)}", fix))
+        if path.exists() and not _is_ours(path):
+            fix = "move that file, or choose another --out or --save"
+            message = f"the sweep would replace {shown(path)}, which it did not write"
+            raise InputError(Problem(message, fix))
+        folder = next(each for each in path.parents if each.exists())
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            fix = "give --out a folder that you can write to"
+            raise InputError(Problem(f"cannot write into {shown(folder)}", fix))
+    return paths
+
+
+def write_recipe(path: Path, swept: Swept, composed: Composed, revision: str | None) -> None:
+    recipe = composed.standalone()
+    if revision:
+        recipe["source"]["revision"] = revision
+    why = "".join(each if each.isprintable() else " " for each in verdict(swept))
+    _write(path, f"{_MARK}# {why}\n{yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)}")
+
+
+def _inert(value: Any) -> Any:
+    """A cell that no spreadsheet takes for a formula."""
+    if not isinstance(value, str):
+        return value
+    is_formula = unicodedata.normalize("NFKC", value).lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula or value.startswith(("\t", "\r", "\n")) else value
+
+
+def _row(point: Point, swept: Swept) -> dict[str, Any]:
+    errors = [problem.message for problem in point.problems if problem.severity == "error"]
+    return {
+        "point": point.number,
+        **{k: v if type(v) in (int, float) else text_of(v) for k, v in point.values.items()},
+        "status": point.status,
+        "front": int(point.front),
+        "chosen": int(point.number == swept.choice.point),
+        **point.metrics,
+        **{f"{name}_rank": rank for name, rank in point.ranks.items()},
+        "same_as": point.same_as,
+        "sha256": point.sha256,
+        "excluded": ", ".join(point.excluded),
+        "error": " / ".join(errors),
+    }
+
+
+def render_csv(swept: Swept) -> str:
+    rows = [_row(point, swept) for point in swept.points]
+    columns = dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row)
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_inert, columns))
+    writer.writerows([_inert(row.get(name)) for name in columns] for row in rows)
+    # Without a BOM, Excel reads UTF-8 as the local code page.
+    return text.getvalue() if text.getvalue().isascii() else "\ufeff" + text.getvalue()
+
+
+def _scatter(swept: Swept, metric: Metric) -> list[dict[str, Any]]:
+    names = (metric.name, KL.name)
+    measured = (each for each in swept.points if all(name in each.metrics for name in names))
+    return [{"point": each.number, **{n: each.metrics[n] for n in names}} for each in measured]
+
+
+def _write_plots(folder: Path, swept: Swept) -> None:
+    """A dvc.yaml of plots only, which `dvc plots show` finds wherever it is in the repository."""
+    probed = [each for each in swept.points if each.sensitivity]
+    probed.sort(key=lambda each: each.number != swept.choice.point)
+    layers = [{"part": k, "kl": kl} for each in probed[:1] for k, kl in each.sensitivity.items()]
+    charts = (
+        ("kl_by_size", "scatter", SIZE.name, "kl", _scatter(swept, SIZE)),
+        ("kl_by_speed", "scatter", SPEED.name, "kl", _scatter(swept, SPEED)),
+        ("kl_by_layer", "bar_horizontal", "kl", "part", layers),
+    )
+    plots = []
+    for name, template, x, y, rows in charts:
+        if not rows:
+            (folder / f"{name}.json").unlink(missing_ok=True)
+            continue
+        _write(folder / f"{name}.json", json.dumps(rows, indent=1) + "\n")
+        title = f"{swept.name}: {name.replace('_', ' ')}"
+        plots.append({f"{name}.json": {"template": template, "x": x, "y": y, "title": title}})
+    _write(folder / "dvc.yaml", yaml.safe_dump({"plots": plots}, sort_keys=False))
+
+
+def write_results(out: Path, swept: Swept) -> None:
+    """Each file appears whole. None says what ran this time, so a repeat writes the same bytes."""
+    everything = dataclasses.asdict(swept)
+    kept = {name: everything[name] for name in ("name", "axes", "choice", "problems", "points")}
+    texts = {
+        "results.json": json.dumps({"format": FORMAT, **kept}, indent=1) + "\n",
+        "results.csv": render_csv(swept),
+        "report.html": render_report(swept),
+    }
+    for name, text in texts.items():
+        _write(out / name, text)
+    _write_plots(out / "plots", swept)
+    if swept.choice.point is None and _is_ours(out / RECIPE_FILE):
+        (out / RECIPE_FILE).unlink()

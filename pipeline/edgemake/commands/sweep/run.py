@@ -1,0 +1,155 @@
+"""A sweep from end to end: check every point, run them as one graph, compare, choose and write."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from edgemake.build import stages
+from edgemake.build.checking import Checked, located
+from edgemake.commands.sweep.compare import compare, probing_order
+from edgemake.commands.sweep.goal import read_goal
+from edgemake.commands.sweep.graph import Forecast, Graph
+from edgemake.commands.sweep.grid import read_grid
+from edgemake.commands.sweep.measure import Measuring
+from edgemake.commands.sweep.output import check_folder, recipe_files, write_recipe, write_results
+from edgemake.commands.sweep.points import Candidate, check_points
+from edgemake.commands.sweep.report import plotly_file
+from edgemake.commands.sweep.results import Choice, Point, Swept, named
+from edgemake.commands.sweep.timing import watching_load
+from edgemake.engine.disk import format_size
+from edgemake.engine.scheduler import Engine
+from edgemake.engine.store import Store
+from edgemake.errors import EdgemakeError, Problem, VerificationError
+from edgemake.recipe.compose import Composer, split_arguments
+
+
+def _say(text: object) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _gathered(points: Iterable[Point]) -> tuple[Problem, ...]:
+    """Each problem once, with the points that have it. An invalid point only warns."""
+    having: defaultdict[tuple[str, Problem], list[int]] = defaultdict(list)
+    for point in points:
+        for problem in dict.fromkeys(point.problems):
+            if problem.severity == "error":
+                having[f" {point.status}", problem].append(point.number)
+            elif point.status != "invalid":
+                having["", problem].append(point.number)
+    return tuple(
+        replace(
+            problem,
+            message=f"{named(numbers)}{status}: {problem.message}",
+            severity="warning" if status == " invalid" else problem.severity,
+        )
+        for (status, problem), numbers in having.items()
+    )
+
+
+def _plan(checked: Checked, engine: Engine, dry_run: bool) -> stages.Plan:
+    if dry_run:  # spending a budget is work, so such a point is estimated without it
+        checked = replace(checked, quant=replace(checked.quant, budget_mb=None))
+    with located(checked.composed):
+        return stages.plan(checked, engine)
+
+
+def _announce(candidates: Sequence[Candidate], forecast: Forecast) -> None:
+    count = sum(each.checked is not None for each in candidates)
+    work = f"up to {sum(forecast.stages.values())} stages to build, verify and score"
+    disk = f"about {format_size(forecast.disk_bytes)} of disk"
+    rest = f"{work}, {disk}" if forecast.stages else "every build is cached"
+    _say(f"{count} of {len(candidates)} points are valid; {rest}")
+
+
+def _exit_status(errors: Sequence[EdgemakeError], choice: Choice) -> int:
+    if not all(isinstance(error, VerificationError) for error in errors):
+        return EdgemakeError.exit_status
+    return VerificationError.exit_status if errors or choice.point is None else 0
+
+
+def sweep(
+    recipe: str | Path | None = None,
+    overrides: Sequence[str] = (),
+    *,
+    out: str | Path | None = None,
+    where: Sequence[str] = (),
+    best: str | None = None,
+    save: str | None = None,
+    dry_run: bool = False,
+    root: Path | None = None,
+    store: Store | None = None,
+) -> Swept:
+    """Build and compare every combination of the swept values, into `out` (sweeps/NAME).
+
+    The point with the `best` metric of those that meet `where` is written as `out`/best.yaml, and
+    as recipes/`save`.yaml. A point that fails is in the result and its `exit_status`. InputError
+    is raised, before any work, for a sweep that cannot start. A dry run writes nothing.
+    """
+    recipe, overrides = split_arguments(recipe, overrides)
+    composer = Composer(recipe, root=root)
+    grid = read_grid(composer, overrides)
+    base, settings = grid.base, grid.base.recipe.sweep
+    goal = read_goal(base, [where] if isinstance(where, str) else where, best)
+    folder = Path(out).absolute() if out else base.root / "sweeps" / base.name
+    check_folder(folder)
+    recipes = recipe_files(folder, base.root, save, base.file)
+    plotly_file()
+    store = store or Store(shared=base.recipe.store.shared)
+    axes = tuple(axis.name for axis in grid.axes)
+
+    with located(base), stages.engine_for(base, store) as engine:
+        candidates = check_points(composer, grid, store)
+        for problem in _gathered(each.point for each in candidates):
+            _say(problem)
+        graph = Graph(engine)
+        work = Measuring(graph, [each.point for each in candidates])
+        for each in candidates:
+            try:
+                if each.checked:
+                    work.add(each.point.number, _plan(each.checked, engine, dry_run))
+            except EdgemakeError as error:
+                work.fail(each.point.number, error)
+        forecast = graph.forecast()
+        _announce(candidates, forecast)
+        swept = Swept(
+            base.name,
+            axes,
+            tuple(work.points.values()),
+            goal.choice(),
+            stages=forecast.stages,
+            disk_bytes=forecast.disk_bytes,
+        )
+        if dry_run:
+            status = EdgemakeError.exit_status if work.errors else 0
+            return replace(swept, problems=_gathered(swept.points), exit_status=status)
+        work.build()
+        with watching_load(_say):
+            work.time(settings.speed_runs)
+        points, choice = compare(list(work.points.values()), goal)
+        work.probe(probing_order(points, choice), settings.sensitivity)
+
+    points, choice = compare(list(work.points.values()), goal)
+    swept = replace(
+        swept,
+        points=points,
+        choice=choice,
+        problems=_gathered(points),
+        exit_status=_exit_status(work.errors, choice),
+        stages=graph.ran,
+        out=folder,
+        recipe_file=None if choice.point is None else recipes[-1],
+    )
+    known = {problem for each in candidates for problem in each.point.problems}
+    for problem in _gathered(
+        replace(point, problems=tuple(each for each in point.problems if each not in known))
+        for point in points
+    ):
+        _say(problem)
+    write_results(folder, swept)
+    if choice.point is not None:
+        chosen = work.plans[choice.point].checked
+        for path in recipes:
+            write_recipe(path, swept, chosen.composed, chosen.model.fetched.revision)
+    return swept

@@ -1,0 +1,105 @@
+"""The points as rows of text, for the terminal and the report alike."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from edgemake.commands.sweep.goal import parse_constraint
+from edgemake.commands.sweep.metrics import KL, METRICS, PERPLEXITY, SIZE, SPEED
+from edgemake.commands.sweep.results import Point, Swept, named, text_of
+
+
+@dataclass(frozen=True)
+class Cell:
+    """`order` is what the column sorts by; an empty cell has None, and sorts last."""
+
+    text: str
+    order: float | str | None
+
+
+@dataclass(frozen=True)
+class Table:
+    titles: list[str]
+    rows: list[list[Cell]]  # one for each point
+
+
+def _remark(point: Point, swept: Swept) -> str:
+    if point.status in ("invalid", "failed"):
+        errors = [each.message for each in point.problems if each.severity == "error"]
+        return f"{point.status}: {'; '.join(errors)}"
+    remarks = ["chosen"] if point.number == swept.choice.point else []
+    if point.same_as:
+        remarks.append(f"same as {point.same_as}")
+    elif point.number in swept.choice.ties:
+        remarks.append(f"ties with {swept.choice.point}")
+    remarks += [f"misses {each}" for each in point.excluded]
+    return ", ".join(remarks)
+
+
+def tabulate(swept: Swept) -> Table:
+    asked = (swept.choice.best, *swept.choice.where)
+    metrics = [
+        metric
+        for metric in METRICS.values()
+        if metric in (SIZE, KL, PERPLEXITY, SPEED) or any(t.startswith(metric.name) for t in asked)
+        if any(metric.name in point.metrics for point in swept.points)
+    ]
+    shared = Counter(rank for point in swept.points for rank in point.ranks.items())
+    ranked = {KL: "KL rank", SPEED: "Speed rank"}
+    titles = ["#", "Front", *swept.axes]
+    for metric in metrics:
+        titles += [metric.title, ranked[metric]] if metric in ranked else [metric.title]
+
+    def row(point: Point) -> list[Cell]:
+        cells = [Cell(str(point.number), point.number)]
+        cells.append(Cell("*", 0) if point.front else Cell("", None))
+        for value in point.values.values():
+            text = text_of(value)
+            cells.append(Cell(text, value if type(value) in (int, float) else text))
+        for metric in metrics:
+            cells.append(Cell(metric.text(point.metrics), point.metrics.get(metric.name)))
+            if metric in ranked:
+                rank = point.ranks.get(metric.name)
+                sign = "=" if shared[metric.name, rank or 0] > 1 else ""
+                cells.append(Cell(f"{sign}{rank or ''}", rank))
+        remark = _remark(point, swept)
+        return [*cells, Cell(remark, remark or None)]
+
+    return Table([*titles, "Remark"], [row(point) for point in swept.points])
+
+
+def _nearest(swept: Swept) -> str:
+    """How near the points came to each constraint."""
+    sentences = ""
+    for limit in filter(None, map(parse_constraint, swept.choice.where)):
+        name, is_ceiling = limit.metric, limit.relation.startswith("<")
+        if values := [point.metrics[name] for point in swept.points if name in point.metrics]:
+            extreme, value = ("least", min(values)) if is_ceiling else ("greatest", max(values))
+            sentences += f" The {extreme} {name} is {value:.6g}."
+    return sentences
+
+
+def verdict(swept: Swept) -> str:
+    """The choice, in a sentence or two."""
+    choice = swept.choice
+    among = f" with {' and '.join(choice.where)}" if choice.where else ""
+    if choice.point is None:
+        return f"No point{among} can be chosen.{_nearest(swept)}"
+    point = swept.points[choice.point - 1]
+    sentence = f"Best {choice.best}{among}: point {point.number}, {point.label}."
+    if not choice.ties:
+        return sentence
+    return f"{sentence} It ties with {named(choice.ties)}."
+
+
+def methods(swept: Swept) -> list[str]:
+    """What computed the figures. Points are named where that differs among them."""
+    sentences = []
+    for subject, field in (("Quality", "scored_on"), ("Speed", "timed_on")):
+        having: dict[str, list[int]] = {}
+        for point in swept.points:
+            if method := getattr(point, field):
+                having.setdefault(method, []).append(point.number)
+        for method, numbers in having.items():
+            scope = f" of {named(numbers)}" if len(having) > 1 else ""
+            sentences.append(f"{subject}{scope}: {method}.")
+    return sentences

@@ -1,1 +1,0 @@
-"""The flat .bin files of llama2.c and llama2.rs: their layout, reader and writer."""

@@ -1,0 +1,1 @@
+"""Bytes to data and back: checkpoints, programs, flat files and manifests."""

@@ -1,0 +1,1 @@
+"""A model as plain data: operations, states, roles and rewrites. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""From compiled parts and weights to a program."""

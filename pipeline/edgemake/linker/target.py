@@ -1,0 +1,42 @@
+"""What a backend is asked to build, and the tasks that it may build on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from edgemake.engine.task import Input, Task
+from edgemake.graph.layout import Layout
+from edgemake.graph.spec import ModelSpec
+from edgemake.recipe.schema import BackendOptions, Export
+from edgemake.recipe.schema.backend import CpuOptions
+
+
+@dataclass(frozen=True)
+class Target:
+    """What to build, with every default resolved."""
+
+    spec: ModelSpec
+    scheme: str
+    layout: Layout
+    export: Export
+    options: BackendOptions
+    bos_id: int | None
+    eos_ids: tuple[int, ...]
+    extra: Mapping[str, Any]
+    tokenizer_kind: str | None  # "huggingface", "sentencepiece", "tiktoken" or "llama2c"
+    memory: int | None = None  # bytes that running the file may take on the build machine
+
+    @property
+    def int8_cache(self) -> bool:
+        return isinstance(self.options, CpuOptions) and self.options.kv_cache_bits == 8
+
+
+@dataclass(frozen=True)
+class Upstream:
+    """Tasks that a backend may build on. One that it does not use never runs."""
+
+    weights: Input  # the float checkpoint; open either with `open_tensors`
+    tensors: Input  # the weights in the target's layout
+    tokenizer: Task | None  # the tokenizer's files, as shipped
+    reference: Task  # what `tensors` should compute; see `verify.tasks`
+    calibration: Task  # tokens.npy, int64 [windows, length]

@@ -1,1 +1,0 @@
-"""Read, inspect and link ExecuTorch programs."""

@@ -1,0 +1,97 @@
+"""Picks the runner for a model file by what the file holds."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from edgemake.errors import EdgemakeError, Problem
+from edgemake.formats.pte.outline import HEAD_BYTES, is_program, read_outline
+from edgemake.runtime.native import native_output
+from edgemake.runtime.runner import Runner
+from edgemake.runtime.signature import read_signature
+from edgemake.runtime.vendor_libraries import missing_extra
+
+_EMULATED, _IN_EVERY_WHEEL = "QnnBackend", "XnnpackBackend"
+_EXTRAS = {"QnnBackend": "qnn", "OpenvinoBackend": "openvino"}
+
+
+def is_pte(path: Path) -> bool:
+    """Whether the file is an ExecuTorch program, or is named as one."""
+    with path.open("rb") as file:
+        return is_program(file.read(HEAD_BYTES)) or path.suffix == ".pte"
+
+
+def find_model(files: Mapping[str, Path]) -> Path:
+    """The model among a link stage's files."""
+    return files.get("model.pte") or files["model.bin"]
+
+
+def open_runner(
+    path: Path, constants: Mapping[str, Any] | None = None, *, threads: int | None = None
+) -> Runner:
+    """A .pte of any language model's signature, or a llama2.c or llama2.rs .bin.
+
+    `constants` are what a .bin cannot say about itself; None takes its own runner's. `threads`
+    resizes ExecuTorch's one thread pool, so give it only when no other program is loaded.
+    """
+    if is_pte(path):
+        from edgemake.runtime.pte_runner import PteRunner
+
+        return PteRunner(path, threads)
+    from edgemake.runtime.bin_runner import BinRunner
+
+    return BinRunner(path, constants, threads=threads)
+
+
+def describe_runner(runner: Runner) -> str:
+    """What computes this runner's logits, for the label on a figure."""
+    backends = getattr(runner, "backends", None)
+    if backends is None:
+        return "edgemake's numpy reader of the .bin, not its C or Rust runner"
+    if _EMULATED in backends:
+        return "the ExecuTorch runtime on Qualcomm's x86 HTP emulator"
+    return "the ExecuTorch runtime on this machine"
+
+
+def why_unrunnable(backends: Sequence[str]) -> str | None:
+    """Why this machine cannot run a program with these delegates. It may load the runtime."""
+    if set(backends) <= {_IN_EVERY_WHEEL}:
+        return None
+    for name, extra in _EXTRAS.items():
+        if name in backends and (problems := missing_extra(extra)):
+            return problems[0].message
+    from edgemake.runtime import pte_runner
+
+    missing = pte_runner.missing_backends(backends)
+    return f"this machine's runtime has no {' or '.join(missing)}" if missing else None
+
+
+def why_untimed(path: Path) -> str | None:
+    """Why this machine cannot give a speed for the file, if so."""
+    if not is_pte(path):
+        return None
+    outline = read_outline(path)
+    if _EMULATED in outline.backends:
+        return "an emulator's speed says nothing of the NPU's"
+    if count := read_signature(outline, path).predicts_only_after:
+        return f"it cannot continue a prompt of fewer than {count} tokens"
+    return why_unrunnable(outline.backends)
+
+
+@contextmanager
+def running(path: Path) -> Iterator[None]:
+    """Hide what the runtime prints, unless it fails: then that is the error's detail."""
+    try:
+        with native_output():
+            yield
+    except RuntimeError as error:
+        printed = "\n".join(getattr(error, "__notes__", ())).strip().splitlines()[-5:]
+        raise EdgemakeError(
+            Problem(
+                f"ExecuTorch cannot run {path.name}",
+                "give this text and the file to `edgemake explain`",
+                "\n".join([*printed, str(error)]),
+                where=str(path),
+            )
+        ) from error

@@ -1,0 +1,95 @@
+"""How a language model's .pte wants to be called, read from the file without loading it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgemake.errors import InputError, Problem
+from edgemake.formats.pte.outline import Outline, Value
+
+_INTEGERS = ("int64", "int32")
+_FLOATS = ("float32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Signature:
+    chunk: int  # the most tokens in a call; without dynamic shapes, also the fewest
+    dynamic: bool
+    kv_cache: bool
+    all_logits: bool  # a row for each token of a call, not only for the last
+    context_length: int
+    vocab_size: int
+    tokens: Value
+    position: Value | None
+
+    @property
+    def predicts_only_after(self) -> int | None:
+        """The fixed number of tokens before which the program gives no logits, if it has one."""
+        return None if self.dynamic or self.all_logits or self.chunk == 1 else self.chunk
+
+    def __str__(self) -> str:
+        shape = f"dynamic, up to {self.chunk}" if self.dynamic else f"static, {self.chunk}"
+        return (
+            f"{shape} token{'s' * (self.chunk > 1)} a call, {'a' if self.kv_cache else 'no'} KV "
+            f"cache, {'all' if self.all_logits else 'last'} logits, context {self.context_length}"
+        )
+
+
+def read_signature(outline: Outline, path: Path) -> Signature:
+    """Raises InputError unless `forward` takes tokens, perhaps a position, and returns logits."""
+    forward = outline.method("forward")
+    if forward is None:
+        names = ", ".join(m.name for m in outline.methods if m.constant is None) or "none"
+        raise _unusable(path, f"It has no method named forward. Its methods: {names}.")
+    inputs, outputs = forward.inputs, forward.outputs
+    if not (
+        len(inputs) in (1, 2)
+        and all(value.dtype in _INTEGERS and all(value.shape) for value in inputs)
+        and len(inputs[0].shape) == 2
+        and inputs[0].shape[0] == 1
+        and (len(inputs) == 1 or inputs[1].shape[-1:] in ((), (1,), inputs[0].shape[1:]))
+        and outputs
+        and outputs[0].dtype in _FLOATS
+        and outputs[0].shape[:-1] in ((1,), (1, 1), inputs[0].shape, inputs[0].shape[1:])
+    ):
+        takes, gives = (", ".join(map(str, values[:4])) for values in (inputs, outputs))
+        more = f" and {len(inputs) - 4} more" if len(inputs) > 4 else ""
+        raise _unusable(path, f"Its forward takes ({takes}{more}) and returns ({gives}).")
+    tokens, logits = inputs[0], outputs[0]
+    chunk, kv_cache = tokens.shape[1], len(inputs) == 2
+    return Signature(
+        chunk=chunk,
+        dynamic=tokens.dynamic,
+        kv_cache=kv_cache,
+        all_logits=chunk > 1 and logits.shape[-2] == chunk,
+        context_length=_context_length(outline, path) if kv_cache else chunk,
+        vocab_size=logits.shape[-1],
+        tokens=tokens,
+        position=inputs[1] if kv_cache else None,
+    )
+
+
+def _context_length(outline: Outline, path: Path) -> int:
+    metadata = outline.metadata
+    for name in ("get_max_context_len", "get_max_seq_len"):
+        value = metadata.get(name)
+        value = value[0] if isinstance(value, list) and len(value) == 1 else value
+        if isinstance(value, int) and value > 0:
+            return value
+    raise InputError(
+        Problem(
+            f"{path.name} does not say how many positions its KV cache holds",
+            where=str(path),
+            fix="export it with a constant method get_max_context_len",
+        )
+    )
+
+
+def _unusable(path: Path, detail: str) -> InputError:
+    return InputError(
+        Problem(
+            f"{path.name} is not a language model that edgemake can drive",
+            where=str(path),
+            detail=detail,
+            fix="export forward(tokens [1, T]) or forward(tokens [1, T], input_pos [1]) -> logits",
+        )
+    )

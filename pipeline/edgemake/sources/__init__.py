@@ -1,0 +1,82 @@
+"""From a recipe's `source` to local files with digests. With all cached, no network is used."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgemake.engine.store import Store
+from edgemake.engine.task import File
+from edgemake.errors import InputError, Problem
+from edgemake.recipe.schema.source import Source
+from edgemake.sources import hub, local, pins, repository, url
+from edgemake.sources.address import Address, addresses
+
+RESOLVERS = {"hub": hub.resolve, "dvc": repository.resolve}
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """`files` is a file set. `revision` is the commit of `source.uri`, if it has one."""
+
+    files: Mapping[str, File]
+    revision: str | None
+    notes: tuple[Problem, ...]
+
+
+def _paths(
+    address: Address, store: Store, root: Path
+) -> tuple[dict[str, Path], str | None, list[Problem]]:
+    downloads = store.root / "downloads"
+    if address.kind in RESOLVERS:
+        folder = pins.pin_folder(root, store.root)
+        commit, notes = pins.pinned_commit(address, folder, RESOLVERS[address.kind])
+        get = hub.fetch if address.kind == "hub" else repository.fetch
+        return get(address, commit, downloads), commit, notes
+    notes = []
+    if address.revision:
+        message = f"source.revision has no effect, as {address.shown} is not a repository"
+        fix = "set source.revision to null"
+        notes.append(Problem(message, fix, key="source.revision", severity="warning"))
+    if address.kind == "url":
+        return url.fetch(address, downloads), None, notes
+    return local.fetch(address, root), None, notes
+
+
+def _check_digests(address: Address, files: Mapping[str, File]) -> None:
+    for file in files.values():
+        # The hub's cache names large files by their SHA-256, and the store all its downloads.
+        kept = file.path.resolve()
+        if address.kind in ("hub", "url") and len(kept.name) == 64 and kept.name != file.digest:
+            fix = f"delete {kept} and build again to download it anew"
+            address.fail(f"the cached copy of {address.shown} is damaged", fix)
+    if address.sha256 and address.kind != "url":
+        named = files.get(Path(address.inside or address.place).name)
+        if named is None:
+            message = f"source.sha256 is the digest of one file, but {address.shown} is a folder"
+            raise InputError(Problem(message, "name the file, or remove it", key="source.sha256"))
+        if named.digest != address.sha256:
+            message = f"{named.path.name} has SHA-256 {named.digest}, not {address.sha256}"
+            fix = "restore the file; if it changed on purpose, update source.sha256"
+            raise InputError(Problem(message, fix, key="source.sha256"))
+
+
+def fetch(source: Source, store: Store, root: Path) -> Fetched:
+    """Make every file that `source` names local. Raises with the faults of all its keys."""
+    files: dict[str, File] = {}
+    errors: list[Problem] = []
+    commits, notes = {}, []
+    for address in addresses(source):
+        try:
+            paths, commits[address.role], said = _paths(address, store, root)
+            names = sorted(paths)
+            found = dict(zip(names, store.files([paths[name] for name in names]), strict=True))
+            _check_digests(address, found)
+        except InputError as error:
+            errors.extend(error.problems)
+            continue
+        prefix = "" if address.role == "uri" else f"{address.role}/"
+        files |= {prefix + name: file for name, file in found.items()}
+        notes.extend(said)
+    if errors:
+        raise InputError(*errors)
+    return Fetched(files, commits["uri"], tuple(notes))

@@ -1,0 +1,1 @@
+"""Reading tokenizers, rendering chats, and shipping both."""

@@ -1,0 +1,167 @@
+"""What `check` needs to know about a tokenizer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from edgemake.errors import InputError, Problem
+from edgemake.formats.discover import TOKENIZER_EXTRAS, Files, bare, role_files
+from edgemake.formats.faults import damaged, refuse, some
+from edgemake.formats.flat.tokenizer import BOS, EOS, read_pieces
+from edgemake.tokenizer import vocabularies
+from edgemake.tokenizer.files import (
+    USE_ANOTHER,
+    Kind,
+    Settings,
+    is_tokenizer_file,
+    kind_of,
+    read_settings,
+    vocabulary_files,
+)
+
+# What ExecuTorch's tokenizer implements, and Metaspace, which is rewritten when it is shipped.
+_RUNNER_STEPS = {
+    "normalizer": ("Replace", "Prepend", "NFC"),
+    "pre_tokenizer": ("Split", "Digits", "ByteLevel", "Metaspace"),
+    "decoder": ("ByteLevel", "Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"),
+}
+_LLAMA_3_RANKS = 128_000
+
+
+@dataclass(frozen=True)
+class TokenizerInfo:
+    kind: Kind
+    size: int
+    plain_size: int  # without added tokens at its end
+    files: tuple[str, ...]
+    main_file: str
+    special: Mapping[int, str]
+    bos_id: int | None
+    eos_ids: tuple[int, ...]
+    settings: Settings
+    problems: tuple[Problem, ...]
+    limit: int | None = None  # added tokens from this id on are not shipped
+
+
+@dataclass(frozen=True)
+class _Vocabulary:
+    plain_size: int
+    special: Mapping[int, str]
+    bos_id: int | None = None
+    eos_ids: tuple[int, ...] = ()
+    notes: tuple[Problem, ...] = ()
+
+
+def read_tokenizer(files: Files) -> TokenizerInfo | None:
+    """`source.tokenizer`, or else the tokenizer beside the weights."""
+    given = role_files(files, "tokenizer")
+    own = given or {name: path for name, path in files.items() if is_tokenizer_file(name)}
+    names = vocabulary_files(own)
+    if not names and given:
+        raise refuse(f"there is no vocabulary beside {some(sorted(given))}", USE_ANOTHER)
+    if not names:
+        return None
+    main, settings, notes = names[0], read_settings(own), []
+    kind = kind_of(main, own[main])
+    found = _READERS[kind](main, own[main])
+    used = [main, *(name for name in own if bare(name) in TOKENIZER_EXTRAS)]
+    if kind == "huggingface" and (other := next(iter(names[1:]), None)):
+        try:  # the flat backends take their scores from it
+            if kind_of(other, own[other]) == "sentencepiece":
+                vocabularies.read_sentencepiece(other, own[other])
+                used.append(other)
+        except InputError as error:
+            message = f"{error.problems[0].message}; {main} is shipped without it"
+            notes.append(Problem(message, severity="note"))
+    added = settings.added if kind == "sentencepiece" else {}
+    special = {**added, **found.special}
+    ids = {text: number for number, text in special.items()}
+    bos, eos = (ids.get(settings.named.get(key, "")) for key in ("bos_token", "eos_token"))
+    return TokenizerInfo(
+        kind=kind,
+        size=max(found.plain_size, max(special, default=0) + 1),
+        plain_size=found.plain_size,
+        files=tuple(used),
+        main_file=main,
+        special=special,
+        bos_id=found.bos_id if bos is None else bos,
+        eos_ids=found.eos_ids if eos is None else (eos,),
+        settings=settings,
+        problems=(*found.notes, *notes),
+    )
+
+
+def _huggingface(name: str, path: Path) -> _Vocabulary:
+    document = vocabularies.read_document(name, path, merges=False)
+    _check_runner_loads(name, document)
+    special = {token["id"]: token["content"] for token in document.get("added_tokens") or ()}
+    ids = {text: number for number, text in special.items()}
+    plain = max(set(document["model"]["vocab"].values()) - special.keys(), default=-1) + 1
+    notes = []
+    if any(
+        s.get("prepend_scheme") == "first"
+        for s in vocabularies.steps(document.get("pre_tokenizer"))
+    ):
+        message = f"{name} uses Metaspace, which ExecuTorch's runner lacks, so it is rewritten"
+        detail = "The ids stay the same, but text straight after a special token gains a space."
+        notes.append(Problem(message, detail=detail, severity="note"))
+    bos = ids.get("<s>", ids.get("<|begin_of_text|>"))
+    ends = ("</s>", "<|end_of_text|>", "<|eot_id|>", "<|endoftext|>")
+    return _Vocabulary(plain, special, bos, tuple(ids[t] for t in ends if t in ids), tuple(notes))
+
+
+def _check_runner_loads(name: str, document: Mapping[str, Any]) -> None:
+    model = document["model"]
+    lacking = [
+        f"the {step.get('type')} {part.replace('_', '-')}"
+        for part, known in _RUNNER_STEPS.items()
+        for step in vocabularies.steps(document.get(part))
+        if step.get("type") not in known
+    ]
+    if model.get("type", "BPE") != "BPE" or not isinstance(model["vocab"], dict):
+        lacking.insert(0, f"a {model.get('type')} model")
+    elif not isinstance(model.get("merges"), list):
+        raise damaged(name, "it has no merges")
+    if lacking:
+        raise refuse(
+            f"{name} uses {some(lacking)}, which ExecuTorch's runner does not implement",
+            "set source.tokenizer to the model's SentencePiece tokenizer.model",
+        )
+
+
+def _sentencepiece(name: str, path: Path) -> _Vocabulary:
+    model = vocabularies.read_sentencepiece(name, path)
+    size, bos, eos = model.vocab_size(), model.bos_id(), model.eos_id()
+    control = [i for i, flag in enumerate(model.is_control(list(range(size)))) if flag]
+    try:
+        special = {i: model.id_to_piece(i) for i in control}
+    except UnicodeDecodeError as error:
+        raise damaged(name, "a token is not UTF-8") from error
+    return _Vocabulary(size, special, bos if bos >= 0 else None, (eos,) if eos >= 0 else ())
+
+
+def _tiktoken(name: str, path: Path) -> _Vocabulary:
+    size = len(vocabularies.read_ranks(name, path))
+    special = dict(enumerate(vocabularies.TIKTOKEN_SPECIALS, size))
+    ends = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
+    notes = []
+    if size != _LLAMA_3_RANKS:
+        message = f"{name} is not Llama 3's, but is given its pattern and special tokens"
+        detail = "A tiktoken file states neither, and ExecuTorch's runner assumes these."
+        fix = "if the model has others, set source.tokenizer to its tokenizer.json"
+        notes.append(Problem(message, fix, detail, "source.tokenizer", severity="warning"))
+    eos = tuple(number for number, text in special.items() if text in ends)
+    return _Vocabulary(size, special, size, eos, tuple(notes))
+
+
+def _llama2c(name: str, path: Path) -> _Vocabulary:
+    return _Vocabulary(len(read_pieces(path)), {BOS: "<s>", EOS: "</s>"}, BOS, (EOS,))
+
+
+_READERS = {
+    "huggingface": _huggingface,
+    "sentencepiece": _sentencepiece,
+    "tiktoken": _tiktoken,
+    "llama2c": _llama2c,
+}

@@ -1,0 +1,100 @@
+"""The vocabulary files of tokenizers, read without torch or transformers."""
+
+import base64
+import re
+from pathlib import Path
+from typing import Any
+
+from edgemake.formats.faults import damaged, refuse
+from edgemake.formats.json_file import parse_object, read_bytes
+from edgemake.tokenizer.files import MAX_TOKENIZER_BYTES, USE_ANOTHER, read_text
+
+# A tiktoken file has only ranks. ExecuTorch's runner gives it Llama 3's pattern and these tokens.
+TIKTOKEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_NAMED = {
+    0: "begin_of_text",
+    1: "end_of_text",
+    2: "reserved_special_token_0",
+    3: "reserved_special_token_1",
+    4: "finetune_right_pad_id",
+    5: "step_id",
+    6: "start_header_id",
+    7: "end_header_id",
+    8: "eom_id",
+    9: "eot_id",
+    10: "python_tag",
+}
+TIKTOKEN_SPECIALS = tuple(
+    f"<|{_NAMED.get(i, f'reserved_special_token_{i - 9}')}|>" for i in range(256)
+)
+_MERGES = re.compile(r'"merges"\s*:\s*\[')
+
+
+def read_document(name: str, path: Path, *, merges: bool = True) -> dict[str, Any]:
+    """A tokenizer.json. Its merges are most of it and come last, so they can be left unread."""
+    text = read_text(name, path)
+    if not merges and (found := _MERGES.search(text)) and re.search(r"\]\s*}\s*}\s*$", text[-40:]):
+        before = text[: found.end()]
+        if '"vocab"' in before and '"added_tokens"' in before:
+            text = before + "]}}"
+    document = parse_object(name, text)
+    model, added = document.get("model"), document.get("added_tokens") or []
+    if not isinstance(model, dict) or not isinstance(model.get("vocab"), dict | list):
+        raise refuse(f"{name} is JSON, but no tokenizer: it has no model.vocab", USE_ANOTHER)
+    if not isinstance(added, list) or not all(map(_is_token, added)):
+        raise damaged(name, "its added_tokens do not each have an id and a content")
+    ids = model["vocab"].values() if isinstance(model["vocab"], dict) else [0]
+    if set(map(type, ids)) != {int} or not 0 <= min(ids) <= max(ids) < 1 << 31:
+        raise damaged(name, "its vocabulary does not give each token an id")
+    return document
+
+
+def _is_token(token: Any) -> bool:
+    return (
+        isinstance(token, dict)
+        and type(token.get("id")) is int
+        and 0 <= token["id"] < 1 << 31
+        and isinstance(token.get("content"), str)
+    )
+
+
+def steps(part: Any) -> list[dict[str, Any]]:
+    """A tokenizer.json's normalizer, pre-tokenizer, decoder or post-processor, as a flat list."""
+    pending, found = [part], []
+    while pending:
+        step = pending.pop()
+        if isinstance(step, dict) and step.get("type") == "Sequence":
+            pending += [
+                x for inner in step.values() if isinstance(inner, list) for x in inner[::-1]
+            ]
+        elif isinstance(step, dict):
+            found.append(step)
+    return found
+
+
+def read_sentencepiece(name: str, path: Path) -> Any:
+    from sentencepiece import SentencePieceProcessor
+
+    try:
+        return SentencePieceProcessor(model_proto=read_bytes(name, path, MAX_TOKENIZER_BYTES))
+    except (RuntimeError, ValueError) as error:
+        raise damaged(name, "SentencePiece cannot load it; it may be truncated") from error
+
+
+def read_ranks(name: str, path: Path) -> dict[bytes, int]:
+    """A tiktoken file: each line has a token in base64, and its rank."""
+    ranks: dict[bytes, int] = {}
+    for number, line in enumerate(read_text(name, path).rstrip().split("\n"), 1):
+        try:
+            token, rank = line.split()
+            ranks[base64.b64decode(token, validate=True)] = int(rank)
+        except ValueError as error:
+            raise damaged(name, f"line {number} is not a token in base64 and its rank") from error
+    if sorted(ranks.values()) != list(range(number)):
+        raise damaged(name, "its tokens and ranks are not each listed once, from rank 0")
+    if any(bytes([byte]) not in ranks for byte in range(256)):
+        raise damaged(name, "it lacks a token for a single byte")
+    return ranks

@@ -1,0 +1,1 @@
+"""Proving an artifact before it is published."""

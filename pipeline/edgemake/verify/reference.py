@@ -1,0 +1,61 @@
+"""The reference stage: what an artifact's weights compute in PyTorch, one layer at a time."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgemake.checkpoint.weights import open_tensors
+from edgemake.engine.task import Job
+from edgemake.interpreter import reference
+from edgemake.tokenizer.load import load_tokenizer
+from edgemake.verify.distance import relative_errors
+from edgemake.verify.tasks import DECODED, PLAIN_ENGLISH, Expectation
+
+
+def _round_second(x: Tensor) -> Tensor:
+    """Row 0 of a batch stays exact, and row 1 is rounded as the runtime rounds."""
+    return torch.stack([x[0], reference.round_activations(x[1])])
+
+
+@torch.no_grad()
+def compute(job: Job[Expectation]) -> dict[str, Any]:
+    params, spec = job.params, job.params.spec
+    has_text = "tokenizer" in job.files
+    if has_text:
+        text = load_tokenizer(job.files["tokenizer"]).encode(PLAIN_ENGLISH)
+        tokens = np.resize(np.array(text, np.int64), params.positions)
+    else:
+        tokens = np.random.default_rng(0).integers(0, spec.vocab_size, params.positions)
+    weights = open_tensors(job.files["tensors"], spec)
+    rounded = set(params.rounded)
+
+    def linear(name: str, x: Tensor, weight: Tensor) -> Tensor:
+        return reference.plain_linear(name, _round_second(x) if name in rounded else x, weight)
+
+    ids = torch.from_numpy(tokens).expand(2 if rounded or params.int8_cache else 1, -1)
+    attended = _round_second if params.int8_cache else None
+    hidden = reference.hidden_states(
+        spec,
+        weights,
+        ids,
+        params.context,
+        linear=linear,
+        attended=attended,
+        together=2,
+        progress=job.progress,
+    )
+    both = reference.logits(spec, weights, hidden[:, -DECODED - 1 :], linear=linear).numpy()
+    logits, noise = both[0], relative_errors(both[-1], both[0])
+    np.save(job.out / "tokens.npy", tokens)
+    np.save(job.out / "logits.npy", logits)
+    following = torch.from_numpy(tokens[len(tokens) - len(logits) + 1 :])
+    loss = torch.nn.functional.cross_entropy(torch.from_numpy(logits[:-1]), following).item()
+    return {
+        "finite": bool(np.isfinite(logits).all()),
+        "noise": float(np.nan_to_num(np.median(noise))),
+        "worst_noise": float(np.nan_to_num(noise.max())),
+        "english_loss": loss if has_text and math.isfinite(loss) else None,
+    }
