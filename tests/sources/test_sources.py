@@ -88,7 +88,21 @@ def test_params_tokenizer_and_adapter_take_only_their_own_files(get, tmp_path):
         "tokenizer/tokenizer.json",
         "adapter/adapter_config.json",
         "adapter/adapter_model.safetensors",
+        "adapter/tokenizer.json",
     ]
+
+
+def test_a_repository_that_holds_a_run_gives_its_last_step(get, data_repository):
+    for step in ("checkpoint-9", "checkpoint-10"):
+        write(data_repository / "run" / step, "config.json", f"{step}.pth")
+    dvc(data_repository, "add", str(data_repository / "run" / "checkpoint-10"))
+    dvc(data_repository, "push")
+    run(data_repository, "git", "add", "run")
+    run(data_repository, "git", "commit", "-m", "Add a run")
+    for _ in ("downloaded", "cached"):
+        fetched = get(f"dvc+{data_repository.as_uri()}#run")
+        assert list(fetched.files) == ["checkpoint-10.pth", "config.json"]
+        assert "is taken: checkpoint-10" in fetched.notes[-1].message
 
 
 def test_every_missing_path_is_named_at_once_with_the_nearest(get, tmp_path):

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from edgemake.checkpoint.adapter_beside import applies_adapter
+from edgemake.checkpoint.adapter_tokenizer import adapter_ids, tokenizer_files
 from edgemake.checkpoint.assemble import Assembly, assemble
 from edgemake.checkpoint.config import FAMILIES, Stated, read_config, read_statements
 from edgemake.checkpoint.lora import apply_adapter, read_adapter
@@ -53,6 +55,8 @@ def read_checkpoint(
     if assembly:
         stated = read_statements(assembly.params, assembly.files[0], None, problems)
     stated |= {k: v for k, v in (config or {}).items() if v.value is not None or k not in stated}
+    with _about("adapter", files, problems):
+        stated |= adapter_ids(files, stated, problems)
     stated |= read_statements(params_overrides, None, None, problems)
     weight_files = assembly.files if assembly else ()
     if assembly and assembly.packing:
@@ -65,7 +69,7 @@ def read_checkpoint(
             spec, adapter_files = _adapt(files, assembly, spec, problems)
             weight_files += adapter_files
     with _about("tokenizer", files, problems):
-        tokenizer = read_tokenizer(files)
+        tokenizer = read_tokenizer(tokenizer_files(files, problems))
         if spec:
             problems += _check_tokenizer(tokenizer, spec)
         if spec and tokenizer and tokenizer.size > spec.vocab_size:
@@ -113,12 +117,8 @@ def _adapt(
     files: Files, assembly: Assembly, spec: ModelSpec, problems: list[Problem]
 ) -> tuple[ModelSpec, tuple[str, ...]]:
     """An adapter may grow the vocabulary, and part a classifier from its embedding."""
-    adapter = read_adapter(files, assembly)
+    adapter = read_adapter(files, assembly) if applies_adapter(files, assembly, problems) else None
     if adapter is None:
-        if "adapter_config.json" in files:
-            message = "an adapter lies beside the weights, and is not merged"
-            fix = "set source.adapter to the same folder to merge it"
-            problems.append(Problem(message, fix, key="source.uri", severity="warning"))
         return spec, ()
     base = dict(assembly.tensors)
     if spec.tied:

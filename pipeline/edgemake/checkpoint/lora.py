@@ -11,6 +11,7 @@ import numpy as np
 from edgemake.checkpoint.assemble import Assembly
 from edgemake.checkpoint.contents import read_shards, union
 from edgemake.checkpoint.naming import FUSED, HUGGING_FACE, unwrap
+from edgemake.checkpoint.trained_tokens import ROWS, with_trained_tokens
 from edgemake.checkpoint.views import Rows, Transposed
 from edgemake.errors import Problem, raise_errors
 from edgemake.formats.discover import Files, role_files
@@ -30,12 +31,12 @@ _UNSUPPORTED = (
     "lora_bias",
     "monteclora_config",
     "target_parameters",
-    "trainable_token_indices",
     "use_bdlora",
     "use_qalora",
 )
 # Other initialisations, such as PiSSA, also change the base weights, which are not saved.
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+_AS_LORA = f"save it with path_initial_model_for_weight_conversion, or {_MERGE}"
 _PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.\w+)?(\.weight)?")
 _SAVED_MODULE = re.compile(r"\.modules_to_save(\.\w+(?=\.))?")
 
@@ -96,10 +97,14 @@ def read_adapter(files: Files, assembly: Assembly) -> Adapter | None:
     refused = [key for key in _UNSUPPORTED if config.get(key)]
     if TEXT.read(config.get("peft_type") or "lora") != "lora":
         refused.append("peft_type")
-    if config.get("init_lora_weights") not in _PLAIN_STARTS:
+    start = config.get("init_lora_weights")
+    if (TEXT.read(start) or start) not in _PLAIN_STARTS:
         refused.append("init_lora_weights")
     raise_errors(
-        Problem(f"{name} sets {key} to {config[key]!r}, which edgemake cannot merge", _MERGE)
+        Problem(
+            f"{name} sets {key} to {config[key]!r}, which edgemake cannot merge",
+            _AS_LORA if key == "init_lora_weights" and start != "loftq" else _MERGE,
+        )
         for key in refused
     )
     if not given:
@@ -113,10 +118,14 @@ def apply_adapter(base: Mapping[str, Tensor], adapter: Adapter) -> dict[str, Ten
     tensors = dict(base)
     problems: list[Problem] = []
     modules: dict[str, dict[str, Tensor]] = {}
+    trained: dict[str, tuple[str, Tensor]] = {}
     unknown = []
-    for name, tensor in adapter.tensors.items():
+    for stored, tensor in adapter.tensors.items():
+        name = stored.replace(".token_adapter.", ".")
         if isinstance(tensor, Stored) and tensor.dtype not in FLOAT_DTYPES:
             unknown.append(name)
+        elif name.endswith(ROWS) and (table := _members(name.replace(ROWS, ".weight"), base)):
+            trained[table[0]] = (name, tensor)
         elif match := _PART.fullmatch(name):
             if modules.setdefault(match[1], {}).setdefault(match[2], tensor) is not tensor:
                 raise refuse(f"there is more than one adapter for {match[1]}", _MERGE)
@@ -125,6 +134,8 @@ def apply_adapter(base: Mapping[str, Tensor], adapter: Adapter) -> dict[str, Ten
                 tensors |= _replacements(name, tensor, members, base)
         else:
             unknown.append(name)
+    with collect(problems):
+        tensors |= with_trained_tokens(tensors, trained, adapter.config)
     for module, parts in modules.items():
         if members := _members(f"{module}.weight", base):
             with collect(problems):
@@ -134,7 +145,7 @@ def apply_adapter(base: Mapping[str, Tensor], adapter: Adapter) -> dict[str, Ten
     if unknown:
         message = f"the model has no place for the adapter's {some(unknown)}"
         problems.append(Problem(message, _WRONG_BASE))
-    elif not modules:
+    elif not modules and not trained:
         problems.append(Problem("the adapter has no LoRA tensors", "name a PEFT adapter's folder"))
     elif not problems and tensors["embedding"].shape != tensors["classifier"].shape:
         message = "the adapter resizes only one of the embedding and the classifier"

@@ -16,6 +16,7 @@ from edgemake.engine.store import Store
 from edgemake.engine.task import File, Output, Task
 from edgemake.errors import EdgemakeError, InputError, Problem
 from edgemake.evaluate.subject import Subject
+from edgemake.formats.discover import BESIDE_ADAPTER, adapter_weights
 from edgemake.formats.quantized_file import FILE_NAME
 from edgemake.recipe.compose import compose
 from edgemake.recipe.project import SUFFIXES, find_root, list_recipes
@@ -31,7 +32,10 @@ def weights_of(model: Model) -> dict[str, File]:
 
 
 def _built_from(described: Manifest, files: Mapping[str, File]) -> bool:
-    return {f.digest for f in files.values()} <= {f["sha256"] for f in described["inputs"].values()}
+    # These decide no weight, and not every manifest lists them.
+    beside = {*adapter_weights(files), *(f"adapter/{name}" for name in BESIDE_ADAPTER)}
+    digests = {file.digest for name, file in files.items() if name not in beside}
+    return digests <= {f["sha256"] for f in described["inputs"].values()}
 
 
 def _read(source: Source, root: Path, store: Store, described: Manifest | None) -> Model:

@@ -6,7 +6,7 @@ Names only choose among files. What a file is follows from its content.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 Files = Mapping[str, Path]
@@ -20,15 +20,16 @@ TOKENIZER_EXTRAS = (
     "chat_template.jinja",
     "chat_template.json",
 )
+BESIDE_ADAPTER = (*TOKENIZERS, *TOKENIZER_EXTRAS, "generation_config.json")
 _SIDE_FILES = (
     *CONFIGS,
-    *TOKENIZERS,
-    *TOKENIZER_EXTRAS,
-    "generation_config.json",
+    *BESIDE_ADAPTER,
     "adapter_config.json",
     "quantize_config.json",
     "quant_config.json",
 )
+# The first that is there is taken: torchtune writes the last, in its own names, beside another.
+_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 _ROLES = ("params/", "tokenizer/", "adapter/")
 _SHARD = r"(-\d+-of-\d+)?"
 # Repositories often hold one model in several forms. The first form that is there is taken.
@@ -38,15 +39,15 @@ _WEIGHTS = (
     r"(?!adapter_model).*\.safetensors(\.index\.json)?",
     r"consolidated(\.\d+)?\.pth?",
     r"(?!adapter_model).*\.(pth?|bin|ckpt)(\.index\.json)?",
-    r"adapter_model\.safetensors",
-    r"adapter_model\.bin",
+    r".*\.distcp|\.metadata",
+    *map(re.escape, _ADAPTERS),
     r".*\.(gguf|pte|onnx)",  # refused, but by what they are
 )
 _NOT_WEIGHTS = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?|recipe_state|tok(enizer.*|\d+))"
     r"\.(pth?|bin)"
     r"|.*\.(md|txt|py|ya?ml|chk|png|jpe?g|pdf|log|csv|jsonl|html|jinja|model|tiktoken|dvc)"
-    r"|.*(?<!\.index)\.json|(LICEN[CS]E|NOTICE|README).*|\..*"
+    r"|.*(?<!\.index)\.json|(LICEN[CS]E|NOTICE|README).*|\.(?!metadata$).*"
 )
 
 
@@ -55,10 +56,22 @@ def select_files(names: Sequence[str]) -> list[str]:
     top = sorted(name for name in names if "/" not in name)
     side = [name for name in top if name in _SIDE_FILES or name.endswith(".tiktoken")]
     candidates = [name for name in top if not _NOT_WEIGHTS.fullmatch(name)]
-    for pattern in _WEIGHTS:
-        if found := [name for name in candidates if re.fullmatch(pattern, name)]:
-            return sorted(side + found)
-    return sorted(side + candidates)
+    return sorted({*side, *adapter_weights(top), *(_one_form(top) or candidates)})
+
+
+def _one_form(names: Sequence[str]) -> list[str]:
+    candidates = [name for name in names if not _NOT_WEIGHTS.fullmatch(name)]
+    forms = ([name for name in candidates if re.fullmatch(form, name)] for form in _WEIGHTS)
+    return next(filter(None, forms), [])
+
+
+def holds_weights(names: Sequence[str]) -> bool:
+    return bool(_one_form(names))
+
+
+def adapter_weights(names: Collection[str]) -> list[str]:
+    """The one file among a folder's `names` that an adapter's tensors are read from, if any."""
+    return [name for name in _ADAPTERS if name in names][:1]
 
 
 def own_files(files: Files) -> dict[str, Path]:
@@ -76,7 +89,11 @@ def bare(name: str) -> str:
 
 
 def weight_names(files: Files) -> list[str]:
-    """The files that should hold tensors or an index of them, whatever they are called."""
-    return sorted(
+    """The files that should hold tensors or an index of them, whatever they are called.
+
+    An adapter that lies beside a model's weights is not one of them.
+    """
+    names = sorted(
         name for name in files if bare(name) not in _SIDE_FILES and not name.endswith(".tiktoken")
     )
+    return [name for name in names if name not in _ADAPTERS] or names

@@ -8,7 +8,7 @@ from edgemake.engine.store import Store
 from edgemake.engine.task import File
 from edgemake.errors import InputError, Problem
 from edgemake.recipe.schema.source import Source
-from edgemake.sources import hub, local, pins, repository, url
+from edgemake.sources import hub, local, pins, repository, runs, url
 from edgemake.sources.address import Address, addresses
 
 RESOLVERS = {"hub": hub.resolve, "dvc": repository.resolve}
@@ -76,7 +76,7 @@ def fetch(source: Source, store: Store, root: Path) -> Fetched:
             continue
         prefix = "" if address.role == "uri" else f"{address.role}/"
         files |= {prefix + name: file for name, file in found.items()}
-        notes.extend(said)
+        notes += [*said, *runs.step_notes(address, paths.values())]
     if errors:
         raise InputError(*errors)
     return Fetched(files, commits["uri"], tuple(notes))

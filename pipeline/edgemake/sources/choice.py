@@ -4,21 +4,30 @@ import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from edgemake.formats.discover import CONFIGS, TOKENIZER_EXTRAS, TOKENIZERS, select_files
+from edgemake.formats.discover import (
+    BESIDE_ADAPTER,
+    CONFIGS,
+    TOKENIZER_EXTRAS,
+    TOKENIZERS,
+    adapter_weights,
+    bare,
+    select_files,
+)
 from edgemake.sources.address import Address
+from edgemake.sources.runs import names_in, way_to_weights
 
 _PARAMS = (*CONFIGS, "generation_config.json")
 _TOKENIZER = (*TOKENIZERS, "*.tiktoken")
+_WITH_ADAPTER = ("adapter_config.json", *BESIDE_ADAPTER, "*.tiktoken")
 _IN_FOLDER = {
     "params": _PARAMS,
     "tokenizer": _TOKENIZER + TOKENIZER_EXTRAS,
-    "adapter": ("adapter_config.json", "adapter_model.*"),
 }
 _BESIDE_FILE = {
     "uri": (*_PARAMS, "quant*_config.json", "adapter_config.json", *_TOKENIZER, *TOKENIZER_EXTRAS),
     "params": (),
     "tokenizer": TOKENIZER_EXTRAS,
-    "adapter": ("adapter_config.json",),
+    "adapter": _WITH_ADAPTER,
 }
 _SHARD_NUMBER = re.compile(r"(?<=-)\d+(?=-of-\d+\.)|(?<=^consolidated\.)\d+(?=\.)")
 
@@ -27,15 +36,32 @@ def _matching(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
     return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
-def from_folder(address: Address, names: Sequence[str]) -> list[str]:
-    """The files that a key takes when it names a folder holding `names`."""
+def from_folder(address: Address, paths: Sequence[str]) -> list[str]:
+    """The paths that a key takes when it names a folder that holds `paths`.
+
+    In a training run, the config and the tokenizer may lie in a folder above the weights.
+    """
+    at_top = _matching(names_in("", paths), _IN_FOLDER.get(address.role, ()))
+    *above, folder = [""] if at_top else way_to_weights(paths)
+    found = {name: folder + name for name in names_in(folder, paths)}
+    for outer in reversed(above):
+        for kind in (_PARAMS, _TOKENIZER + TOKENIZER_EXTRAS):
+            if not _matching(list(found), kind):
+                found |= {name: outer + name for name in _matching(names_in(outer, paths), kind)}
+    return [found[name] for name in _among(address, list(found), folder)]
+
+
+def _among(address: Address, names: Sequence[str], folder: str) -> list[str]:
     if address.role == "uri":
         chosen, wanted = select_files(names), "checkpoint"
+    elif address.role == "adapter":
+        chosen, wanted = adapter_weights(names), "adapter_model.safetensors or adapter_model.bin"
+        chosen += _matching(names, _WITH_ADAPTER) if chosen else []
     else:
         chosen = _matching(names, _IN_FOLDER[address.role])
         wanted = " or ".join(_IN_FOLDER[address.role][:2])
     if not chosen:
-        place = f"{address.shown}/{address.inside}".rstrip("/")
+        place = "/".join(filter(None, (address.shown, address.inside, folder))).rstrip("/")
         held = f"It holds {', '.join(sorted(names)[:8])}." if names else "It holds no files."
         address.fail(f"{place} has no {wanted}", f"set {address.key} to the right place", held)
     return chosen
@@ -43,13 +69,15 @@ def from_folder(address: Address, names: Sequence[str]) -> list[str]:
 
 def with_file(address: Address, name: str, names: Sequence[str]) -> list[str]:
     """The file that a key names, its other shards, and what belongs beside it among `names`."""
-    if address.role == "uri" and name.endswith(".index.json"):
+    if address.role == "uri" and name.endswith((".index.json", ".distcp", ".metadata")):
         return from_folder(address, names)
     shards = _SHARD_NUMBER.sub("", name)
     taken = {other for other in names if shards != name and _SHARD_NUMBER.sub("", other) == shards}
     if taken:
         stem, _, suffix = re.sub(r"--of-\d+", "", shards).rpartition(".")
         taken |= {f"{stem}.{suffix}.index.json"} & set(names)
+    if address.role == "uri" and not name.startswith("adapter_model."):
+        taken |= set(adapter_weights(names))
     return sorted({name, *taken, *_matching(names, _BESIDE_FILE[address.role])})
 
 
@@ -64,6 +92,7 @@ def from_tree(address: Address, paths: Sequence[str]) -> dict[str, str]:
             f"{address.shown} has no {address.inside or 'files'} at this revision",
             f"check the path in {address.key}, and the revision",
         )
-    names = [name for name in below if "/" not in name]
-    chosen = with_file(address, name, names) if is_file else from_folder(address, names)
-    return {name: prefix + name for name in chosen}
+    chosen = (
+        with_file(address, name, names_in("", below)) if is_file else from_folder(address, below)
+    )
+    return {bare(path): prefix + path for path in chosen}

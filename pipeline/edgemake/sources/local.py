@@ -3,8 +3,10 @@
 import difflib
 from pathlib import Path
 
+from edgemake.formats.discover import bare
 from edgemake.sources import choice
 from edgemake.sources.address import FORMS, Address
+from edgemake.sources.runs import may_hold_weights
 from edgemake.sources.tracked import pull_missing
 
 
@@ -13,6 +15,13 @@ def _names(folder: Path) -> list[str]:
     entries = list(folder.iterdir())
     names = {entry.name.removesuffix(".dvc") for entry in entries if not entry.is_dir()}
     return sorted(names - {entry.name for entry in entries if entry.is_dir()})
+
+
+def _paths(folder: Path, depth: int = 2) -> list[str]:
+    """The folder's files, and those of a training run's checkpoints in it."""
+    inner = [entry for entry in folder.iterdir() if depth and may_hold_weights(entry.name)]
+    below = [f"{d.name}/{path}" for d in inner if d.is_dir() for path in _paths(d, depth - 1)]
+    return _names(folder) + sorted(below)
 
 
 def _missing(address: Address, path: Path) -> None:
@@ -32,7 +41,7 @@ def fetch(address: Address, root: Path) -> dict[str, Path]:
         _missing(address, path)
     try:
         if path.is_dir():
-            folder, names = path, choice.from_folder(address, _names(path))
+            folder, names = path, choice.from_folder(address, _paths(path))
         else:
             folder, names = path.parent, choice.with_file(address, path.name, _names(path.parent))
         for file in (folder / name for name in names):
@@ -45,4 +54,4 @@ def fetch(address: Address, root: Path) -> dict[str, Path]:
             file.open("rb").close()
     except PermissionError as error:
         address.fail(f"{error.filename} may not be read", "check its permissions")
-    return {name: folder / name for name in names}
+    return {bare(name): folder / name for name in names}

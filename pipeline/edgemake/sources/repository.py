@@ -3,14 +3,17 @@
 import hashlib
 import subprocess
 import sys
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from edgemake.errors import EdgemakeError, Problem
+from edgemake.formats.discover import bare
 from edgemake.recipe.schema.source import without_secrets
 from edgemake.sources import dvc_client
 from edgemake.sources.address import Address
 from edgemake.sources.choice import from_tree
 from edgemake.sources.records import read_record, write_record
+
+_CHOICE = 2  # rises when a key takes more files of a folder, so that no old download lacks them
 
 
 def resolve(address: Address, name: str) -> str:
@@ -36,16 +39,18 @@ def _download(address: Address, commit: str, folder: Path) -> list[str]:
     tree = DVCFileSystem(address.place, rev=commit)
     inside = f"/{address.inside}"
     listed = inside.rpartition("/")[0] or "/" if tree.isfile(inside) else inside
-    entries = tree.ls(listed, detail=True) if tree.exists(listed) else []
-    paths = [entry["name"].lstrip("/") for entry in entries if entry["type"] == "file"]
-    chosen = from_tree(address, paths)
-    for name, path in chosen.items():
+    paths = tree.find(listed, maxdepth=3) if tree.exists(listed) else []
+    chosen = from_tree(address, [path.lstrip("/") for path in paths])
+    names = [str(PurePosixPath("/", path).relative_to(listed)) for path in chosen.values()]
+    for name, path in zip(names, chosen.values(), strict=True):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         dvc_client.copy_checked(tree, f"/{path}", folder / name, address.key)
-    return list(chosen)
+    return names
 
 
 def fetch(address: Address, commit: str, downloads: Path) -> dict[str, Path]:
-    identity = hashlib.sha256(f"{commit}\n{address.role}\n{address.inside}".encode()).hexdigest()
+    wanted = f"{commit}\n{address.role}\n{address.inside}\n{_CHOICE}"
+    identity = hashlib.sha256(wanted.encode()).hexdigest()
     folder = downloads / f"dvc-{identity}" / "files"
     listing = folder.with_suffix(".json")
     names = read_record(listing).get("files")
@@ -57,4 +62,4 @@ def fetch(address: Address, commit: str, downloads: Path) -> dict[str, Path]:
         with dvc_client.explained(message, fix, address.key):
             names = _download(address, commit, folder)
         write_record(listing, {"format": 1, "files": names})
-    return {name: folder / name for name in names}
+    return {bare(name): folder / name for name in names}

@@ -56,7 +56,7 @@ class _Vocabulary:
 def read_tokenizer(files: Files) -> TokenizerInfo | None:
     """`source.tokenizer`, or else the tokenizer beside the weights."""
     given = role_files(files, "tokenizer")
-    own = given or {name: path for name, path in files.items() if is_tokenizer_file(name)}
+    own = given or {name: path for name, path in files.items() if is_tokenizer_file(bare(name))}
     names = vocabulary_files(own)
     if not names and given:
         raise refuse(f"there is no vocabulary beside {some(sorted(given))}", USE_ANOTHER)

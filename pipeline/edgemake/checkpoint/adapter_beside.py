@@ -1,0 +1,74 @@
+"""An adapter that lies beside whole weights: whether they hold it already.
+
+torchtune saves the merged weights with the adapter. Other people copy an adapter to its base.
+"""
+
+import filecmp
+from collections.abc import Iterable
+from contextlib import suppress
+
+import numpy as np
+
+from edgemake.checkpoint.assemble import Assembly
+from edgemake.checkpoint.contents import read_contents
+from edgemake.checkpoint.lora import Adapter, Merged, apply_adapter
+from edgemake.errors import InputError, Problem
+from edgemake.formats.discover import Files, adapter_weights, role_files, weight_names
+from edgemake.formats.json_file import read_json
+
+_CONFIG = "adapter_config.json"
+_TORCHTUNE = {"r", "lora_alpha", "target_modules", "peft_type"}  # PEFT itself writes many more
+_MOST_READ = 1 << 25  # weights
+
+
+def applies_adapter(files: Files, assembly: Assembly, problems: list[Problem]) -> bool:
+    """False if merging `source.adapter` would apply it a second time."""
+    if assembly.adapter or _CONFIG not in files:
+        return True
+    beside, given = adapter_weights(files), weight_names(role_files(files, "adapter"))
+    merged = bool(beside) and _is_merged(files, beside[0], assembly)
+    same = merged and given and filecmp.cmp(files[beside[0]], files[given[0]], shallow=False)
+    if merged and (same or not given):
+        message = "the adapter beside the weights is merged into them already"
+        message += ", so source.adapter is not applied again" if given else ""
+        problems.append(Problem(message, key="source.uri", severity="note"))
+    elif merged:
+        message = "the weights hold the adapter beside them, and source.adapter is added to that"
+        fix = "if both were trained on the same base model, set source.uri to that model"
+        problems.append(Problem(message, fix, key="source.uri", severity="warning"))
+    elif not given:
+        message = "an adapter lies beside the weights, and is not merged"
+        fix = "if these are the base model's weights, set source.adapter to the same folder"
+        problems.append(Problem(message, fix, key="source.uri", severity="warning"))
+    return not same
+
+
+def _is_merged(files: Files, name: str, assembly: Assembly) -> bool:
+    with suppress(InputError):  # an adapter that does not fit these weights is not in them
+        config = read_json(_CONFIG, files[_CONFIG])
+        if config.keys() - {"base_model_name_or_path"} == _TORCHTUNE:
+            return True
+        base = {"classifier": assembly.tensors["embedding"], **assembly.tensors}
+        adapter = Adapter(read_contents(name, files[name]).tensors, config, ())
+        return _show_updates(
+            t for t in apply_adapter(base, adapter).values() if isinstance(t, Merged)
+        )
+    return False
+
+
+def _show_updates(matrices: Iterable[Merged]) -> bool:
+    """Regress the weights on the updates: the slope is 1 if they were added, and else near 0."""
+    along = length = noise = 0.0
+    left = _MOST_READ
+    for matrix in matrices:
+        rows = min(matrix.shape[0], left // matrix.shape[1])
+        if not rows:
+            break
+        left -= rows * matrix.shape[1]
+        weights, down = matrix.base.read(0, rows), matrix.down.read(0, matrix.down.shape[0])
+        update = matrix.up.read(0, rows) @ down * matrix.scale
+        along += float(np.sum(weights * update, dtype=np.float64))
+        length += float(np.sum(update**2, dtype=np.float64))
+        noise += float(np.sum((weights * update) ** 2, dtype=np.float64))
+    # Nearer 1 than 0, and further from 0 than chance explains.
+    return along > max(length / 2, 4 * noise**0.5)
