@@ -197,7 +197,7 @@ def test_every_problem_is_reported_at_once(copy, fails, edit):
 def test_check_imports_no_heavy_library(tiny_llama, tmp_path):
     source = Original(tiny_llama).save("meta", tmp_path / "model")
     script = (
-        "import json, sys; from edgemake import stages;"
+        "import json, sys; from edgemake.build import stages;"
         "stages.check(None, [sys.argv[1]]); print(json.dumps(list(sys.modules)))"
     )
     command = [sys.executable, "-c", script, f"source.uri={source}"]
