@@ -218,10 +218,10 @@ def publish_plan(plan: Plan, outputs: Outputs, out: Path) -> Built:
     if any(problem.severity == "error" for problem in gates):
         raise VerificationError(*gates)
     texts = {
-        manifest.METRICS_NAME: manifest.dump(metrics),
         manifest.FILE_NAME: manifest.dump(described),
+        manifest.METRICS_NAME: manifest.dump(metrics),
     }
-    publish(checked.model.store, out, files, texts)
+    publish(checked.model.store, out, {**texts, **files})
     unverified = {"warnings": ["verify.enabled is false, so this artifact has never been run"]}
     warnings = [
         Problem(text, severity="warning")
@@ -320,7 +320,8 @@ def build(
     checked = _checked(recipe, overrides, root, store)
     composed = checked.composed
     folder = Path(out).absolute() if out else composed.root / "artifacts" / composed.name
-    check_destination(folder, checked.model.fetched.files.values())
+    names = (manifest.FILE_NAME, manifest.METRICS_NAME, checked.backend.file_name)
+    check_destination(folder, names, checked.model.fetched.files.values())
     with located(composed), engine_for(composed, checked.model.store) as engine:
         if dry_run:
             model = folder / checked.backend.file_name

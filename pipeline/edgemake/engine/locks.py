@@ -1,11 +1,15 @@
 """Locks between processes. The kernel frees them when their holder dies, so none goes stale."""
 
 import contextlib
-import fcntl
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+try:
+    import fcntl
+except ImportError:
+    raise SystemExit("error: edgemake needs Linux or macOS; on Windows, run it in WSL") from None
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,8 @@ def try_lock(path: Path) -> Lock | None:
 
 @contextlib.contextmanager
 def hold(path: Path, *, shared: bool) -> Iterator[None]:
-    """Wait for a readers-writer lock, and hold it."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    """Wait for a readers-writer lock on a file or a folder, and hold it."""
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
         yield

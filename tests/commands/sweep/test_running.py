@@ -148,7 +148,7 @@ def test_a_sweep_that_cannot_succeed_is_refused_before_it_starts(
 
 def test_a_folder_of_other_results_is_not_written_over(run, tmp_path):
     (tmp_path / "results.json").write_text("[1]")
-    with pytest.raises(InputError, match="results.json, which it did not write"):
+    with pytest.raises(InputError, match="results.json is in the way"):
         run("quant.group_size=32,64", out=tmp_path)
     assert (tmp_path / "results.json").read_text() == "[1]"
 

@@ -1,18 +1,16 @@
 """Fetching a release."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from edgemake.build import publish
 from edgemake.commands.release import card, objects, registry
+from edgemake.engine.disk import read_note
 from edgemake.engine.store import Store
 from edgemake.engine.task import File
-from edgemake.errors import InputError, Problem
 from edgemake.formats import manifest
 from edgemake.recipe.project import find_root
-from edgemake.sources.records import read_record
 
 
 @dataclass(frozen=True)
@@ -28,16 +26,12 @@ class Got:
     metrics: dict[str, Any]
 
 
-def _check_destination(out: Path, names: Collection[str]) -> None:
-    """Another artifact may be replaced, and nothing else."""
-    publish.check_destination(out, ())
-    outputs = read_record(out / manifest.FILE_NAME).get("outputs")
-    ours = {manifest.FILE_NAME, manifest.METRICS_NAME, registry.CARD, registry.CHECKSUMS}
-    ours = ours | set(outputs) if isinstance(outputs, dict) else set()
-    for name in names:
-        if (out / name).is_dir() or ((out / name).exists() and name not in ours):
-            message = f"{out / name} is in the way, and belongs to no artifact"
-            raise InputError(Problem(message, "move it, or give --out another folder"))
+def _earlier_files(out: Path) -> set[str]:
+    """Those of an artifact, and those that `get` puts beside it."""
+    ours = publish.artifact_files(out)
+    if ours and "\nedgemake get " in read_note(out / registry.CARD):
+        ours |= {registry.CARD, registry.CHECKSUMS}
+    return ours
 
 
 def get(
@@ -57,10 +51,11 @@ def get(
             registry.CARD: registry.read_text(root, found, registry.CARD) or "",
             registry.CHECKSUMS: card.checksums(record),
         }
-        _check_destination(folder, [*record["files"], *texts])
+        publish.check_destination(folder, [*record["files"], *texts], owned=_earlier_files)
         objects.download(registry.project_of(root, found), record["files"], draft, str(found))
         files = {n: File(draft / n, f["sha256"], f["bytes"]) for n, f in record["files"].items()}
-        publish.publish(store, folder, files, texts)
+        first = {manifest.FILE_NAME: files[manifest.FILE_NAME]}
+        publish.publish(store, folder, {**first, **texts, **files}, _earlier_files)
     digests = {name: file.digest for name, file in files.items()}
     model = folder / record["manifest"]["model_file"]
     return Got(found.name, found.version, found.commit, folder, model, digests, record["metrics"])

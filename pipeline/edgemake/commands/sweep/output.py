@@ -11,23 +11,21 @@ from typing import Any
 
 import yaml
 
+from edgemake.build.publish import check_destination, publish
 from edgemake.commands.sweep.metrics import KL, SIZE, SPEED, Metric
 from edgemake.commands.sweep.report import render_report
 from edgemake.commands.sweep.results import FORMAT, Point, Swept, text_of
 from edgemake.commands.sweep.table import verdict
-from edgemake.engine.disk import read_note, replacing
+from edgemake.engine.disk import read_note
+from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem
 from edgemake.recipe.compose import NAME, Composed
 from edgemake.recipe.project import shown
 
 RECIPE_FILE = "best.yaml"
+_PLOTS = ("kl_by_size.json", "kl_by_speed.json", "kl_by_layer.json", "dvc.yaml")
+_RESULT_FILES = ("results.json", "results.csv", "report.html", *(f"plots/{n}" for n in _PLOTS))
 _MARK = "# Written by `edgemake sweep`, which may replace this file while this line is here.\n"
-
-
-def _write(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as temporary:
-        temporary.write_bytes(text.encode(errors="replace"))
 
 
 def _is_ours(path: Path) -> bool:
@@ -42,12 +40,14 @@ def _holds_results(out: Path) -> bool:
     return isinstance(found, dict) and {"format", "axes", "points"} <= found.keys()
 
 
+def _earlier_files(out: Path) -> set[str]:
+    recipe = {RECIPE_FILE} if _is_ours(out / RECIPE_FILE) else set()
+    return recipe | (set(_RESULT_FILES) if _holds_results(out) else set())
+
+
 def check_folder(out: Path) -> None:
     """Refuse to write over files that are not an earlier sweep's."""
-    names = ("results.json", "results.csv", "report.html", "plots")
-    if (taken := [name for name in names if (out / name).exists()]) and not _holds_results(out):
-        message = f"the sweep would replace {shown(out / taken[0])}, which it did not write"
-        raise InputError(Problem(message, "move it, or choose another --out"))
+    check_destination(out, _RESULT_FILES, owned=_earlier_files)
 
 
 def recipe_files(out: Path, root: Path, save: str | None, own: Path | None) -> list[Path]:
@@ -73,12 +73,12 @@ def recipe_files(out: Path, root: Path, save: str | None, own: Path | None) -> l
     return paths
 
 
-def write_recipe(path: Path, swept: Swept, composed: Composed, revision: str | None) -> None:
+def recipe_text(swept: Swept, composed: Composed, revision: str | None) -> str:
     recipe = composed.standalone()
     if revision:
         recipe["source"]["revision"] = revision
     why = "".join(each if each.isprintable() else " " for each in verdict(swept))
-    _write(path, f"{_MARK}# {why}\n{yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)}")
+    return f"{_MARK}# {why}\n{yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)}"
 
 
 def _inert(value: Any) -> Any:
@@ -123,7 +123,7 @@ def _scatter(swept: Swept, metric: Metric) -> list[dict[str, Any]]:
     return [{"point": each.number, **{n: each.metrics[n] for n in names}} for each in measured]
 
 
-def _write_plots(folder: Path, swept: Swept) -> None:
+def _plots(swept: Swept) -> dict[str, str]:
     """A dvc.yaml of plots only, which `dvc plots show` finds wherever it is in the repository."""
     probed = [each for each in swept.points if each.sensitivity]
     probed.sort(key=lambda each: each.number != swept.choice.point)
@@ -133,28 +133,25 @@ def _write_plots(folder: Path, swept: Swept) -> None:
         ("kl_by_speed", "scatter", SPEED.name, "kl", _scatter(swept, SPEED)),
         ("kl_by_layer", "bar_horizontal", "kl", "part", layers),
     )
-    plots = []
+    plots, texts = [], {}
     for name, template, x, y, rows in charts:
         if not rows:
-            (folder / f"{name}.json").unlink(missing_ok=True)
             continue
-        _write(folder / f"{name}.json", json.dumps(rows, indent=1) + "\n")
+        texts[f"plots/{name}.json"] = json.dumps(rows, indent=1) + "\n"
         title = f"{swept.name}: {name.replace('_', ' ')}"
         plots.append({f"{name}.json": {"template": template, "x": x, "y": y, "title": title}})
-    _write(folder / "dvc.yaml", yaml.safe_dump({"plots": plots}, sort_keys=False))
+    return texts | {"plots/dvc.yaml": yaml.safe_dump({"plots": plots}, sort_keys=False)}
 
 
-def write_results(out: Path, swept: Swept) -> None:
-    """Each file appears whole. None says what ran this time, so a repeat writes the same bytes."""
+def write_results(out: Path, swept: Swept, recipe: str | None = None) -> None:
+    """The folder is all old or all new. A repeat of the sweep writes the same bytes."""
     everything = dataclasses.asdict(swept)
     kept = {name: everything[name] for name in ("name", "axes", "choice", "problems", "points")}
     texts = {
         "results.json": json.dumps({"format": FORMAT, **kept}, indent=1) + "\n",
         "results.csv": render_csv(swept),
         "report.html": render_report(swept),
+        **_plots(swept),
+        **({RECIPE_FILE: recipe} if recipe else {}),
     }
-    for name, text in texts.items():
-        _write(out / name, text)
-    _write_plots(out / "plots", swept)
-    if swept.choice.point is None and _is_ours(out / RECIPE_FILE):
-        (out / RECIPE_FILE).unlink()
+    publish(Store(), out, texts, _earlier_files)

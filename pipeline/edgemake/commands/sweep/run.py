@@ -13,7 +13,7 @@ from edgemake.commands.sweep.goal import read_goal
 from edgemake.commands.sweep.graph import Forecast, Graph
 from edgemake.commands.sweep.grid import read_grid
 from edgemake.commands.sweep.measure import Measuring
-from edgemake.commands.sweep.output import check_folder, recipe_files, write_recipe, write_results
+from edgemake.commands.sweep.output import check_folder, recipe_files, recipe_text, write_results
 from edgemake.commands.sweep.points import Candidate, check_points
 from edgemake.commands.sweep.report import plotly_file
 from edgemake.commands.sweep.results import Choice, Point, Swept, named
@@ -23,6 +23,7 @@ from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, Problem, VerificationError
 from edgemake.recipe.compose import Composer, split_arguments
+from edgemake.sources.records import write_text
 
 
 def _say(text: object) -> None:
@@ -147,9 +148,9 @@ def sweep(
         for point in points
     ):
         _say(problem)
-    write_results(folder, swept)
-    if choice.point is not None:
-        chosen = work.plans[choice.point].checked
-        for path in recipes:
-            write_recipe(path, swept, chosen.composed, chosen.model.fetched.revision)
+    chosen = None if choice.point is None else work.plans[choice.point].checked
+    text = recipe_text(swept, chosen.composed, chosen.model.fetched.revision) if chosen else None
+    write_results(folder, swept, text)
+    if text and save:
+        write_text(recipes[-1], text)
     return swept
