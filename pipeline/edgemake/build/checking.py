@@ -149,7 +149,7 @@ def check_recipe(composed: Composed, model: Model) -> Checked:
     bos_id, eos_ids, of_ids = resolve_ids(
         checkpoint, recipe.metadata.bos_id, recipe.metadata.eos_ids
     )
-    quant = passthrough.adopt_group(recipe.quant, packing, composed.stated("quant.group_size"))
+    quant = passthrough.adopt_formats(spec, recipe.quant, packing, composed.stated)
     layout, of_layout = plan_layout(spec, quant)
     route, of_route = passthrough.choose_route(
         spec, layout, quant, packing, adapter=bool(recipe.source.adapter)

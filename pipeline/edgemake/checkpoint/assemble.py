@@ -9,6 +9,7 @@ from edgemake.checkpoint.contents import is_model_parallel, read_shards, union
 from edgemake.checkpoint.naming import FUSED, Scheme, best_scheme, drop_rule, unwrap
 from edgemake.checkpoint.packed import unpack
 from edgemake.checkpoint.packing import Packing, config_names, find_packing
+from edgemake.checkpoint.quantizers import gather, packing_of
 from edgemake.checkpoint.views import Joined, Rows
 from edgemake.errors import Problem, raise_errors
 from edgemake.formats.discover import Files, own_files
@@ -47,12 +48,12 @@ def assemble(files: Files) -> Assembly:
     for name in config_names(files):
         read_json(name, files[name])  # holds them to the limits
     packing = find_packing(files)
-    stored = unpack(stored, packing)
+    problems = [note for shard in shards.values() for note in shard.notes]
+    stored = unpack(gather(stored, files, problems), packing)
     adapter = {name: stored.pop(name) for name in list(stored) if ADAPTER_TENSOR.search(name)}
     if adapter and not any(".base_layer." in name and ".layers." in name for name in stored):
         raise _adapter_alone(own, next(iter(shards)))
     scheme = best_scheme(map(unwrap, stored))
-    problems = [note for shard in shards.values() for note in shard.notes]
     tensors = _rename(stored, scheme, problems)
     if parallel:
         others = [_rename(group, scheme, []) for group in groups[1:]]
@@ -61,6 +62,7 @@ def assemble(files: Files) -> Assembly:
     notes = raise_errors(problems)
     params = next(iter(shards.values())).params
     unfused = _unfuse(tensors)
+    packing = packing or packing_of(unfused)
     return Assembly(unfused, scheme, tuple(shards), params, fused, adapter, notes, packing)
 
 

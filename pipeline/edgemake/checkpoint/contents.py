@@ -6,6 +6,7 @@ from pathlib import Path
 
 from edgemake.errors import Problem, raise_errors
 from edgemake.formats.discover import Files, bare, weight_names
+from edgemake.formats.distcp import INDEX, is_distcp, read_distcp
 from edgemake.formats.faults import collect, refuse, some
 from edgemake.formats.flat.header import looks_flat
 from edgemake.formats.json_file import read_json
@@ -44,6 +45,9 @@ def read_shards(files: Files) -> dict[str, Contents]:
     problems: list[Problem] = []
     shards: dict[str, Contents] = {}
     names = weight_names(files)
+    if is_distcp(names):
+        # The other files stand in the result for their names alone.
+        return {INDEX: read_distcp(files)} | {n: Contents({}) for n in names if n != INDEX}
     expected = _expected_by_name(names)
     for name in names:
         with collect(problems):

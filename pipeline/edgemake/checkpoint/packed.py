@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgemake.checkpoint.packing import Packing
-from edgemake.checkpoint.views import Rows
+from edgemake.checkpoint.views import PairsToHalves, Rows
 from edgemake.errors import InputError
 from edgemake.formats.faults import refuse
 from edgemake.formats.quantized import Quantized
@@ -30,6 +30,12 @@ def stored_integers(tensor: Tensor, start: int, stop: int) -> Quantized | None:
     """Those rows as the checkpoint quantized them; None if it holds them as floats."""
     if isinstance(tensor, Rows):
         return stored_integers(tensor.whole, tensor.first + start, tensor.first + stop)
+    if isinstance(tensor, PairsToHalves):
+        first, last, order = tensor.sources(start, stop)
+        if (held := stored_integers(tensor.stored, first, last)) is None:
+            return None
+        zero = None if held.zero is None else held.zero[order]
+        return Quantized(held.q[order], held.scale[order], zero, held.group)
     return tensor.quantized(start, stop) if isinstance(tensor, HasIntegers) else None
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from edgemake.errors import InputError
@@ -23,15 +23,24 @@ class Packing:
     """`zeros` says how zero points are stored: as they are, less one each, or less one each by a
     subtraction on the whole word, in which a zero point of 0 borrows from its neighbour."""
 
-    method: Literal["GPTQ", "AWQ", "llama2.c", "llama2.rs"]
+    method: str  # the format's usual name, such as GPTQ
     bits: int
     group_size: int | None  # None: one scale a row
     symmetric: bool
     activation_order: bool
     kinds: tuple[str, ...] = LINEARS  # which matrices are quantized
     zeros: Literal["plain", "less one", "word less ones"] = "plain"
+    values: Literal["integers", "offset", "fp8"] = "integers"  # "offset": plus a float a group
+    scale_dtype: str | None = None
+    # Where each matrix has a format of its own, this replaces `kinds`.
+    matrices: Mapping[str, "Packing"] = field(default_factory=dict, compare=False)
+
+    def of(self, name: str) -> "Packing":
+        return self.matrices.get(name, self)
 
     def covers(self, name: str) -> bool:
+        if self.matrices:
+            return name in self.matrices
         return name.rpartition(".")[2] in self.kinds
 
     def __str__(self) -> str:
@@ -74,9 +83,11 @@ def _section(name: str, files: Files) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise damaged(name, f"it is not JSON ({error})") from None
     if bare(name) == "config.json" and isinstance(section, dict):
-        section = section.get("quantization_config") or {}
+        section = {} if "quantization" in section else section.get("quantization_config") or {}
     if not isinstance(section, dict):
         raise damaged(name, "its quantization settings are not a JSON object")
+    if section.get("quant_method") in ("torchao", "compressed-tensors"):
+        return {}  # as for MLX's "quantization", `quantizers` reads them from the tensors
     stated: dict[str, Any] = section
     return {_ALIASES.get(key, key): value for key, value in stated.items() if value is not None}
 

@@ -1,8 +1,10 @@
 """Lazy tensors made of other tensors: a range of rows, joined shards, and reordered heads."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edgemake.formats.stored import Stored, Tensor
 from edgemake.graph.spec import Floats
@@ -78,12 +80,16 @@ class PairsToHalves:
     def shape(self) -> tuple[int, ...]:
         return self.stored.shape
 
-    def read(self, start: int, stop: int) -> Floats:
+    def sources(self, start: int, stop: int) -> tuple[int, int, NDArray[Any]]:
+        """The range of stored rows that holds those rows, and the place of each in it."""
         width, turned = self.head_dim, self.rope_dim
         first, last = start // width * width, -(-stop // width) * width
         within = np.r_[0:turned:2, 1:turned:2, turned:width]
         rows = np.arange(start - first, stop - first)
-        order = rows // width * width + within[rows % width]
+        return first, last, rows // width * width + within[rows % width]
+
+    def read(self, start: int, stop: int) -> Floats:
+        first, last, order = self.sources(start, stop)
         moved: Floats = self.stored.read(first, last)[order]
         return moved
 

@@ -137,7 +137,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
 # For training, generation or bookkeeping. Quantization is known by the tensors.
 HARMLESS = re.compile(
     r"_.*|.*(dropout|pdrop|_version)|(torch_)?dtype|initializer_range|use_cache|pretraining_tp"
-    r"|(pad|unk|sep)_token_id|is_llama_config|transformers\.js_config|quantization_config"
+    r"|(pad|unk|sep)_token_id|is_llama_config|transformers\.js_config|quantization(_config)?"
     r"|unsloth_.*|max_batch_size|use_kv_cache|use_sdpa_with_kv_cache_op|enable_dynamic_shape"
     r"|generate_full_logits|attn_implementation|gradient_checkpointing|output_(attentions"
     r"|hidden_states)|return_dict|id2label|label2id|cache_implementation|interpolate_factor"

@@ -107,8 +107,8 @@ def _gather(step: str, marked: list[Any], stack: list[Any]) -> None:
             stack.append({})
         items = stack[-1].items if isinstance(stack[-1], Call) else stack[-1]
         for key, value in zip(marked[::2], marked[1::2], strict=True):
-            # Only text is looked up. Hashing anything else could take any time, or any stack.
-            items[key if isinstance(key, str) else object()] = value
+            # A call is hashed by identity. Hashing anything else could take any time or stack.
+            items[key if isinstance(key, str | Call) else object()] = value
     elif step != "POP_MARK":
         raise ValueError(f"it uses the step {step}")
 

@@ -56,9 +56,10 @@ def describe_storage(name: str, external: External) -> tuple[str, str]:
     raise damaged(name, "a tensor refers to no storage")
 
 
-def read_zip(name: str, path: Path) -> Archive:
-    size = path.stat().st_size
-    with _BoundedFile(path) as file:
+def read_zip(name: str, path: Path, span: tuple[int, int] | None = None) -> Archive:
+    """`span` is the offset and length of an archive that is only a part of its file."""
+    size = sum(span) if span else path.stat().st_size
+    with _BoundedFile(path, size) as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 entries = archive.infolist()
@@ -89,7 +90,7 @@ def read_zip(name: str, path: Path) -> Archive:
 
         if "byteorder" in members and read("byteorder") != b"little":
             raise _big_endian(name)
-        pickled = _unpickle(name, io.BytesIO(read("data.pkl")), size)
+        pickled = unpickle(name, io.BytesIO(read("data.pkl")), size)
         places = {key[5:]: place(e) for key, e in members.items() if key.startswith("data/")}
     return Archive(pickled.value, places)
 
@@ -99,12 +100,12 @@ def read_legacy(name: str, path: Path) -> Archive:
     size = path.stat().st_size
     with path.open("rb") as file:
         stream = io.BytesIO(file.read(MAX_PICKLE_BYTES))
-        if _unpickle(name, stream, size).value != _LEGACY_MAGIC:
+        if unpickle(name, stream, size).value != _LEGACY_MAGIC:
             raise refuse(
                 f"{name} is a plain pickle, not a file from torch.save",
                 "save the weights with torch.save(model.state_dict(), FILE) or save_pretrained",
             )
-        _, host, pickled, keys = (_unpickle(name, stream, size) for _ in range(4))
+        _, host, pickled, keys = (unpickle(name, stream, size) for _ in range(4))
         if isinstance(host.value, dict) and host.value.get("little_endian") is False:
             raise _big_endian(name)
         storages = [e for e in pickled.externals if not _is_class_source(e)]
@@ -125,12 +126,23 @@ def read_legacy(name: str, path: Path) -> Archive:
 
 
 class _BoundedFile(io.FileIO):
-    """zipfile reads a directory of whatever size the file claims, in one call."""
+    """A file up to `end`. zipfile finds an archive from its end, whatever comes before it."""
+
+    def __init__(self, path: Path, end: int) -> None:
+        super().__init__(path)
+        self._end = end
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        if whence == io.SEEK_END:
+            return super().seek(self._end + offset)
+        return super().seek(offset, whence)
 
     def read(self, size: int | None = -1, /) -> bytes:
+        # zipfile reads a directory of whatever size the file claims, in one call.
         if size is not None and size > MAX_DIRECTORY_BYTES:
             raise ValueError(f"it claims {size:,} bytes; the limit is {MAX_DIRECTORY_BYTES:,}")
-        return super().read(size)
+        left = max(0, self._end - self.tell())
+        return super().read(left if size is None or size < 0 else min(size, left))
 
 
 def _check_members(name: str, members: Mapping[str, zipfile.ZipInfo], listed: list[str]) -> None:
@@ -157,7 +169,7 @@ def _is_class_source(external: External) -> bool:
     return isinstance(external.id, tuple) and external.id[:1] == ("module",)
 
 
-def _unpickle(name: str, stream: io.BytesIO, size: int) -> Pickled:
+def unpickle(name: str, stream: io.BytesIO, size: int) -> Pickled:
     try:
         return read_pickle(stream)
     except TooLong as error:

@@ -13,7 +13,7 @@ from edgemake.formats.pickle_data import Call, External, Name
 from edgemake.formats.stored import DTYPES, Contents, Stored, are_counts
 from edgemake.formats.torch_archive import Archive, describe_storage, read_legacy, read_zip
 
-_NESTS = ("model", "state_dict", "model_state_dict", "module")
+NESTS = ("model", "state_dict", "model_state_dict", "module")
 _MAX_NESTING = 4
 _SAVE = "save the weights with torch.save(model.state_dict(), FILE) or model.save_pretrained(DIR)"
 _PARAMETERS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
@@ -31,15 +31,17 @@ _LLAMA2C = {"norm_eps": 1e-5, "rope_theta": 10000.0}
 def read_torch(name: str, path: Path, *, zipped: bool) -> Contents:
     archive = (read_zip if zipped else read_legacy)(name, path)
     state, beside = _state_dict(name, archive.value)
-    calls = {key: _unwrapped(value) for key, value in state.items() if _is_tensor(value)}
+    calls = dict(
+        part for key in state if _is_tensor(state[key]) for part in _parts(key, state[key])
+    )
     if meta := [key for key, call in calls.items() if "meta_tensor" in call.name]:
         raise refuse(
             f"{name} has no values for {len(meta)} of its tensors, which are meta tensors",
             'load the model without device_map="auto" or offloading, and save it again',
             f"They were on the meta device when it was saved: {some(meta)}.",
         )
-    tensors = {key: _stored(key, call, name, path, archive) for key, call in calls.items()}
-    beside |= {key: value for key, value in state.items() if key not in tensors}
+    tensors = {key: stored_tensor(key, call, name, path, archive) for key, call in calls.items()}
+    beside |= {key: value for key, value in state.items() if not _is_tensor(value)}
     params = _model_args(beside.pop("model_args")) if "model_args" in beside else {}
     notes = []
     if unused := [key for key in beside if isinstance(key, str)]:
@@ -67,7 +69,7 @@ def _state_dict(name: str, value: Any) -> tuple[dict[str, Any], dict[Any, Any]]:
                 "Loading it would run code from the file, which edgemake never does.",
             )
         items = _items(value)
-        nests = [key for key in _NESTS if isinstance(items.get(key), dict | Call)]
+        nests = [key for key in NESTS if isinstance(items.get(key), dict | Call)]
         if not (nests := [key for key in nests if not _is_tensor(items[key])]):
             break
         nest = max(nests, key=lambda key: any(map(_is_tensor, _items(items[key]).values())))
@@ -78,7 +80,7 @@ def _state_dict(name: str, value: Any) -> tuple[dict[str, Any], dict[Any, Any]]:
         raise refuse(
             f"{name} is a torch.save of {_describe(value)}, not of a model's weights",
             _SAVE,
-            f"A state dict is looked for at the top, and under {', '.join(_NESTS)}.",
+            f"A state dict is looked for at the top, and under {', '.join(NESTS)}.",
         )
     return items, beside
 
@@ -101,6 +103,25 @@ def _model_args(value: Any) -> Mapping[str, Any]:
     return _LLAMA2C | stated if "dropout" in stated and "multiple_of" in stated else stated
 
 
+def _parts(key: str, call: Call) -> list[tuple[str, Call]]:
+    """A torchao tensor is flattened, under the names that torchao gives it in safetensors."""
+    module, _, parameter = key.rpartition(".")
+    held = _torchao_attributes(call)
+    for wrapped in ("original_weight_tensor", "tensor_impl"):  # in the torchao that torchtune needs
+        held = _torchao_attributes(held[wrapped]) if held.keys() == {wrapped} else held
+    return [
+        (f"{module}._{parameter}_{'qdata' if part == 'int_data' else part}", _unwrapped(tensor))
+        for part, tensor in held.items()
+    ] or [(key, _unwrapped(call))]
+
+
+def _torchao_attributes(call: Call) -> dict[str, Call]:
+    match call.arguments:
+        case (_, Name(kind), _, dict(state)) if kind.startswith("torchao."):
+            return {k: v for k, v in state.items() if isinstance(k, str) and _is_tensor(v)}
+    return {}
+
+
 def _unwrapped(call: Call) -> Call:
     """The tensor inside a Parameter, or inside a tensor with attributes."""
     for _ in range(_MAX_NESTING):
@@ -114,7 +135,7 @@ def _unwrapped(call: Call) -> Call:
     return call
 
 
-def _stored(key: str, call: Call, name: str, path: Path, archive: Archive) -> Stored:
+def stored_tensor(key: str, call: Call, name: str, path: Path, archive: Archive) -> Stored:
     function = call.name.rpartition(".")[2]
     if function not in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"):
         raise _not_plain(key, name, function.removeprefix("_rebuild_"))

@@ -1,10 +1,11 @@
 """Sources that are quantized already: their integers are kept wherever the target can hold them.
 
-Quantizing them a second time adds a second error, so it takes `quant.requantize`.
+Quantizing them a second time adds a second error, so it takes `quant.requantize`. Formats that
+seldom fit these kernels get a warning instead.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -21,9 +22,9 @@ from edgemake.formats.quantized_file import QuantizedWriter
 from edgemake.graph.layout import Format, Layout
 from edgemake.graph.spec import ModelSpec
 from edgemake.quant.rounding import round_rows, round_scale
-from edgemake.quant.schemes import SCHEMES
+from edgemake.quant.schemes import SCHEMES, plan_layout
 from edgemake.quant.stage import Rounding, rounding_task
-from edgemake.recipe.schema.quant import Quant
+from edgemake.recipe.schema.quant import Quant, Rule
 
 Route = Literal["float", "pass", "requantize"]
 
@@ -32,13 +33,17 @@ _COST = Stage("requantize-cost", f"{__name__}:measure_cost", ("numpy",), light=T
 _CHUNK = 1 << 20  # weights read at once
 _LARGEST_GROUP = 128  # that every grouped target takes
 _SCALE_ERROR = {"bf16": "0.4%", "fp16": "0.05%"}
+_STORED_AS = {"bf16": "BF16", "fp16": "F16"}
+_FOR_OTHER_KERNELS = ("compressed-tensors", "MLX")
 
 
 def _obstacle(packing: Packing, form: Format) -> str | None:
     """Why `form` cannot hold the checkpoint's integers."""
+    if packing.values != "integers":
+        return "it holds floats" if packing.values == "fp8" else "its groups have float offsets"
     if packing.bits > form.bits:
         return f"the target has {form.bits} bits"
-    if packing.bits == 8 and packing.method != "llama2.c":
+    if packing.bits == 8 and packing.method in ("GPTQ", "AWQ"):
         return "the target's integers stop at -127"
     if packing.group_size and not form.group_size:
         return "the target has one scale a row"
@@ -53,10 +58,32 @@ def _obstacle(packing: Packing, form: Format) -> str | None:
     return None
 
 
-def adopt_group(quant: Quant, packing: Packing | None, stated: bool) -> Quant:
-    """Take the checkpoint's group size if that lets it pass through, unless one was `stated`."""
+def adopt_formats(
+    spec: ModelSpec, quant: Quant, packing: Packing | None, stated: Callable[[str], bool]
+) -> Quant:
+    """Take the checkpoint's formats where that lets it pass through, and none was `stated`."""
+    if packing is None:
+        return quant
+    if not stated("quant.group_size"):
+        quant = _adopt_group(quant, packing)
     scheme = SCHEMES[quant.scheme]
-    if stated or not (packing and packing.group_size and scheme.bits in scheme.grouped):
+    if not packing.matrices or scheme.group_multiple != 32 or scheme.affine or quant.budget_mb:
+        return quant
+    rules = []  # for the matrices that differ from the others, as the tables often do
+    for name, form in plan_layout(spec, quant)[0].items():
+        own, table = packing.of(name), name in ("embedding", "classifier")
+        chosen = stated(f"quant.{name}") if table else own == packing
+        if packing.covers(name) and not chosen and _obstacle(own, form):
+            size = own.group_size and math.gcd(own.group_size, _LARGEST_GROUP)
+            wanted = Format(4, size or 32) if own.bits <= 4 else Format(8)
+            if not (size and size % 32) and not _obstacle(own, wanted):
+                rules.append(Rule(name, wanted.bits, wanted.group_size))
+    return replace(quant, rules=(*rules, *quant.rules))
+
+
+def _adopt_group(quant: Quant, packing: Packing) -> Quant:
+    scheme = SCHEMES[quant.scheme]
+    if not (packing.group_size and scheme.bits in scheme.grouped):
         return quant
     assert scheme.bits is not None
     size = packing.group_size
@@ -74,28 +101,28 @@ def choose_route(
     """The route is "float" when nothing is quantized a second time, so the usual stages apply."""
     if packing is None:
         return "float", []
-    forms = list(dict.fromkeys(form for name, form in layout.items() if packing.covers(name)))
+    forms = {
+        name: (packing.of(name), form) for name, form in layout.items() if packing.covers(name)
+    }
     subject = f"the checkpoint is {packing}"
     if not forms:
         return "float", [Problem(f"{subject}; its weights are expanded to float", severity="note")]
-    obstacles = [_obstacle(packing, form) for form in forms]
+    obstacles = [
+        why if own == packing else f"{name} is {own}, and {why}"
+        for name, (own, form) in sorted(forms.items(), key=lambda item: item[1][0] != packing)
+        if (why := _obstacle(own, form))
+    ]
     if adapter:
         obstacles.append("merging source.adapter changes its weights")
     if quant.budget_mb is not None:
         obstacles.append("quant.budget_mb chooses each layer's format")
     if SCHEMES[quant.scheme].activations == "static int16":
         obstacles.append("the target chooses its own scales")
-    obstacle = next(filter(None, obstacles), None)
-    if obstacle is None:
-        dtypes = [form.scale_dtype for form in forms if form.scale_dtype in _SCALE_ERROR]
-        kept = "every quantized weight keeps its exact value"
-        if dtypes:
-            rounded = f"its scales are rounded to {dtypes[0]}, by at most {_SCALE_ERROR[dtypes[0]]}"
-            kept = f"its integers pass through, and {rounded}"
+    if not obstacles:
         detail = "quant.method applies only to its float matrices."
-        return "pass", [Problem(f"{subject}; {kept}", detail=detail, severity="note")]
-    message = f"{subject}, which cannot pass through to {quant.scheme}: {obstacle}"
-    if not quant.requantize:
+        return "pass", [Problem(f"{subject}; {_kept(forms)}", detail=detail, severity="note")]
+    message = f"{subject}, which cannot pass through to {quant.scheme}: {obstacles[0]}"
+    if not quant.requantize and packing.method not in _FOR_OTHER_KERNELS:
         fix = "build from the float checkpoint, or accept a second rounding: quant.requantize=true"
         return "requantize", [Problem(message, fix, key="quant.requantize")]
     cost = "requantize_error, and with eval=quick as kl" if compares_weights(quant) else "kl"
@@ -103,6 +130,20 @@ def choose_route(
     return "requantize", [
         Problem(message, detail=detail, key="quant.requantize", severity="warning")
     ]
+
+
+def _kept(forms: Mapping[str, tuple[Packing, Format]]) -> str:
+    changes = [
+        f"its scales are rounded to {dtype}, by at most {_SCALE_ERROR[dtype]}"
+        for own, form in forms.values()
+        if (dtype := form.scale_dtype) in _SCALE_ERROR and own.scale_dtype != _STORED_AS[dtype]
+    ]
+    changes = sorted(changes)[:1]  # the coarsest
+    if any(own.bits == 8 and own.scale_dtype and n != "embedding" for n, (own, _) in forms.items()):
+        changes.append("-128 becomes -127, where the kernels stop")
+    if not changes:
+        return "every quantized weight keeps its exact value"
+    return f"its integers pass through, and {', and '.join(changes)}"
 
 
 def compares_weights(quant: Quant) -> bool:
@@ -155,13 +196,14 @@ def _reformat(name: str, source: Quantized, form: Format) -> Quantized:
     zero = np.zeros(scale.shape, np.uint8) if source.zero is None else source.zero[:, members[:, 0]]
     if form.affine:
         return Quantized(source.q, scale, zero, (np.argsort(order) // size).astype(np.int32))
-    q = source.q.reshape(rows, -1, size) - zero.astype(np.int8)[..., None]
-    low, high = form.limits
-    if not low <= q.min() <= q.max() <= high:
+    q = source.q.reshape(rows, -1, size) - zero.astype(np.int16)[..., None]
+    if not -(1 << form.bits - 1) <= q.min() <= q.max() <= form.limits[1]:
         raise _contradiction(name, "zero points")
+    if name != "embedding":  # a lookup holds -128 too
+        q = q.clip(*form.limits)
     if form.scale_dtype != "fp32":
         scale = np.copysign(round_scale(np.abs(scale), form.scale_dtype), scale)
-    return Quantized(q.reshape(rows, columns), scale)
+    return Quantized(q.astype(np.int8).reshape(rows, columns), scale)
 
 
 def _contradiction(name: str, has: str) -> InputError:

@@ -227,6 +227,26 @@ def test_what_is_not_honoured_is_listed_and_stays_in_the_file():
         assert f"# {option} is not honoured" in found.path.read_text()
 
 
+def test_a_configs_adapter_is_kept(project, monkeypatch):
+    adapter = project / "adapter_model.safetensors"
+    adapter.touch()
+    older = project / "c.yaml"
+    older.write_text(
+        "base:\n  checkpoint: m.pth\n  adapter_checkpoint: adapter_model.safetensors\n"
+    )
+    theirs = [c for c in CONFIGS if c.stem in ("qwen3_xnnpack_lora", "qwen3_multimethod")]
+    assert len(theirs) == 2
+    monkeypatch.setenv("LORA_ADAPTER_CHECKPOINT", str(adapter))
+    for config in (older, *theirs):
+        assert (
+            import_recipe([str(config)], dry_run=True)
+            .recipe["source"]["adapter"]
+            .endswith(adapter.name)
+        )
+    monkeypatch.setenv("LORA_ADAPTER_CHECKPOINT", "hunter2")
+    assert "hunter2" not in import_recipe([str(theirs[0])], dry_run=True).text
+
+
 def test_a_config_never_reads_the_environment(project, monkeypatch):
     monkeypatch.setenv("SECRET", "hunter2")
     (project / "c.yaml").write_text("base:\n  checkpoint: ${oc.env:SECRET}\n")

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -17,6 +18,11 @@ from edgemake.recipe.yaml_file import Document, Key, read_document, scalar
 _EXPORTER = re.compile(r"(.*[./\\])?export_(llama|llm)(\.py)?")
 _OVERRIDE = re.compile(r"\+{0,2}([\w.]+)=(.*)", re.DOTALL)
 _FLAGS = [flag for option in OPTIONS.values() for flag in option.flags.split()]
+_VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
+_RENAMED = {  # in ExecuTorch 1.2
+    "base.adapter_checkpoint": "base.lora_config.adapter_checkpoint",
+    "base.adapter_config": "base.lora_config.adapter_config",
+}
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", list: "a list"}
 
 
@@ -38,6 +44,7 @@ class Arguments:
     config: Path | None = None
 
     def add(self, key: str, value: Any, written: str, where: str) -> None:
+        key = _RENAMED.get(key, key)
         if key not in OPTIONS:
             self.add_unknown(written, nearest(key, OPTIONS), where)
         elif value is None or value == "":
@@ -48,6 +55,11 @@ class Arguments:
 
     def add_configured(self, key: str, value: Any, written: str, where: str) -> None:
         """As `add`, for a value in which Hydra would have filled in `${...}`."""
+        key = _RENAMED.get(key, key)
+        if key in _RENAMED.values() and (variable := _VARIABLE.fullmatch(str(value))):
+            # Only a file's name is taken, so no secret can reach the recipe.
+            named = os.environ.get(variable[1], "")
+            value = named if os.path.isfile(named) else value  # noqa: PTH113 (takes any text)
         if key in OPTIONS and isinstance(value, str) and ("${" in value or value == "???"):
             message = f"{written} is not honoured: its value is not filled in"
             fix = f"import again with {key}=VALUE at the end"
@@ -143,6 +155,20 @@ def _read_section(found: Arguments, document: Document, values: Any, key: Key) -
         )
 
 
+def _read_methods_adapter(found: Arguments, document: Document) -> None:
+    """A program of several methods has its adapter in one of them."""
+    section = document.data.get("multimethod")
+    methods = section.get("methods") if isinstance(section, dict) else None
+    listed = methods if isinstance(methods, list) else []
+    configs = [method.get("lora_config") for method in listed if isinstance(method, dict)]
+    adapters = [config for config in configs if isinstance(config, dict)]
+    if len(adapters) == 1:
+        where = document.where(("multimethod", "methods"))
+        for name, value in adapters[0].items():
+            written = f"lora_config.{name}: {value}"
+            found.add_configured(f"base.lora_config.{name}", value, written, where)
+
+
 def _read_config(found: Arguments, path: Path) -> None:
     document = read_document(path)
     sections = {key.partition(".")[0] for key in OPTIONS} - {"export", "backend"}
@@ -151,6 +177,7 @@ def _read_config(found: Arguments, path: Path) -> None:
         fix = "give a YAML file with sections such as base, model and quantization"
         raise InputError(Problem("this is not an export_llm config", fix, where=document.where()))
     found.config = path
+    _read_methods_adapter(found, document)
     _read_section(found, document, document.data, ())
 
 
