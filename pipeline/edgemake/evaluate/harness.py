@@ -3,7 +3,6 @@
 `python -m edgemake.evaluate.harness` is lm-eval's own command line, with the class registered.
 """
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +16,37 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from tqdm import tqdm
 
 from edgemake.errors import InputError, Problem
+from edgemake.evaluate.prefix import PrefixCache
 from edgemake.evaluate.subject import Subject, find_subject, tokenizer_files
-from edgemake.interpreter.reference import ReferenceRunner
 from edgemake.runtime.open import open_runner, running
 from edgemake.runtime.runner import Runner
 from edgemake.tokenizer.load import Tokenizer, load_tokenizer
 
-_ROWS_AT_ONCE = 128  # of logits
 _NEW_TOKENS = 256  # lm-eval's usual limit, for a task that states none
+_HONOURED = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
+# Settings of transformers and vLLM: each one's value that turns it off, and those that change
+# nothing with one beam, or without sampling.
+_OFF = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "n", "best_of"), 1),
+    **dict.fromkeys(("repetition_penalty", "guidance_scale", "typical_p"), 1),
+    **dict.fromkeys(("min_length", "min_new_tokens", "min_tokens", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "penalty_alpha"), 0),
+    **dict.fromkeys(("min_p", "epsilon_cutoff", "eta_cutoff", "use_beam_search", "ignore_eos"), 0),
+}
+_IDLE = {"length_penalty", "early_stopping", "diversity_penalty", "use_cache", "pad_token_id"}
+_SAMPLING = {"min_p", "typical_p", "epsilon_cutoff", "eta_cutoff", "seed"}
+
+
+def _check_generation(settings: dict[str, Any]) -> None:
+    """Refuse the settings that would change the text, and that edgemake lacks."""
+    passed = _HONOURED | _IDLE | (set() if settings.get("do_sample") else _SAMPLING)
+    if lacking := [
+        f"{name}: {value}"
+        for name, value in settings.items()
+        if name not in passed and value not in (None, _OFF.get(name))
+    ]:
+        message = f"the task generates with {', '.join(lacking)}, which edgemake cannot"
+        raise InputError(Problem(message, "remove that from the task's generation_kwargs"))
 
 
 class RunnerLM(TemplateLM):
@@ -34,9 +56,8 @@ class RunnerLM(TemplateLM):
         self, runner: Runner, tokenizer: Tokenizer, subject: Subject, max_length: int | None = None
     ) -> None:
         super().__init__()
-        self._runner, self._codec, self._subject = runner, tokenizer, subject
+        self._cache, self._codec, self._subject = PrefixCache(runner), tokenizer, subject
         self.max_length = min(max_length or runner.context_length, runner.context_length)
-        self._held: list[int] = []  # the tokens in the runner's cache
         self._random = np.random.default_rng(0)
 
     @property
@@ -65,34 +86,18 @@ class RunnerLM(TemplateLM):
         wanted = add_special_tokens is not False and self._codec.adds_bos
         return [bos_id, *ids] if wanted and bos_id is not None and ids[:1] != [bos_id] else ids
 
-    def _logits(self, tokens: list[int], rows: int) -> Iterator[torch.Tensor]:
-        """The last `rows` rows, in blocks. What the text shares with the last is not fed again."""
-        first, shared = len(tokens) - rows, 0
-        while shared < min(first, len(self._held)) and self._held[shared] == tokens[shared]:
-            shared += 1
-        if shared < len(self._held) and isinstance(self._runner, ReferenceRunner):
-            shared = 0  # its cache only grows
-        self._held = []
-        with running(self._subject.path):
-            if shared < first:
-                self._runner.feed(tokens[shared:first], shared)
-        for start in range(first, len(tokens), _ROWS_AT_ONCE):
-            with running(self._subject.path):
-                block = self._runner.feed(tokens[start : start + _ROWS_AT_ONCE], start, every=True)
-            yield torch.from_numpy(block)
-        self._held = list(tokens)
-
     def _likelihood(self, context: list[int], continuation: list[int]) -> tuple[float, bool]:
         if len(continuation) > self.max_length:
             message = f"a task's answer has {len(continuation)} tokens, more than the context"
             raise InputError(Problem(message, "build with a larger export.context_length"))
         tokens = (context + continuation)[-self.max_length - 1 : -1]
         total, greedy, done = 0.0, True, 0
-        for logits in self._logits(tokens, len(continuation)):
-            targets = torch.tensor(continuation[done : done + len(logits)])
-            total += float(logits.log_softmax(-1).gather(1, targets[:, None]).double().sum())
-            greedy &= bool((logits.argmax(-1) == targets).all())
-            done += len(logits)
+        with running(self._subject.path):
+            for logits in map(torch.from_numpy, self._cache.last_rows(tokens, len(continuation))):
+                targets = torch.tensor(continuation[done : done + len(logits)])
+                total += float(logits.log_softmax(-1).gather(1, targets[:, None]).double().sum())
+                greedy &= bool((logits.argmax(-1) == targets).all())
+                done += len(logits)
         return total, greedy
 
     def _loglikelihood_tokens(
@@ -120,17 +125,14 @@ class RunnerLM(TemplateLM):
         if not settings.get("do_sample"):
             return int(logits.argmax())
         shares, order = (logits / (settings.get("temperature") or 1.0)).softmax(-1).sort(0, True)
-        shares = shares[: settings.get("top_k") or None].double()
+        shares = shares[: max(settings.get("top_k") or 0, 0) or None].double()  # -1 is all, too
         shares /= shares.sum()
         shares = shares[shares.cumsum(0) - shares < (settings.get("top_p") or 1.0)]
         return int(order[self._random.choice(len(shares), p=(shares / shares.sum()).numpy())])
 
     def _generate(self, context: str, stated: dict[str, Any]) -> str:
         settings = dict(normalize_gen_kwargs(stated, _NEW_TOKENS))
-        known = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
-        if unknown := sorted(settings.keys() - known):
-            message = f"the task generates with {', '.join(unknown)}, which edgemake cannot"
-            raise InputError(Problem(message, "remove that from the task's generation_kwargs"))
+        _check_generation(settings)
         stops, most = [stop for stop in settings["until"] if stop], settings["max_gen_toks"]
         if most >= self.max_length:
             message = f"the task generates {most} tokens, and the context is {self.max_length}"
@@ -138,7 +140,8 @@ class RunnerLM(TemplateLM):
         prompt = self.tok_encode(context)[most - self.max_length :] or [self.prefix_token_id]
         new, text = list[int](), ""
         while len(new) < most and not any(stop in text for stop in stops):
-            (logits,) = self._logits(prompt + new, 1)
+            with running(self._subject.path):
+                logits = torch.from_numpy(self._cache.after(prompt + new))
             if (token := self._pick(logits[0], settings)) in self._subject.eos_ids:
                 break
             new.append(token)
