@@ -6,12 +6,11 @@ import hydra
 import pytest
 import yaml
 from dvc.utils.hydra import apply_overrides
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from edgemake.errors import Problem
-from edgemake.recipe import defaults, hydra_bridge, overrides
 from edgemake.recipe.compose import compose
 from edgemake.recipe.project import bundled_folder, list_recipes, list_yaml
 
@@ -211,34 +210,12 @@ def test_every_bundled_recipe_and_group_composes(project):
         assert compose(name).recipe.source.uri
 
 
-@settings(max_examples=300)
-@given(st.from_regex(overrides._SIMPLE, fullmatch=True))
-@example("true")
-@example("8da4w")
-@example("1e5")
-@example("1_000")
-@example("inf")
-def test_values_that_skip_hydra_are_read_as_hydra_reads_them(text):
-    ours = overrides.value_of(overrides.split_override(f"params.x={text}"))
-    assert repr(ours) == repr(hydra_bridge.parse_value(text).value())
-
-
-@pytest.mark.parametrize("package", [None, "_global_"])
-@pytest.mark.parametrize("config", ["config", "quant/a", "quant/team/a"])
-def test_files_that_skip_hydra_are_placed_as_hydra_places_them(config, package):
-    def read(name):
-        return defaults.Head([], package, "")
-
-    top = defaults.Head([config], None, "")
-    assert defaults.unextended(config, read) == hydra_bridge.expand(top, read)
-
-
 def test_a_plain_recipe_composes_without_any_heavy_import(project):
     project("m", RECIPE)
     script = (
         "import sys; from edgemake.recipe.compose import compose;"
         "compose('m', ['quant.method=rtn', 'metadata.eos_ids=[2,3]']);"
-        "print({'hydra', 'omegaconf', 'numpy', 'torch'} & set(sys.modules))"
+        "print({'pydantic', 'numpy', 'torch'} & set(sys.modules))"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, cwd=Path.cwd())
     assert done.stdout.strip() == b"set()", done.stderr

@@ -98,7 +98,7 @@ ECHOES = "params:\n  a0: xxxxxxxx\n" + "".join(
 )
 BAD_FILES = {
     "a tag": ("params: !!python/object/apply:os.mkdir [made]\n", 1, "not allowed"),
-    "a resolver": ("source:\n  uri: ${oc.env:HOME}\n", 2, "resolvers do not run"),
+    "a resolver": ("source:\n  uri: ${now:%Y}\n", 2, "resolvers do not run"),
     "a circle of references": ("params:\n  a: ${params.a}\n", 2, "never comes to a value"),
     "a wrong reference": ("eval:\n  window: ${export.context}\n", 2, "export.context_length"),
     "growing references": (ECHOES, 6, "grows past"),
@@ -108,7 +108,7 @@ BAD_FILES = {
     "a duplicate": ("quant: {}\nexport: {}\nquant: {}\n", 3, "set twice, first on line 1"),
     "a dotted duplicate": ("quant: {method: rtn}\nquant.method: mse\n", 2, "set twice"),
     "a tab": ("quant:\n\tmethod: rtn\n", 2, "spaces, not tabs"),
-    "two documents": ("quant: none\n---\nquant: 8da4w\n", 2, "more than one"),
+    "two documents": ("quant: none\n---\nquant: 8da4w\n", 3, "more than one"),
     "latin-1": (b"\nsource: {uri: mod\xe8le}\n", 2, "not UTF-8"),
     "extending itself": ("\ndefaults: [m]\n", 2, "in a circle"),
     "extending nothing": ("defaults:\n  - _self_\n  - absent\n", 3, "has no absent"),

@@ -6,22 +6,25 @@ Later wins: a group's file, the recipe, a group named on the command line, KEY=V
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from edgemake.errors import InputError, Problem
 from edgemake.recipe.composed import KIND_KEYS, Composed
 from edgemake.recipe.files import Choice, Files, Layer, option_name
-from edgemake.recipe.keys import entries, entry_at, suggest
+from edgemake.recipe.keys import entries, entry_at, is_url, suggest
 from edgemake.recipe.overrides import Word, split_override, value_of
 from edgemake.recipe.project import SUFFIXES, bundled_folder, find_root, list_recipes, shown
 from edgemake.recipe.references import resolve_references
 from edgemake.recipe.schema import Recipe
-from edgemake.recipe.settings import DELETE, Merged, Origin, Setting, leaves
-from edgemake.recipe.validate import build_recipe, is_url
+from edgemake.recipe.settings import DELETE, Origin, Setting, leaves
+from edgemake.recipe.traced import trace
+from edgemake.recipe.validate import build_recipe
 
 __all__ = ["NAME", "Composed", "Composer", "compose", "name_from", "split_arguments"]
 
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]*")
+MAX_ROUNDS = 8
 
 
 def _find_recipe(recipe: str | Path, root: Path) -> Path:
@@ -72,6 +75,23 @@ def _replaced(section: str, choice: Choice, dropped: list[Setting]) -> Problem:
     )
 
 
+@dataclass(frozen=True)
+class _Selection:
+    """What is to be composed: the files, and their settings in the order of precedence."""
+
+    layers: list[Layer]
+    settings: list[Setting]
+    chosen: dict[str, Choice]  # by a recipe or the command line
+    groups: dict[str, str | None]
+    notes: list[Problem]
+    problems: list[Problem]
+
+    @property
+    def options(self) -> dict[str, str | None]:
+        own = {group: option for layer in self.layers for group, option in layer.options.items()}
+        return dict.fromkeys(entries(Recipe)) | own | self.groups
+
+
 class Composer:
     """Composes one recipe with any number of command lines, and reads each file once."""
 
@@ -102,7 +122,8 @@ class Composer:
                     if group in entries(Recipe):
                         choices[group] = Choice(option, word.where)
                     else:
-                        layers += self.files.layers(f"{group}/{option}", word.where, stated=True)
+                        found = self.files.layers(f"{group}/{option}", word.where, stated=True)
+                        layers += [replace(f, options=f.options | {group: option}) for f in found]
                     continue
             except InputError as error:
                 problems.extend(error.problems)
@@ -139,16 +160,16 @@ class Composer:
                     implied[section] = Choice(setting.value, setting.origin.where)
         return implied
 
-    def compose(self, overrides: Sequence[str | Word] = ()) -> Composed:
-        merged = Merged()
-        layers, named, typed = self._command_line(overrides, merged.problems)
+    def _select(self, overrides: Sequence[str | Word]) -> _Selection:
+        problems: list[Problem] = []
+        layers, named, typed = self._command_line(overrides, problems)
         try:
             base = self.files.defaults()
             if self.file:
                 own = self.files.layers(f"recipes/{self.file.stem}", shown(self.file), stated=True)
                 layers = own + layers
         except InputError as error:
-            raise InputError(*error.problems, *merged.problems) from error
+            raise InputError(*error.problems, *problems) from error
 
         defaults = {name: choice for layer in base for name, choice in layer.choices.items()}
         chosen: dict[str, Choice] = {}
@@ -178,16 +199,33 @@ class Composer:
         groups = [
             layer
             for section, choice in (defaults | chosen).items()
-            for layer in self._group(section, choice, merged.problems)
+            for layer in self._group(section, choice, problems)
         ]
-        for setting in [*(each for layer in groups for each in layer.settings), *kept]:
-            merged.apply(setting)
-        recipe = build_recipe(resolve_references(merged), merged)
-        if merged.problems:
-            raise InputError(*dict.fromkeys(merged.problems))
+        settings = [*(each for layer in groups for each in layer.settings), *kept]
+        options = {section: choice.option for section, choice in (defaults | chosen).items()}
+        return _Selection(base + groups + layers, settings, chosen, options, notes, problems)
 
-        origins = dict(merged.origins)
-        for section, choice in chosen.items():
+    def _settled(self, overrides: Sequence[str | Word]) -> _Selection:
+        """`${backend}` in a defaults list waits for the backend, and may choose a group in turn."""
+        self.files.known = None
+        for _ in range(MAX_ROUNDS):
+            selection = self._select(overrides)
+            if not self.files.interpolates or self.files.known == selection.options:
+                return selection
+            self.files.known = selection.options
+        message = "the references of the defaults lists never come to a value"
+        where = shown(self.file) if self.file else "conf/"
+        raise InputError(Problem(message, "state one of the options", where=where))
+
+    def compose(self, overrides: Sequence[str | Word] = ()) -> Composed:
+        selection = self._settled(overrides)
+        traced = trace(selection.settings)
+        traced.problems[:0] = selection.problems
+        values, references = resolve_references(traced)
+        recipe = build_recipe(values, traced)
+
+        origins = traced.origins
+        for section, choice in selection.chosen.items():
             origin = Origin(choice.where, self.root, stated=True)
             origins[(section,)] = origin
             for key in KIND_KEYS:
@@ -197,11 +235,12 @@ class Composer:
             name=self.file.stem if self.file else _source_name(recipe.source.uri),
             root=self.root,
             recipe=recipe,
-            notes=tuple(notes),
-            files=tuple(dict.fromkeys(layer.path for layer in base + groups + layers)),
+            notes=tuple(selection.notes),
+            files=tuple(dict.fromkeys(layer.path for layer in selection.layers)),
             file=self.file,
-            groups={section: choice.option for section, choice in (defaults | chosen).items()},
+            groups=selection.groups,
             origins=origins,
+            references=references,
         )
 
 

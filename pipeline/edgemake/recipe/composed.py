@@ -1,20 +1,20 @@
 """A composed recipe: its values, where each came from, and its forms as a file."""
 
 import dataclasses
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from edgemake.errors import Problem
-from edgemake.recipe.keys import entry_at, plain
+from edgemake.recipe.keys import entry_at, is_url, plain
 from edgemake.recipe.project import shown
-from edgemake.recipe.references import escape
+from edgemake.recipe.references import Reference, escape
 from edgemake.recipe.schema import Recipe
 from edgemake.recipe.schema.source import without_secrets
 from edgemake.recipe.settings import Origin
-from edgemake.recipe.validate import is_url
 from edgemake.recipe.yaml_file import Key
 
 # They say where and how work is done, never what comes of it.
@@ -39,6 +39,9 @@ class Composed:
     file: Path | None
     groups: Mapping[str, str | None]  # section -> the option in force
     origins: Mapping[Key, Origin] = dataclasses.field(repr=False, compare=False)
+    references: Mapping[Key, Reference] = dataclasses.field(
+        default_factory=dict, repr=False, compare=False
+    )
 
     def stated(self, key: str) -> bool:
         """Whether a recipe or the command line sets `key` or a key under it."""
@@ -89,14 +92,31 @@ class Composed:
         ]
         return {"defaults": groups, **stated(self._written(str), ())}
 
-    def _written(self, outside: Callable[[str], str]) -> dict[str, Any]:
+    def job(self, resolve: bool) -> dict[str, Any]:
+        """Every key, as Hydra's `--cfg job` shows them: references stay, unless `resolve`."""
+        return self._written(without_secrets, lambda *_: not resolve, left_out=())
+
+    def _would_tell(self, key: Key, value: Any) -> bool:
+        """Whether `value` is the environment's, and more than the name of a project's file."""
+        if not self.references[key].reads_environment or not isinstance(value, str):
+            return False
+        return not (Path(value).is_relative_to(self.root) and os.path.lexists(value))
+
+    def _written(
+        self,
+        outside: Callable[[str], str],
+        as_written: Callable[[Key, Any], bool] | None = None,
+        left_out: Collection[str] = OUTSIDE_THE_ARTIFACT,
+    ) -> dict[str, Any]:
         """`outside` spells a path or URL that is not in the project."""
 
         def write(value: Any, key: Key) -> Any:
+            if key in self.references and (as_written or self._would_tell)(key, value):
+                return without_secrets(self.references[key].text)
             if isinstance(value, dict):
                 return {name: write(item, (*key, name)) for name, item in value.items()}
             if isinstance(value, list):
-                return [write(item, (*key, "0")) for item in value]
+                return [write(item, (*key, str(i))) for i, item in enumerate(value)]
             if not isinstance(value, str):
                 return value
             if (entry := entry_at(key)) and entry.path:
@@ -105,4 +125,4 @@ class Composed:
             return escape(value)
 
         sections = plain(self.recipe).items()
-        return {k: write(keys, (k,)) for k, keys in sections if k not in OUTSIDE_THE_ARTIFACT}
+        return {name: write(keys, (name,)) for name, keys in sections if name not in left_out}

@@ -2,14 +2,16 @@
 
 import posixpath
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from edgemake.errors import InputError, Problem
-from edgemake.recipe.defaults import Head, Missing, unextended
+from edgemake.recipe.hydra_bridge import Config, Missing, expand
 from edgemake.recipe.keys import entries, suggest
 from edgemake.recipe.project import SUFFIXES, bundled_folder, list_yaml
+from edgemake.recipe.references import resolve_entry
 from edgemake.recipe.schema import Recipe
 from edgemake.recipe.settings import Origin, Setting, leaves
 from edgemake.recipe.yaml_file import Document, Key, read_document
@@ -31,6 +33,7 @@ class Layer:
     path: Path
     choices: dict[str, Choice]
     settings: list[Setting]
+    options: dict[str, str | None]  # what it chooses of the project's own groups
 
 
 def option_name(value: Any) -> str | None:
@@ -43,8 +46,11 @@ class Files:
     def __init__(self, root: Path, recipe: Path | None) -> None:
         self.root, self.recipe = root, recipe
         self._documents: dict[str, Document | None] = {}
-        self._layers: dict[tuple[str, bool], list[Layer]] = {}
+        self._layers: dict[tuple[object, ...], list[Layer]] = {}
         self._options: dict[str, list[str]] = {}
+        # Each group's option, for `${backend}` in a defaults list. None leaves such entries out.
+        self.known: Mapping[str, str | None] | None = None
+        self.interpolates = False
 
     def _folders(self, group: str) -> list[Path]:
         top, _, rest = group.partition("/")
@@ -97,6 +103,13 @@ class Files:
         for index, item in enumerate(listed):
             where = document.where(("defaults", str(index)))
             is_pair = isinstance(item, dict) and len(item) == 1
+            text = next(iter(item.values())) if is_pair else item
+            if isinstance(text, str) and "${" in text:
+                self.interpolates = True
+                if self.known is None:
+                    continue
+                text = resolve_entry(text, self.known, where)
+                item = dict.fromkeys(item, text) if is_pair else text
             if not (is_pair or isinstance(item, str | int)) or "${" in str(item):
                 raise InputError(Problem("this entry of defaults names no file", fix, where=where))
             if not is_pair:
@@ -121,13 +134,13 @@ class Files:
                 followed.append(item)
         return followed, choices
 
-    def _head(self, config: str) -> Head | None:
+    def _head(self, config: str) -> Config | None:
         document = self._document(config)
         if document is None:
             return None
         header = _PACKAGE.match(document.text[:4096])
         package = "_global_" if config.startswith("recipes/") else header and header[1]
-        return Head(self._defaults(config, document)[0], package, document.where(("defaults",)))
+        return Config(self._defaults(config, document)[0], package, document.where(("defaults",)))
 
     def _layer(self, config: str, package: Key, stated: bool) -> Layer:
         document = self._document(config)
@@ -137,7 +150,9 @@ class Files:
             spelling = document.spellings.get(written)
             return Origin(document.where(written), self.root, stated, spelling)
 
-        choices = self._defaults(config, document)[1]
+        followed, choices = self._defaults(config, document)
+        pairs = (pair for item in followed if isinstance(item, dict) for pair in item.items())
+        options = {name.split()[-1].lstrip("/"): option_name(option) for name, option in pairs}
         body = {name: value for name, value in (document.data or {}).items() if name != "defaults"}
         settings: dict[Key, Setting] = {}
         for key, written, value in leaves(body, package):
@@ -152,13 +167,14 @@ class Files:
             size = len(written)
             inner = {each[size:]: origin(each) for each in within if each[:size] == written}
             settings[key] = Setting(key, value, origin(written), inner)
-        return Layer(document.path, choices, list(settings.values()))
+        return Layer(document.path, choices, list(settings.values()), options)
 
     def _missing(self, config: str, where: str) -> Problem:
         group, _, name = config.rpartition("/")
         for document in filter(None, self._documents.values()):
             for key, spelling in document.spellings.items():
-                if key[:1] == ("defaults",) and spelling.rpartition("/")[2] == name:
+                pattern = ".*".join(map(re.escape, re.split(r"\$\{.*\}", spelling.split("/")[-1])))
+                if key[:1] == ("defaults",) and re.fullmatch(pattern, name):
                     where = document.where(key)
         options = self.options(group)
         folder = group if group.startswith("recipes") else f"conf/{group}".rstrip("/")
@@ -167,20 +183,17 @@ class Files:
 
     def layers(self, config: str, where: str, *, stated: bool = False) -> list[Layer]:
         """The file of `config` and all that it extends, earliest first."""
-        if (config, stated) not in self._layers:
-            pairs = unextended(config, self._head)
-            if pairs is None:
-                from edgemake.recipe.hydra_bridge import expand
-
-                try:
-                    pairs = expand(Head([config], None, where), self._head)
-                except Missing as error:
-                    raise InputError(self._missing(error.config, where)) from error
-            self._layers[config, stated] = [
+        request = config, stated, *(self.known or {}).items()
+        if request not in self._layers:
+            try:
+                pairs = expand(Config([config], None, where), self._head)
+            except Missing as error:
+                raise InputError(self._missing(error.config, where)) from error
+            self._layers[request] = [
                 self._layer(name, tuple(filter(None, package.split("."))), stated)
                 for name, package in pairs
             ]
-        return self._layers[config, stated]
+        return self._layers[request]
 
     def defaults(self) -> list[Layer]:
         """The bundled conf/config.yaml, then the project's."""

@@ -1,54 +1,62 @@
 """The JSON Schema of a recipe file, for editors. Run this module to print it."""
 
 import json
-import typing
 from typing import Any
 
-from edgemake.recipe.keys import Entry, alternatives, choices, entries, item_hint, plain, sections
-from edgemake.recipe.project import bundled_folder, list_yaml
-from edgemake.recipe.schema import Recipe
+from pydantic.json_schema import GenerateJsonSchema
 
-_TYPES = {int: "integer", float: "number", bool: "boolean", str: "string", type(None): "null"}
+from edgemake.recipe.keys import plain
+from edgemake.recipe.project import bundled_folder, list_yaml
+from edgemake.recipe.rules import recipe_rule
+
 _REFERENCE = {"$ref": "#/definitions/reference"}
 
 
-def _section(section: type) -> dict[str, Any]:
-    known = entries(section)
-    inner = [name for name, entry in known.items() if entry.holds_keys]
-    schema = {
-        "type": ["object", "null"],
-        "properties": {name: _key(entry) for name, entry in known.items()},
-        "additionalProperties": False,
-    }
-    return schema | ({"patternProperties": {rf"^({'|'.join(inner)})\.": {}}} if inner else {})
+def _forms(schema: dict[str, Any]) -> list[dict[str, Any]]:
+    return [*schema.get("anyOf", [schema]), _REFERENCE]
 
 
-def _forms(hint: Any, minimum: float | None) -> list[dict[str, Any]]:
-    forms: list[dict[str, Any]] = []
-    for each in alternatives(hint):
-        if sections(each):
-            forms.append(_section(each))
-        elif choices(each):
-            forms.append({"enum": choices(each)})
-        elif item_hint(each):
-            items = {"anyOf": [*_forms(item_hint(each), minimum), _REFERENCE]}
-            forms.append({"type": "array", "items": items})
-        elif typing.get_origin(each) is dict:
-            forms.append({"type": ["object", "null"]})
-        else:
-            bounded = each in (int, float) and minimum is not None
-            forms.append({"type": _TYPES[each]} | ({"minimum": minimum} if bounded else {}))
-    return forms
+class _Generator(GenerateJsonSchema):
+    """Adds what a file may hold before it is composed: references, dotted keys, empty sections."""
 
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
 
-def _key(entry: Entry) -> dict[str, Any]:
-    default = {} if entry.holds_keys else {"default": plain(entry.default)}
-    forms = [*_forms(entry.hint, entry.minimum), _REFERENCE]
-    return {"description": entry.doc, **default, "anyOf": forms}
+    def sort(self, value: Any, parent_key: str | None = None) -> Any:
+        return value
+
+    def update_with_validations(self, json_schema: Any, core_schema: Any, mapping: Any) -> None:
+        if "ge" in mapping and "ge" in core_schema:
+            json_schema["minimum"] = core_schema["ge"]
+
+    def chain_schema(self, schema: Any) -> Any:
+        return self.generate_inner(schema["steps"][-1])
+
+    def tagged_union_schema(self, schema: Any) -> Any:
+        return self.get_union_of_schemas([*map(self.generate_inner, schema["choices"].values())])
+
+    def tuple_schema(self, schema: Any) -> Any:
+        items = self.generate_inner(schema["items_schema"][0])
+        return {"type": "array", "items": {"anyOf": _forms(items)}}
+
+    def dict_schema(self, schema: Any) -> Any:
+        return super().dict_schema(schema) | {"type": ["object", "null"]}
+
+    def typed_dict_field_schema(self, schema: Any) -> Any:
+        entry = schema["metadata"]["entry"]
+        default = {} if entry.holds_keys else {"default": plain(entry.default)}
+        forms = _forms(self.generate_inner(schema["schema"]))
+        return {"description": entry.doc, **default, "anyOf": forms}
+
+    def typed_dict_schema(self, schema: Any) -> Any:
+        found = super().typed_dict_schema(schema) | {"type": ["object", "null"]}
+        fields = schema["fields"].items()
+        inner = "|".join(name for name, each in fields if each["metadata"]["entry"].holds_keys)
+        return found | ({"patternProperties": {rf"^({inner})\.": {}}} if inner else {})
 
 
 def json_schema() -> dict[str, Any]:
-    schema = _section(Recipe)
+    schema = _Generator().generate_inner(recipe_rule())
     for name, key in schema["properties"].items():
         if options := list(list_yaml(bundled_folder() / "conf" / name)):
             text = f"A file of conf/{name}."
@@ -62,7 +70,7 @@ def json_schema() -> dict[str, Any]:
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "edgemake recipe",
         **schema,
-        "definitions": {"reference": {"type": "string", "pattern": r"^\$\{[\w.-]+\}$"}},
+        "definitions": {"reference": {"type": "string", "pattern": r"\$\{.+\}"}},
     }
 
 

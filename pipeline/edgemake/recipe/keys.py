@@ -5,7 +5,7 @@ import difflib
 import functools
 import types
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from edgemake.recipe.schema import Recipe
@@ -25,7 +25,7 @@ class Entry:
     @property
     def is_open(self) -> bool:
         """Whether the user names the keys under it, as under `params`."""
-        return any(typing.get_origin(each) is dict for each in alternatives(self.hint))
+        return value_hint(self.hint) is not None
 
     @property
     def holds_keys(self) -> bool:
@@ -68,6 +68,12 @@ def item_hint(hint: Any) -> Any:
     return next((typing.get_args(each)[0] for each in lists), None)
 
 
+def value_hint(hint: Any) -> Any:
+    """The type of the values whose keys the user names; None if `hint` allows no such mapping."""
+    mappings = (each for each in alternatives(hint) if typing.get_origin(each) is dict)
+    return next((typing.get_args(each)[1] for each in mappings), None)
+
+
 @functools.lru_cache(maxsize=4096)
 def entry_at(key: Key) -> Entry | None:
     """None for a key that the schema does not declare, such as one under `params`."""
@@ -76,6 +82,8 @@ def entry_at(key: Key) -> Entry | None:
     for name in key:
         if entry and name.isdecimal() and item_hint(hint):
             entry = dataclasses.replace(entry, hint=item_hint(hint), default=None)
+        elif entry and value_hint(hint) not in (None, Any):
+            entry = dataclasses.replace(entry, hint=value_hint(hint), default=None)
         else:
             entry = next((entries(s)[name] for s in sections(hint) if name in entries(s)), None)
         if entry is None:
@@ -94,6 +102,10 @@ def all_keys(hint: Any = Recipe, prefix: Key = ()) -> Iterator[Key]:
         for name, entry in entries(section).items():
             yield (*prefix, name)
             yield from all_keys(entry.hint, (*prefix, name))
+
+
+def is_url(text: str) -> bool:
+    return "://" in text or text.startswith("dvc+")
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
@@ -117,3 +129,12 @@ def plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: plain(item) for name, item in value.items()}
     return [plain(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def map_values(value: Any, change: Callable[[Key, Any], Any], key: Key = ()) -> Any:
+    """A copy of dicts and lists, with `change(key, value)` for every other value in them."""
+    if isinstance(value, dict):
+        return {name: map_values(item, change, (*key, str(name))) for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_values(item, change, (*key, str(i))) for i, item in enumerate(value)]
+    return change(key, value)

@@ -7,17 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.errors import InputError, Problem
+from edgemake.recipe.hydra_bridge import parse_value
 from edgemake.recipe.keys import entry_at
 from edgemake.recipe.references import escape
 from edgemake.recipe.settings import DELETE
 from edgemake.recipe.yaml_file import Key, scalar
 
 _WORD = re.compile(r"(~|\+{0,2})([\w-]+(?:[./][\w-]+)*)(?:=(.*))?", re.DOTALL)
-# Values that JSON reads as Hydra does, and plain names: these need not wait for Hydra's import.
-_WHOLE = r"(?:0|[1-9][0-9]{0,17})"
-_SIMPLE = re.compile(
-    rf"{_WHOLE}(?:\.[0-9]+)?|\[{_WHOLE}(?:,{_WHOLE})*\]|(?!inf|nan|[0-9]+e)[0-9]*[a-z][a-z0-9_]*"
-)
 
 
 @dataclass(frozen=True)
@@ -48,8 +44,6 @@ def split_override(override: str) -> Word:
 
 def parse_text(word: Word) -> Any:
     """Hydra's reading of the value, which may be a sweep."""
-    from edgemake.recipe.hydra_bridge import parse_value
-
     try:
         return parse_value(word.text or "")
     except ValueError as error:
@@ -64,14 +58,14 @@ def value_of(word: Word) -> Any:
         return DELETE
     if word.is_path:
         if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" and not Path(text).exists():
-            return escape(text[1:-1])  # quoted for Hydra, by habit
-        return None if text == "null" else escape(text)
-    if _SIMPLE.fullmatch(text):
-        return json.loads(text) if re.fullmatch(r"[\d.]+|\[.*|true|false|null", text) else text
+            text = text[1:-1]  # quoted for Hydra, by habit
+        elif text == "null":
+            return None
+        return text if "${oc.env:" in text and not Path(text).exists() else escape(text)
     parsed = parse_text(word)
     if parsed.is_sweep_override():
         name = ".".join(word.key)
-        fix = f"use `edgemake sweep` to build each, or write a list as {name}=[A,B]"
+        fix = f"use `build -m` or `edgemake sweep` to build each, or write a list: {name}=[A,B]"
         raise word.error(f"{name} is given several values", fix)
     return parsed.value()
 

@@ -1,12 +1,10 @@
 """Values on their way into a recipe, each with the place that it came from."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from edgemake.errors import Problem
 from edgemake.recipe.keys import entry_at, is_section
 from edgemake.recipe.yaml_file import Key
 
@@ -44,47 +42,3 @@ def leaves(value: Any, key: Key = (), written: Key = ()) -> Iterator[tuple[Key, 
 def _holds_keys(key: Key) -> bool:
     entry = entry_at(key)
     return entry.holds_keys if entry else not key
-
-
-@dataclass
-class Merged:
-    """Settings laid over one another: mappings merge, and any other value replaces."""
-
-    data: dict[str, Any] = field(default_factory=dict)
-    origins: dict[Key, Origin] = field(default_factory=dict)
-    problems: list[Problem] = field(default_factory=list)
-
-    def apply(self, setting: Setting) -> None:
-        key = setting.key
-        holder: Any = self.data
-        for depth, name in enumerate(key):
-            slot: Any = name
-            if isinstance(holder, list):
-                if not name.isdecimal() or int(name) >= len(holder):
-                    message = f"{'.'.join(key[:depth])} has no item {name}"
-                    fix = "number its items from 0, or set the whole list"
-                    self.problems.append(Problem(message, fix, where=setting.origin.where))
-                    return
-                slot = int(name)
-            elif name not in holder and setting.value is DELETE:
-                return
-            inner = holder[slot] if isinstance(holder, list) else holder.get(slot)
-            if depth < len(key) - 1:
-                if not isinstance(inner, dict | list):
-                    holder[slot] = {}
-                holder = holder[slot]
-                self.origins[key[: depth + 1]] = setting.origin
-        if isinstance(inner, dict | list):
-            self.origins = {k: v for k, v in self.origins.items() if k[: len(key)] != key}
-        if setting.value is DELETE:
-            del holder[slot]
-        else:
-            holder[slot] = copy.deepcopy(setting.value)
-        self.origins[key] = setting.origin
-        self.origins.update({key + inner: origin for inner, origin in setting.inner.items()})
-
-    def origin(self, key: Key) -> Origin:
-        """Of a key that is in `data`."""
-        while key not in self.origins:
-            key = key[:-1]
-        return self.origins[key]

@@ -1,49 +1,35 @@
-"""Turns merged values into the schema's dataclasses, and finds every value that does not fit."""
+"""Has pydantic turn values into the schema's dataclasses, and words each of its complaints."""
 
 import json
 import math
 import os
-import typing
-from dataclasses import dataclass
 from typing import Any
 
-from edgemake.errors import Problem
+from pydantic_core import ErrorDetails, ValidationError
+
+from edgemake.errors import InputError
 from edgemake.recipe.keys import (
-    Entry,
     all_keys,
     alternatives,
     choices,
     entries,
+    entry_at,
+    is_url,
     item_hint,
+    map_values,
     nearest,
     sections,
     suggest,
 )
+from edgemake.recipe.references import UNRESOLVED
+from edgemake.recipe.rules import TAG, validator
 from edgemake.recipe.schema import Recipe
-from edgemake.recipe.settings import Merged
+from edgemake.recipe.traced import Traced
 from edgemake.recipe.yaml_file import Key, scalar
 
-_UNFIT = object()
+__all__ = ["build_recipe", "describe", "is_url"]
+
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-
-
-def is_url(text: str) -> bool:
-    return "://" in text or text.startswith("dvc+")
-
-
-def _as(kind: type, value: Any, spelling: str | None) -> Any:
-    """`value` as a `kind`, where nothing is lost: "4" and 4.0 are 4, but 4.5 and true are not."""
-    if kind is str:
-        if isinstance(value, int | float):
-            return spelling if spelling and "${" not in spelling else str(value)
-        return value if isinstance(value, str) else _UNFIT
-    if isinstance(value, str):
-        value = scalar(value.strip())
-    if kind is bool:
-        return bool(value) if isinstance(value, int) and value in (0, 1) else _UNFIT
-    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 2**63:
-        return _UNFIT
-    return kind(value) if kind is float or value == int(value) else _UNFIT
 
 
 def describe(hint: Any) -> str:
@@ -60,130 +46,105 @@ def describe(hint: Any) -> str:
 
 
 def _quoted(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False)
+    text = json.dumps(value, ensure_ascii=False, default=lambda _: "${…}")
     return text if len(text) <= 60 else text[:59] + "…"
 
 
-@dataclass(frozen=True)
-class _Builder:
-    merged: Merged
-
-    def report(self, key: Key, message: str, fix: str, detail: str | None = None) -> Any:
-        name = ".".join(key)
-        where = self.merged.origin(key).where
-        self.merged.problems.append(Problem(f"{name} {message}", fix, detail, name, where))
-        return _UNFIT
-
-    def unknown(self, key: Key, section: type, others: list[type]) -> None:
-        *prefix, name = key
-        own = list(entries(section))
-        if not prefix and name == "hydra":
-            fix = "remove it; to declare a sweep, use sweep.over"
-            self.report(key, "is not a recipe key: Hydra only composes the recipe", fix)
-            return
-        detail = f"{'.'.join(prefix) or 'A recipe'} has the keys {', '.join(own)}."
-        if takers := [other for other in others if name in entries(other)]:
-            names = " or ".join(n for other in takers for n in choices(entries(other)["name"].hint))
-            fix = f"remove it, or choose {'.'.join(prefix)}={names}"
-            self.report(key, f"is a key of {names} only", fix, detail)
-            return
-        everywhere = sorted(all_keys(), key=len, reverse=True)
-        elsewhere = {each[-1]: ".".join(each) for each in everywhere}
-        close = nearest(name, own)
-        if name in elsewhere and not nearest(name, own, cutoff=0.85):
-            best = elsewhere[name]
-        elif not close and (far := nearest(name, elsewhere, cutoff=0.7)):
-            best = elsewhere[far]
-        else:
-            best = ".".join([*prefix, close or nearest(name, own, cutoff=0) or ""])
-        self.report(key, "is not a recipe key", f"did you mean {best}?", detail)
-
-    def section(self, options: list[type], values: dict[str, Any], key: Key) -> Any:
-        section = options[0]
-        if len(options) > 1 and "name" in values:
-            by_name = {n: each for each in options for n in choices(entries(each)["name"].hint)}
-            name = str(values["name"]).strip()
-            if name not in by_name:
-                return self.report((*key, "name"), f"cannot be {name}", suggest(name, by_name))
-            section = by_name[name]
-        known = entries(section)
-        built = {}
-        for name, value in values.items():
-            if name in known:
-                built[name] = self.value(known[name].hint, known[name], value, (*key, name))
-            else:
-                self.unknown((*key, name), section, options)
-        return section(**{name: value for name, value in built.items() if value is not _UNFIT})
-
-    def free(self, value: Any, key: Key) -> Any:
-        if isinstance(value, dict):
-            return {name: self.free(item, (*key, name)) for name, item in value.items()}
-        if isinstance(value, list):
-            return [self.free(item, (*key, str(i))) for i, item in enumerate(value)]
+def _as_meant(traced: Traced, key: Key, value: Any) -> Any:
+    """What takes the value's origin: 0012 for a key of text, and where a path starts."""
+    entry = entry_at(key)
+    if entry is None:
         if key[0] == "params" and isinstance(value, str) and value.strip():
             value = scalar(value.strip())  # no parameter is text that looks like a number
         if isinstance(value, float) and not math.isfinite(value):
-            return self.report(key, f"is {value}", "give a finite number")
+            traced.report(key, f"is {value}", "give a finite number")
         return value
-
-    def path(self, text: str, key: Key) -> Any:
-        if not text.strip() or "\0" in text:
-            return self.report(key, f"is {_quoted(text)}, not a path", "give a path, or null")
-        if is_url(text):
-            return text
-        return os.path.normpath(self.merged.origin(key).folder / os.path.expanduser(text))  # noqa: PTH111
-
-    def single(self, hint: Any, entry: Entry, value: Any, key: Key) -> Any:
-        spelling = self.merged.origin(key).spelling
-        for choice in choices(hint):
-            found = _as(type(choice), value, spelling)
-            if choice == (found.strip() if isinstance(found, str) else found):
-                return choice
-        kinds = [each for each in alternatives(hint) if each in _NOUNS]
-        for kind in sorted(kinds, key=lambda kind: kind is not type(value)):
-            found = _as(kind, value, spelling)
-            if found is _UNFIT:
-                continue
-            if kind is str:
-                return self.path(found, key) if entry.path else found
-            if entry.minimum is not None and found < entry.minimum:
-                return self.report(key, f"is {value}", f"set it to {entry.minimum:g} or more")
-            return found
-        return None if self.says_null(hint, value) else self.unfit(hint, entry, value, key)
-
-    @staticmethod
-    def says_null(hint: Any, value: Any) -> bool:
-        is_word = isinstance(value, str) and value.strip().lower() in ("null", "none")
-        return is_word and type(None) in alternatives(hint)
-
-    def unfit(self, hint: Any, entry: Entry, value: Any, key: Key) -> Any:
-        fix = f"set it to {describe(hint)}"
-        if close := nearest(str(value), map(str, choices(hint))) if isinstance(value, str) else "":
-            fix = f"did you mean {close}?"
-        elif options := sections(hint):
-            fix = f"set its keys: {', '.join(entries(options[0]))}"
-        return self.report(key, f"is {_quoted(value)}, not {describe(hint)}", fix, entry.doc)
-
-    def value(self, hint: Any, entry: Entry, value: Any, key: Key) -> Any:
-        if hint is Any:
-            return self.free(value, key)
-        if value is None:
-            return None if type(None) in alternatives(hint) else self.unfit(hint, entry, None, key)
-        if isinstance(value, dict):
-            if options := sections(hint):
-                return self.section(options, value, key)
-            for each in alternatives(hint):
-                if typing.get_origin(each) is dict:
-                    inner = typing.get_args(each)[1]
-                    return {k: self.value(inner, entry, v, (*key, k)) for k, v in value.items()}
-        if (inner := item_hint(hint)) and not self.says_null(hint, value):
-            if not isinstance(value, list):
-                return (self.value(inner, entry, value, key),)
-            return tuple(self.value(inner, entry, v, (*key, str(i))) for i, v in enumerate(value))
-        return self.single(hint, entry, value, key)
+    if str not in alternatives(item_hint(entry.hint) or entry.hint):
+        return value
+    origin = traced.origin(key)
+    if isinstance(value, int | float):
+        value = origin.spelling if origin.spelling and "${" not in origin.spelling else str(value)
+    if not (entry.path and isinstance(value, str)) or is_url(value) or "\0" in value:
+        return value
+    if value.strip() in ("", *choices(entry.hint)):
+        return value.strip()
+    return os.path.normpath(origin.folder / os.path.expanduser(value))  # noqa: PTH111
 
 
-def build_recipe(values: dict[str, Any], merged: Merged) -> Recipe:
-    """The recipe of `values`, which is usable only if this adds nothing to `merged.problems`."""
-    recipe: Recipe = _Builder(merged).section([Recipe], values, ())
+def _names(section: type) -> list[str]:
+    return choices(entries(section)["name"].hint)
+
+
+def _unknown(key: Key, section: type, others: list[type]) -> tuple[str, ...]:
+    *prefix, name = key
+    own = list(entries(section))
+    if not prefix and name == "hydra":
+        fix = "remove it; to declare a sweep, use sweep.over"
+        return "is not a recipe key: Hydra only composes the recipe", fix
+    detail = f"{'.'.join(prefix) or 'A recipe'} has the keys {', '.join(own)}."
+    if takers := [other for other in others if name in entries(other)]:
+        names = " or ".join(each for other in takers for each in _names(other))
+        return (
+            f"is a key of {names} only",
+            f"remove it, or choose {'.'.join(prefix)}={names}",
+            detail,
+        )
+    everywhere = sorted(all_keys(), key=len, reverse=True)
+    elsewhere = {each[-1]: ".".join(each) for each in everywhere}
+    close = nearest(name, own)
+    if name in elsewhere and not nearest(name, own, cutoff=0.85):
+        best = elsewhere[name]
+    elif not close and (far := nearest(name, elsewhere, cutoff=0.7)):
+        best = elsewhere[far]
+    else:
+        best = ".".join([*prefix, close or nearest(name, own, cutoff=0) or ""])
+    return "is not a recipe key", f"did you mean {best}?", detail
+
+
+def _explain(error: ErrorDetails, values: dict[str, Any]) -> tuple[Any, ...]:
+    """The key at fault, what is wrong with it, the fix, and perhaps a detail."""
+    steps = [str(step) for step in error["loc"]]
+    full = tuple(step for step in steps if not step.startswith(TAG))
+    key: Key = ()
+    value: Any = values
+    for name in full:  # a list of one may have been written as its item
+        if isinstance(value, list) or (isinstance(value, dict) and name in value):
+            key, value = (*key, name), value[int(name) if isinstance(value, list) else name]
+    above = entry_at(full[:-1])
+    options = sections(above.hint) if above else [Recipe]
+    tags = {step.removeprefix(TAG) for step in steps[-2:] if step.startswith(TAG)}
+    named = [each for each in options if len(options) == 1 or tags & {*_names(each)}]
+    if error["type"] == "extra_forbidden":
+        return key, *_unknown(key, named[0], options)
+    if UNRESOLVED is (value.get("name") if error["type"] == "union_tag_invalid" else value):
+        return ()
+    entry = (named and entries(named[0]).get(full[-1])) or entry_at(full)
+    assert entry
+    if error["type"] == "union_tag_invalid":
+        names = [name for each in sections(entry.hint) for name in _names(each)]
+        return (*key, "name"), f"cannot be {value['name']}", suggest(str(value["name"]), names)
+    if error["type"] == "greater_than_equal" and math.isfinite(error["input"]):
+        return key, f"is {value}", f"set it to {entry.minimum:g} or more"
+    if entry.path and isinstance(value, str) and str in alternatives(entry.hint):
+        return key, f"is {_quoted(value)}, not a path", "give a path, or null"
+    fix = f"set it to {describe(entry.hint)}"
+    if isinstance(value, str) and (close := nearest(value, map(str, choices(entry.hint)))):
+        fix = f"did you mean {close}?"
+    elif kinds := sections(entry.hint):
+        fix = f"set its keys: {', '.join(entries(kinds[0]))}"
+    return key, f"is {_quoted(value)}, not {describe(entry.hint)}", fix, entry.doc
+
+
+def build_recipe(values: dict[str, Any], traced: Traced) -> Recipe:
+    """Raises InputError with the problems of `traced`, and with every value that does not fit."""
+    values = map_values(values, lambda key, value: _as_meant(traced, key, value))
+    try:
+        recipe: Recipe = validator().validate_python(values)
+    except ValidationError as failure:
+        found = filter(None, (_explain(error, values) for error in failure.errors()))
+        order = {key: place for place, key in enumerate(traced.origins)}
+        for key, *words in sorted(found, key=lambda each: order.get(each[0], len(order))):
+            traced.report(key, *words)
+    if traced.problems:
+        raise InputError(*dict.fromkeys(traced.problems))
     return recipe

@@ -1,9 +1,8 @@
 """Reads YAML (and so JSON) as plain data, within limits, and remembers each key's line."""
 
-import codecs
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +10,17 @@ import yaml
 
 from edgemake.errors import InputError, Problem
 from edgemake.recipe.project import shown
+from edgemake.text import decode
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with every alias written out
+MAX_CHARACTERS = 4 * MAX_BYTES  # likewise
 
 Key = tuple[str, ...]  # a list's items are numbered "0", "1", …
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
-_PLAIN_TAGS = {
-    None,
-    *(_TAG + name for name in ("str", "int", "float", "bool", "null", "map", "seq")),
-}
+_TAGS = {None, *(_TAG + name for name in ("str", "int", "float", "bool", "null", "map", "seq"))}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,99}")
 _HEXADECIMAL = re.compile(r"0x[0-9a-fA-F]{1,99}")
@@ -66,118 +63,113 @@ def scalar(text: str) -> Any:
     return text
 
 
-def _line(event: Any) -> int:
-    return int(event.start_mark.line) + 1
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """PyYAML's, with `scalar` in place of YAML 1.1's octals, dates and base 60."""
+
+    yaml_implicit_resolvers = {
+        "<": [(_TAG + "merge", re.compile("<<$"))],
+        None: [("!unquoted", re.compile(""))],
+    }
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[str, Any]:
+        self.flatten_mapping(node)
+        return {name.value: self.construct_object(item, deep) for name, item in node.value}
 
 
-@dataclass
-class _Reader:
-    """Builds values from the parser's events, so that a limit stops it before any harm."""
+for _tag in ("!unquoted", *(_TAG + name for name in ("int", "float", "bool", "null", "merge"))):
+    _Loader.add_constructor(_tag, lambda loader, node: scalar(loader.construct_scalar(node)))
 
-    path: Path
-    events: Iterator[Any]
-    lines: dict[Key, int] = field(default_factory=dict)
-    spellings: dict[Key, str] = field(default_factory=dict)
-    anchors: dict[str, Any] = field(default_factory=dict)
-    duplicates: list[Problem] = field(default_factory=list)
-    count: int = 0
 
-    def problem(self, event: Any, message: str, fix: str) -> Problem:
-        return Problem(message, fix, where=f"{shown(self.path)}:{_line(event)}")
+def _problem(path: Path, at: Any, message: str, fix: str) -> Problem:
+    return Problem(message, fix, where=f"{shown(path)}:{at.start_mark.line + 1}")
 
-    def admit(self, event: Any, depth: int) -> None:
-        self.count += 1
-        self.refuse_hard_space(event)
-        if depth > MAX_DEPTH:
-            message = f"values nest more than {MAX_DEPTH} deep"
-            raise InputError(self.problem(event, message, "flatten them"))
-        if self.count > MAX_VALUES:
-            message = f"the file holds more than {MAX_VALUES:,} values, counting its aliases"
-            raise InputError(self.problem(event, message, "use fewer values or aliases"))
 
-    def refuse_hard_space(self, event: Any) -> None:
-        """YAML takes one for a letter, so it would join a key to its value or to its indent."""
-        is_plain = isinstance(event, yaml.ScalarEvent) and not event.style
-        if is_plain and _HARD_SPACE.search(event.value):
-            raise InputError(self.problem(event, "this line has a no-break space", _SOFTEN))
+def _enforce_limits(path: Path, text: str) -> None:
+    """Measures the parser's events with each alias written out, before any value is built."""
+    values = characters = 0
+    opened: list[list[Any]] = []  # anchor, the two counts at its start, its deepest level
+    anchors: dict[str, tuple[int, int, int]] = {}
 
-    def copy(self, event: Any, value: Any, depth: int) -> Any:
-        self.admit(event, depth)
-        if isinstance(value, dict):
-            return {name: self.copy(event, item, depth + 1) for name, item in value.items()}
-        if isinstance(value, list):
-            return [self.copy(event, item, depth + 1) for item in value]
-        return value
+    def refuse(message: str, fix: str) -> InputError:
+        return InputError(_problem(path, event, message, fix))
 
-    def value(self, event: Any, key: Key) -> Any:
-        self.admit(event, len(key))
-        self.lines.setdefault(key, _line(event))
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self.anchors:
-                message = f"the alias *{event.anchor} has no complete anchor before it"
-                raise InputError(self.problem(event, message, "if this is text, put it in quotes"))
-            return self.copy(event, self.anchors[event.anchor], len(key))
-        if event.tag not in _PLAIN_TAGS:
-            message = f"the tag {event.tag.replace(_TAG, '!!')} is not allowed"
-            raise InputError(self.problem(event, message, "remove it: only plain data is read"))
-        value: Any
-        if isinstance(event, yaml.ScalarEvent):
-            self.spellings[key] = event.value
-            is_text = event.tag == _TAG + "str" if event.tag else bool(event.style)
-            value = event.value if is_text else scalar(event.value)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = []
-            while not isinstance(item := next(self.events), yaml.SequenceEndEvent):
-                value.append(self.value(item, (*key, str(len(value)))))
-        else:
-            value = self.mapping(key)
-        if event.anchor:
-            self.anchors[event.anchor] = value
-        return value
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.NodeEvent):
+            size = 1, len(getattr(event, "value", "")), 0
+            if isinstance(event, yaml.AliasEvent):
+                if event.anchor not in anchors:
+                    message = f"the alias *{event.anchor} has no complete anchor before it"
+                    raise refuse(message, "if this is text, put it in quotes")
+                size = anchors[event.anchor]
+            elif event.tag not in _TAGS:  # type: ignore[attr-defined]
+                message = f"the tag {event.tag.replace(_TAG, '!!')} is not allowed"  # type: ignore[attr-defined]
+                raise refuse(message, "remove it: only plain data is read")
+            opened.append([event.anchor, values, characters, len(opened) + size[2]])
+            values, characters = values + size[0], characters + size[1]
+            if opened[-1][3] > MAX_DEPTH:
+                raise refuse(f"values nest more than {MAX_DEPTH} deep", "flatten them")
+            if values > MAX_VALUES or characters > MAX_CHARACTERS:
+                many = values > MAX_VALUES
+                limit = f"{MAX_VALUES:,} values" if many else f"{MAX_CHARACTERS:,} characters"
+                message = f"the file holds more than {limit}, counting its aliases"
+                raise refuse(message, "use fewer values or aliases")
+        if isinstance(event, yaml.ScalarEvent | yaml.AliasEvent | yaml.CollectionEndEvent):
+            anchor, first, start, deepest = opened.pop()
+            if anchor:
+                anchors[anchor] = values - first, characters - start, deepest - len(opened)
+            if opened:
+                opened[-1][3] = max(opened[-1][3], deepest)
 
-    def mapping(self, key: Key) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
-        while not isinstance(event := next(self.events), yaml.MappingEndEvent):
-            if not isinstance(event, yaml.ScalarEvent):
-                fix = "write NAME: VALUE; put text that starts with { or [ in quotes"
-                raise InputError(self.problem(event, "a key must be a name", fix))
-            self.refuse_hard_space(event)
-            inner = (*key, event.value)
-            if event.value in own:
-                message = f"{'.'.join(inner)} is set twice, first on line {self.lines[inner]}"
-                self.duplicates.append(self.problem(event, message, "keep one, or join the two"))
-            self.lines[inner] = _line(event)
-            value = self.value(next(self.events), inner)
-            if event.value != "<<" or event.style:
-                own[event.value] = value
-                continue
-            for base in value if isinstance(value, list) else [value]:
-                if not isinstance(base, dict):
-                    raise InputError(self.problem(event, "<< takes a mapping", "write <<: *ANCHOR"))
-                merged = base | merged
-        return merged | own
+
+def _walk(node: yaml.Node, key: Key, at: yaml.Node) -> Iterator[tuple[Key, yaml.Node, yaml.Node]]:
+    """Each value's key, the node that names it, and its own node."""
+    yield key, at, node
+    if isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            yield from _walk(item, (*key, str(index)), item)
+    elif isinstance(node, yaml.MappingNode):
+        for name, item in node.value:
+            yield from _walk(item, (*key, name.value if isinstance(name.value, str) else ""), name)
+
+
+def _slips(path: Path, top: yaml.Node) -> Iterator[Problem]:
+    """What YAML allows, and nobody means."""
+    lines: dict[Key, int] = {}
+    repeated: Key | None = None
+    for key, at, node in _walk(top, (), top):
+        for each in {at, node}:
+            # YAML takes one for a letter, so it would join a key to its value or to its indent.
+            if (
+                isinstance(each, yaml.ScalarNode)
+                and not each.style
+                and _HARD_SPACE.search(each.value)
+            ):
+                yield _problem(path, each, "this line has a no-break space", _SOFTEN)
+        if at is not node and not isinstance(at, yaml.ScalarNode):
+            fix = "write NAME: VALUE; put text that starts with { or [ in quotes"
+            yield _problem(path, at, "a key must be a name", fix)
+        elif key in lines and "<<" not in key and key[: len(repeated or ())] != repeated:
+            repeated = key
+            message = f"{'.'.join(key)} is set twice, first on line {lines[key]}"
+            yield _problem(path, at, message, "keep one, or join the two")
+        lines[key] = at.start_mark.line + 1
 
 
 def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
+        if len(raw) <= MAX_BYTES:
+            return decode(raw)
     except OSError as error:
         message = f"cannot read {shown(path)}: {error.strerror}"
         raise InputError(Problem(message, "check the path and its permissions")) from error
-    if len(raw) > MAX_BYTES:
-        message = f"the file is larger than {MAX_BYTES:,} bytes, the limit for YAML"
-        raise InputError(Problem(message, "check that it is the right file", where=shown(path)))
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return raw.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        where = f"{shown(path)}:{line}"
-        raise InputError(
-            Problem("the file is not UTF-8", "save it as UTF-8", where=where)
-        ) from error
+        where = f"{shown(path)}:{len(raw[: error.start + 1].splitlines())}"
+        problem = Problem("the file is not UTF-8", "save it as UTF-8", where=where)
+        raise InputError(problem) from error
+    message = f"the file is larger than {MAX_BYTES:,} bytes, the limit for YAML"
+    raise InputError(Problem(message, "check that it is the right file", where=shown(path)))
 
 
 def _syntax_problem(path: Path, text: str, error: yaml.YAMLError) -> Problem:
@@ -207,23 +199,23 @@ def _syntax_problem(path: Path, text: str, error: yaml.YAMLError) -> Problem:
 def read_document(path: Path) -> Document:
     """Raises InputError, with the file and line, for anything but one document of plain data."""
     text = _read_text(path)
-    reader = _Reader(path, yaml.parse(text, Loader=_LOADER))
-    data = None
     try:
-        for event in reader.events:
-            if not isinstance(event, yaml.DocumentStartEvent):
-                continue
-            first = next(reader.events)
-            if data is None:
-                data = reader.value(first, ())
-            elif getattr(first, "value", None) != "":
-                message = "the file holds more than one YAML document"
-                raise InputError(reader.problem(event, message, "remove the --- line"))
+        _enforce_limits(path, text)
+        tops = [top for top in yaml.compose_all(text, _Loader) if top.value != ""]
+        if not tops:
+            return Document(path, text, None, {}, {})
+        if len(tops) > 1:
+            message = "the file holds more than one YAML document"
+            raise InputError(_problem(path, tops[1], message, "remove the --- line above"))
+        if slips := dict.fromkeys(_slips(path, tops[0])):
+            raise InputError(*slips)
+        data = _Loader("").construct_document(tops[0])
     except yaml.YAMLError as error:
         raise InputError(_syntax_problem(path, text, error)) from error
-    if reader.duplicates:
-        raise InputError(*reader.duplicates)
-    return Document(path, text, data, reader.lines, reader.spellings)
+    found = list(_walk(tops[0], (), tops[0]))
+    lines = {key: at.start_mark.line + 1 for key, at, _ in found}
+    spellings = {key: node.value for key, _, node in found if isinstance(node, yaml.ScalarNode)}
+    return Document(path, text, data, lines, spellings)
 
 
 def load_yaml(path: Path | str) -> Any:
