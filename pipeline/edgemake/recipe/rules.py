@@ -70,7 +70,7 @@ def _sections(options: list[type]) -> CoreSchema:
     def tag(values: Any) -> str:
         return TAG + str(values.get("name", first) if isinstance(values, dict) else first).strip()
 
-    return core_schema.tagged_union_schema(by_name, tag)  # type: ignore[arg-type]
+    return core_schema.tagged_union_schema(by_name, tag)
 
 
 def _single(hint: Any, entry: Entry) -> CoreSchema:

@@ -109,9 +109,9 @@ def _explain(error: ErrorDetails, values: dict[str, Any]) -> tuple[Any, ...]:
     value: Any = values
     for name in full:  # a list of one may have been written as its item
         if isinstance(value, list) or (isinstance(value, dict) and name in value):
-            key, value = (*key, name), value[int(name) if isinstance(value, list) else name]
+            key, value = (*key, name), value[int(name)] if isinstance(value, list) else value[name]
     above = entry_at(full[:-1])
-    options = sections(above.hint) if above else [Recipe]
+    options: list[type] = sections(above.hint) if above else [Recipe]
     tags = {step.removeprefix(TAG) for step in steps[-2:] if step.startswith(TAG)}
     named = [each for each in options if len(options) == 1 or tags & {*_names(each)}]
     if error["type"] == "extra_forbidden":
