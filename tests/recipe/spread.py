@@ -17,12 +17,12 @@ from edgemake.recipe.compose import compose
 SHIPPED = (
     "llama2-7b llama3_1-8b llama3_2-1b llama3_2-3b mistral-7b phi3-mini phi4-mini qwen2_5-0_5b "
     "qwen2_5-1_5b qwen3-0_6b qwen3-1_7b smollm2-360m smollm2 stories110m tinyllama"
-).split()
+)
 GROUPS = {
-    "quant": "16a4w 16a8w 4w 8da4w 8da8w 8w best gptq4 none q8_0 house null".split(),
-    "backend": "coreml llama2c llama2rs openvino portable qnn vulkan xnnpack".split(),
-    "eval": "none quick thorough".split(),
-    "launcher": "local ray".split(),
+    "quant": "16a4w 16a8w 4w 8da4w 8da8w 8w best gptq4 none q8_0 house null",
+    "backend": "coreml llama2c llama2rs openvino portable qnn vulkan xnnpack",
+    "eval": "none quick thorough",
+    "launcher": "local ray",
 }
 CONF = {
     "conf/quant/house.yaml": "defaults: [8da4w]\ngroup_size: 64\nrules: [{match: a, bits: 8}]\n",
@@ -71,7 +71,7 @@ def _pair(rng):
 
 def _recipe(rng, bases):
     picked = rng.sample(list(GROUPS), rng.randrange(3))
-    choices = [f"override /{group}: {rng.choice(GROUPS[group])}" for group in picked]
+    choices = [f"override /{group}: {rng.choice(GROUPS[group].split())}" for group in picked]
     extended = rng.sample([*bases, "_self_"], len(bases) + 1)
     lines = ["defaults:", *(f"  - {entry}" for entry in extended + choices)]
     sections = {}
@@ -86,14 +86,16 @@ def _recipe(rng, bases):
 
 def _word(rng):
     group, (key, value) = rng.choice(list(GROUPS)), _pair(rng)
-    words = [f"{group}={rng.choice(GROUPS[group])}", f"~{key}", "+trial=short", f"~{group}"]
+    words = [f"{group}={rng.choice(GROUPS[group].split())}", f"~{key}", "+trial=short", f"~{group}"]
     return rng.choices([*words, f"{key}={value}", f"++{key}={value}"], [6, 3, 1, 1, 12, 1])[0]
 
 
 def cases(count):
     """Each shipped recipe and group, then `count` projects of two recipes."""
-    yield from (({}, name, []) for name in SHIPPED)
-    yield from (({}, None, [f"{group}={each}"]) for group in GROUPS for each in GROUPS[group])
+    yield from (({}, name, []) for name in SHIPPED.split())
+    yield from (
+        ({}, None, [f"{group}={each}"]) for group in GROUPS for each in GROUPS[group].split()
+    )
     for seed in range(count):
         rng = random.Random(seed)
         files = {"recipes/base.yaml": _recipe(rng, [])}
