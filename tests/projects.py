@@ -90,3 +90,8 @@ def add_origin(root):
 
 def tags(repository):
     return run(repository, "git", "tag").split()
+
+
+def linked_files(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and ".git" not in path.parts)
+    return [path for path in files if path.is_symlink() or path.stat().st_nlink > 1]

@@ -3,12 +3,15 @@ import json
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from edgemake.backends import openvino
 from edgemake.engine import keys
+from edgemake.engine.placement import places_for
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.sources import Sources
 from edgemake.engine.store import Store
@@ -151,6 +154,34 @@ def test_an_output_is_not_kept_if_its_code_was_edited_as_it_ran(package, build, 
     build(task)
     (package / "late.py").write_text("VALUE = 1")
     assert explain(task)["s"][0] == "run"
+
+
+def test_code_edited_after_its_import_is_not_stored_under_the_new_key(package, script):
+    body = f"""
+        from edgemake.engine.task import Stage, Task
+        sys.path.append({str(package.parent)!r})
+        task = Task(Stage("s", "toy_package.stage:run", light=True), None)
+        print(build(task)[task].result["value"])
+        open({str(package / "late.py")!r}, "w").write("VALUE = 22")
+        build(task)
+    """
+    assert [script(body).communicate()[0] for _ in range(2)] == ["1\n", "22\n"]
+
+
+def test_the_key_covers_a_library_that_is_imported_and_not_declared(package, tmp_path):
+    (package / "far.py").write_text("import rich, json\ndef late():\n    import numpy.linalg")
+    task = Task(Stage("s", "toy_package.stage:run"), None)
+    libraries = keys.describe(task, {}, Sources(tmp_path / "notes"))["libraries"]
+    assert libraries == {"numpy": library_version("numpy")}
+
+
+def test_what_is_compiled_for_this_cpu_is_not_sent_to_a_cluster(toys):
+    means = SimpleNamespace(shared=True, on_ray=True)
+    anywhere = Task(Stage("s", "toy_stages:step"), None)
+    compiled = Task(openvino._COMPILE, None)
+    user = replace(anywhere, inputs={"model": toys.light("link", compiled)})
+    sent = ["cluster" in places_for(task, means) for task in (anywhere, compiled, user)]
+    assert sent == [True, False, False]
 
 
 def test_the_key_covers_the_classes_of_the_params(tmp_path):

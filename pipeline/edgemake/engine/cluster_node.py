@@ -86,6 +86,12 @@ def _produce(order: Order, store: Store, pool: Pool, shared: Shared) -> Output:
     lock = store.try_lock(order.work.key)
     worker = pool.take(order.work.function.partition(":")[0], order.memory)
     try:
+        if not Sources(store.home / "imports").is_current(
+            order.description["code"], worker.started
+        ):
+            worker.stop()  # it may hold code from before an upgrade
+            worker.busy = False
+            worker = pool.take(order.work.function.partition(":")[0], order.memory)
         work = replace(order.work, files=files)
         return produce(work, store, worker.run, lambda *_: None, lambda: lock is not None)
     finally:

@@ -47,12 +47,14 @@ def describe(task: Task, digests: Mapping[Task, str], sources: Sources) -> Descr
         else {file: source[file].digest for file in sorted(source)}
         for name, source in sorted(task.inputs.items())
     }
+    code = sources.closure(task.stage.run.partition(":")[0], modules)
+    libraries = sorted({*task.stage.libraries, *sources.libraries(code)})
     return {
         "function": task.stage.run,
         "params": params,
         "inputs": inputs,
-        "libraries": {name: library_version(name) for name in sorted(task.stage.libraries)},
-        "code": sources.closure(task.stage.run.partition(":")[0], modules),
+        "libraries": {name: library_version(name) for name in libraries},
+        "code": code,
     }
 
 

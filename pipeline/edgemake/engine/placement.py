@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from edgemake.engine import machine
+from edgemake.engine.graph import in_order
 from edgemake.engine.keys import Description
 from edgemake.engine.resources import Means
 from edgemake.engine.task import Failure, Output, Task
@@ -62,7 +63,7 @@ def places_for(task: Task, means: Means) -> list[Place]:
     places: list[Place] = []
     if means.shared and not task.stage.exclusive:
         places.append("shared")
-        if means.on_ray and not task.stage.light:
+        if means.on_ray and not (task.stage.light or any(t.stage.local for t in in_order([task]))):
             places.append("cluster")
     return [*places, "thread" if task.stage.light else "worker"]
 

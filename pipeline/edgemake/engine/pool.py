@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ _WARM_BYTES = 10**9  # a worker's allowance; torch and ExecuTorch's compiler fit
 class Worker:
     def __init__(self, scratch: Path) -> None:
         self.import_seconds: dict[str, float] = {}  # of the stage modules that it has, or is to
+        self.started = time.time_ns()
         self.busy = False
         self.expected_memory = 0
         self._log: deque[str] = deque(maxlen=_LOG_LINES)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from edgemake import IMPORTED
 from edgemake.engine.call import Report, invoke
 from edgemake.engine.graph import disk_needed, needs
 from edgemake.engine.history import History
@@ -228,9 +229,16 @@ class Run:
         if node.place == "worker":
             node.worker = self._means.open_pool().take(node.module, node.memory)
         execute = node.worker.run if node.worker else invoke
-        # Code that was edited meanwhile may not be the code that the key names.
-        trusted = partial(self._sources.is_current, node.description["code"])
-        return partial(produce, work, self._store, execute, trusted=trusted)
+        since = node.worker.started if node.worker else IMPORTED
+        return partial(produce, work, self._store, execute, trusted=partial(self._ran, node, since))
+
+    def _ran(self, node: Node, since: int) -> bool:
+        """Whether the code that the key names is the code that ran."""
+        if self._sources.is_current(node.description["code"], since):
+            return True
+        message = "the source was edited after it was imported, so some outputs are not stored"
+        self._means.warnings.put(Problem(message, "start Python anew", severity="warning"))
+        return False
 
     def _work(self, node: Node) -> Work:
         task = node.task

@@ -4,6 +4,8 @@ import ast
 import hashlib
 import importlib.util
 import json
+import sys
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -11,6 +13,28 @@ from edgemake.engine.digests import digest_text
 from edgemake.engine.disk import read_note, write_note
 
 _PACKAGE = __name__.partition(".")[0]
+# Libraries that move bytes, read recipes or draw progress, and decide nothing in a stage's output.
+_PLUMBING = frozenset(
+    [
+        "click",
+        "dvc",
+        "filelock",
+        "fsspec",
+        "huggingface_hub",
+        "hydra",
+        "omegaconf",
+        "platformdirs",
+        "psutil",
+        "pydantic",
+        "ray",
+        "requests",
+        "rich",
+        "ruamel",
+        "threadpoolctl",
+        "yaml",
+    ]
+)
+_DISTRIBUTIONS = {"google": "protobuf", "PIL": "pillow"}
 
 
 def _imports(node: ast.AST, package: str) -> Iterator[tuple[str, str]]:
@@ -62,10 +86,20 @@ class Sources:
             self._closures[request] = dict(sorted(found.items()))
         return self._closures[request]
 
-    def is_current(self, closure: dict[str, str]) -> bool:
-        """Whether the files on disk still have these digests."""
+    def libraries(self, closure: Iterable[str]) -> set[str]:
+        """The other packages that the modules of a `closure` import, by their installed names."""
+        imported = {name for module in closure for name, _ in self._modules[module][1]}
+        own = {module.partition(".")[0] for module in closure} | {_PACKAGE}
+        tops = {name.partition(".")[0] for name in imported} - own - sys.stdlib_module_names
+        return {_DISTRIBUTIONS.get(name, name) for name in tops - _PLUMBING}
+
+    def is_current(self, closure: dict[str, str], since: int) -> bool:
+        """Whether a process that began to import at `since` (ns) can only have loaded this code."""
         return all(
-            (path := self._path(name)) and path.exists() and _digest(path.read_bytes()) == digest
+            (path := self._path(name))
+            and path.exists()
+            and not since < path.stat().st_ctime_ns <= time.time_ns()
+            and _digest(path.read_bytes()) == digest
             for name, digest in closure.items()
         )
 

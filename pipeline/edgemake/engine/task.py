@@ -16,7 +16,8 @@ class Stage:
 
     `run` is "module:function", imported only where the task runs. The function takes a `Job`,
     writes files into `job.out` and returns a JSON object. The key covers the source of that
-    module and of every edgemake module that it imports, and the versions of `libraries`.
+    module and of every edgemake module that it imports, and the versions of the libraries
+    that those import. `libraries` adds the ones that are used without an import of ours.
     """
 
     name: str
@@ -24,6 +25,7 @@ class Stage:
     libraries: tuple[str, ...] = ()
     light: bool = False  # imports no torch, so it needs no worker process
     exclusive: bool = False  # measures speed, so nothing else may run beside it
+    local: bool = False  # its output suits this machine's CPU alone, so it and its users stay here
     wide: bool = False  # runs for minutes, so it gets every core though others start beside it
 
 

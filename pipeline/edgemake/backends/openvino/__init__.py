@@ -19,7 +19,9 @@ from edgemake.verify.tasks import verify_task
 # Every call computes a whole chunk, and a CPU pays for each row of it.
 SUPPORT = Support("openvino", ("8w", "4w", "none"), ("fp32",), (4, 8, None), chunk=1)
 
-_COMPILE = Stage("compile", "edgemake.backends.openvino.compile_stage:run", ("openvino", "numpy"))
+_COMPILE = Stage(
+    "compile", "edgemake.backends.openvino.compile_stage:run", ("openvino", "numpy"), local=True
+)
 _VERIFY = Stage(
     "verify",
     "edgemake.backends.openvino.verify_stage:run",
