@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: setup demo test test-all lint bench lock
+.PHONY: setup programs demo test test-all lint bench lock
 
 setup: .venv/installed
 
@@ -16,14 +16,27 @@ setup: .venv/installed
 	$(BIN)/python -m compileall -q pipeline
 	touch $@
 
+# What the tests need beside Python, as COMMAND:DEBIAN_PACKAGE. Where one cannot be installed,
+# its tests are skipped and say how to get it; with CI=true they fail.
+PROGRAMS := chromium:chromium chromedriver:chromium-driver npm:npm
+MISSING = $(foreach p,$(PROGRAMS),$(if $(shell command -v $(firstword $(subst :, ,$(p)))),,$(lastword $(subst :, ,$(p)))))
+APT = $(if $(filter 0,$(shell id -u)),,sudo -n) env DEBIAN_FRONTEND=noninteractive apt-get -qq
+
+programs: setup
+	@test -z "$(strip $(MISSING))" || { $(APT) update && $(APT) install -y $(MISSING) >/dev/null; } \
+		|| echo "could not install $(strip $(MISSING)), so some tests will be skipped"
+	@test -x .venv/tools/bin/weed || { command -v micromamba >/dev/null \
+		&& micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/tools" --channel conda-forge seaweedfs; } \
+		|| echo "could not install SeaweedFS with micromamba, so moto will be the S3 server"
+
 demo: setup
 	$(BIN)/edgemake build smollm2
 	$(BIN)/edgemake run artifacts/smollm2 --chat --prompt "What is the capital of France?"
 
-test: setup
-	$(PYTEST) -m "not slow" --durations 15
+test: programs
+	$(PYTEST) -rs -m "not slow" --durations 15
 
-test-all: setup
+test-all: programs
 	$(PYTEST)
 
 lint: setup

@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import os
-import shutil
 
 import pytest
 from hypothesis import given
@@ -19,6 +18,7 @@ from edgemake.commands.sweep.metrics import KL, SIZE, SPEED
 from edgemake.commands.sweep.output import render_csv, write_results
 from edgemake.commands.sweep.results import Choice, Point, Swept
 from edgemake.errors import Problem
+from system import system_program
 
 MARKUP = (
     "</script><script>document.body.id='ran'</script><!--",
@@ -29,8 +29,7 @@ MARKUP = (
 
 @pytest.fixture(scope="module")
 def browser():
-    programs = {name: shutil.which(name) for name in ("chromium", "chromedriver")}
-    assert all(programs.values()), "install Debian's chromium and chromium-driver"
+    programs = {name: system_program(name) for name in ("chromium", "chromedriver")}
     options = webdriver.ChromeOptions()
     options.binary_location = programs["chromium"]
     for flag in (
