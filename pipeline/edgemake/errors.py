@@ -52,6 +52,11 @@ class VerificationError(EdgemakeError):
     exit_status = 3
 
 
+def install_extra(extra: str) -> str:
+    """By path, since the name edgemake on the public index is not this project's."""
+    return f"run `pip install '.[{extra}]'` in edgemake's clone"
+
+
 def raise_errors(problems: Iterable[Problem]) -> tuple[Problem, ...]:
     """Raise all of `problems` at once if any is an error; else return them."""
     found = tuple(problems)

@@ -62,7 +62,7 @@ def test_vulkan_refuses_a_window_shorter_than_the_context(windowed):
 def test_missing_extra_is_named(tiny_llama, monkeypatch, extra, overrides):
     monkeypatch.setitem(vendor_libraries._PACKAGES, extra, "a_package_that_is_not_installed")
     (problem,) = errors_of(tiny_llama, overrides)
-    assert problem.fix == f"pip install 'edgemake[{extra}]'"
+    assert f"pip install '.[{extra}]'" in problem.fix
 
 
 @pytest.mark.parametrize(

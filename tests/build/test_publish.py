@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 from contextlib import chdir, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -77,6 +78,13 @@ def test_a_folder_that_cannot_be_written_is_refused_before_any_work(build, tmp_p
     with pytest.raises(api.InputError, match=said):
         build(tmp_path / out, store=api.Store(tmp_path / "store"))
     assert not list(tmp_path.glob("store/*/entries/*"))
+
+
+def test_a_checkpoint_may_have_the_name_of_a_stages_own_file(build, tiny_llama, tmp_path):
+    copy = shutil.copytree(tiny_llama, tmp_path / "copy")
+    (copy / "model.safetensors").rename(copy / "quantized.safetensors")
+    renamed = api.build(None, [f"source.uri={copy}", "backend=llama2c"], out=tmp_path / "renamed")
+    assert renamed.model.read_bytes() == build(tmp_path / "out").model.read_bytes()
 
 
 @contextmanager

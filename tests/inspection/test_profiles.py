@@ -201,3 +201,7 @@ def test_a_runtime_is_a_gate(tiny_llama, written, tmp_path):
     assert not out.exists()
     passed = stages.build(None, [source, "gates.runtime=android"], out=out)
     assert passed.manifest["recipe"]["gates"]["runtime"] == "android"
+
+
+def test_the_swift_package_has_mlx_and_no_mps():
+    assert find_profile("ios").backends == {"XnnpackBackend", "CoreMLBackend", "MLXBackend"}

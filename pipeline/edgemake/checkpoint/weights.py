@@ -7,7 +7,7 @@ from edgemake.checkpoint.assemble import assemble
 from edgemake.checkpoint.lora import apply_adapter, read_adapter
 from edgemake.checkpoint.views import PairsToHalves
 from edgemake.formats.discover import Files
-from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile
+from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, is_quantized
 from edgemake.formats.stored import Tensor
 from edgemake.graph.spec import Floats, ModelSpec, Weights
 
@@ -45,6 +45,6 @@ def open_weights(files: Files, spec: ModelSpec) -> CheckpointWeights:
 
 def open_tensors(files: Files, spec: ModelSpec) -> Weights:
     """The quantize stage's output, or the checkpoint itself in a build that quantizes nothing."""
-    if FILE_NAME in files:
+    if FILE_NAME in files and is_quantized(files[FILE_NAME]):
         return QuantizedFile(files[FILE_NAME])
     return open_weights(files, spec)

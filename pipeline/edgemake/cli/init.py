@@ -20,7 +20,8 @@ def _show(result: Initialized) -> None:
 @click.command()
 @click.argument("folder", default=".")
 @click.option("--remote", metavar="URL", help="DVC's default remote: a folder, s3://BUCKET, ...")
+@click.option("--repair", is_flag=True, help="Turn links to DVC's cache into copies.")
 @prints(_show)
-def command(folder: str, remote: str | None) -> Initialized:
+def command(folder: str, remote: str | None, repair: bool) -> Initialized:
     """Set a folder up with git, DVC, conf/ and recipes/. Nothing is overwritten."""
-    return init(folder, remote=remote)
+    return init(folder, remote=remote, repair=repair)

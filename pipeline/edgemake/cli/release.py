@@ -21,6 +21,7 @@ def _show(result: Result) -> None:
     if isinstance(result, Pushed):
         _show_pushed(result)
     elif isinstance(result, Released):
+        print_problems(result.problems)
         click.echo(f"tagged {result.commit[:12]} as {result.tag}; card: {shown(result.card)}")
         if result.pushed:
             _show_pushed(result.pushed)

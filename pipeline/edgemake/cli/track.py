@@ -13,7 +13,7 @@ def _show(result: Tracked | Built) -> None:
     for name in result.copied:
         click.echo(f"copied {name} into the project")
     for name in result.added:
-        click.echo(f"added {name} to DVC; run `dvc unprotect` on it before writing to it")
+        click.echo(f"added {name} to DVC")
     state = "written to" if result.changed else "up to date in"
     return click.echo(f"stage {result.stage} is {state} dvc.yaml; `dvc repro` builds it")
 

@@ -18,7 +18,7 @@ from edgemake.evaluate.harness_tasks import load_tasks, run_tasks
 from edgemake.evaluate.scoring_params import FloatModel, Scoring
 from edgemake.evaluate.speed import Speed
 from edgemake.evaluate.subject import Subject, find_subject, tokenizer_files
-from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile
+from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, is_quantized
 from edgemake.recipe.schema.evaluation import Eval
 from edgemake.runtime.open import why_unrunnable
 from edgemake.tokenizer.info import read_tokenizer
@@ -126,7 +126,8 @@ def _stand_in(
         message = f"{reason}, and scoring the weights instead needs the artifact's checkpoint"
         raise InputError(Problem(message, "name the checkpoint with --reference"))
     tensors = provenance.quantized_weights(subject, model, engine)
-    layout = QuantizedFile(tensors[FILE_NAME].path).layout if FILE_NAME in tensors else {}
+    file = tensors.get(FILE_NAME)
+    layout = QuantizedFile(file.path).layout if file and is_quantized(file.path) else {}
     return tensors, planning.int8_layers(subject.manifest["recipe"]["quant"]["scheme"], layout)
 
 

@@ -16,7 +16,7 @@ from edgemake.engine.produce import Work
 from edgemake.engine.record import DamagedError, Record
 from edgemake.engine.shared import Shared, UnavailableError
 from edgemake.engine.task import Output
-from edgemake.errors import EdgemakeError, InputError, Problem
+from edgemake.errors import EdgemakeError, InputError, Problem, install_extra
 
 _KEY = "launcher.address"
 _ATTEMPTS = 4  # of a task whose node dies
@@ -58,7 +58,7 @@ class Cluster:
         try:
             import ray
         except ImportError as error:
-            fix = "pip install 'edgemake[ray]', on this machine and on every node"
+            fix = f"{install_extra('ray')}, on this machine and on every node"
             raise InputError(Problem("launcher=ray needs Ray", fix, key="launcher")) from error
         self._ray, self._shared, self._warn = ray, shared, warn
         self._leaving = contextlib.ExitStack()

@@ -17,7 +17,7 @@ from edgemake.engine.digests import digest_text
 from edgemake.engine.record import FORMAT, DamagedError, Record, parse_record
 from edgemake.engine.store import Store
 from edgemake.engine.task import File, Output
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, install_extra
 
 _KEY = "store.shared"
 
@@ -89,7 +89,7 @@ class Shared:
         verb = "reach" if access == "read" else "write to"
         fix = f"check {_KEY}, the network and your credentials"
         if isinstance(error, ImportError):
-            fix = "pip install 'edgemake[s3]'"
+            fix = install_extra("s3")
         message = f"cannot {verb} the shared store {self.url}; going on without it"
         self._warn(Problem(message, fix, str(error) or repr(error), severity="warning"))
 

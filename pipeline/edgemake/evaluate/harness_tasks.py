@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgemake.errors import EdgemakeError, InputError, Problem
+from edgemake.errors import EdgemakeError, InputError, Problem, install_extra
 from edgemake.evaluate.scoring_params import Scoring
 from edgemake.evaluate.subject import Subject
 from edgemake.tokenizer.load import Tokenizer
@@ -42,7 +42,7 @@ def load_tasks(wanted: Sequence[str]) -> Suite:
     """Each is the name of a task or group, a task's YAML file, or a folder of such files."""
     if importlib.util.find_spec("lm_eval") is None:
         message = "--tasks needs the lm-eval extra, which is not installed"
-        raise InputError(Problem(message, "pip install 'edgemake[lm-eval]'"))
+        raise InputError(Problem(message, install_extra("lm-eval")))
     from lm_eval.tasks import TaskManager
 
     paths = [Path(each).resolve() for each in wanted if Path(each).exists()]

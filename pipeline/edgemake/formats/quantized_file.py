@@ -22,6 +22,7 @@ from edgemake.graph.layout import Format, Layout
 from edgemake.graph.spec import Floats, ModelSpec
 
 FILE_NAME = "quantized.safetensors"
+_OPENING = b'{"__metadata__": {"layout": "{'
 _DTYPES = {"F32": np.float32, "I32": np.int32, "I8": np.int8, "U8": np.uint8}
 
 
@@ -107,6 +108,12 @@ class QuantizedWriter:
             self._rows_left[name] -= rows
         if error is None and (wrong := [name for name, left in self._rows_left.items() if left]):
             raise ValueError(f"not written exactly once: {', '.join(wrong)}")
+
+
+def is_quantized(path: Path) -> bool:
+    """Whether a stage wrote it. A user's checkpoint may have the same name."""
+    with path.open("rb") as file:
+        return file.read(8 + len(_OPENING))[8:] == _OPENING
 
 
 class QuantizedFile:

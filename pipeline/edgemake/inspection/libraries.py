@@ -25,13 +25,13 @@ BACKENDS = {
     "QnnBackend": Library("qnn", "qnn_executorch_backend", f"{_ANDROID}-qnn"),
     "VulkanBackend": Library("vulkan", "vulkan_backend", f"{_ANDROID}-vulkan"),
     "CoreMLBackend": Library("coreml", "coremldelegate", ios="backend_coreml"),
-    "MPSBackend": Library("mps", "mpsdelegate", ios="backend_mps"),
+    "MPSBackend": Library("mps", "mpsdelegate"),
     "OpenvinoBackend": Library("openvino", "openvino_backend"),
     "NeuropilotBackend": Library("mediatek", "neuron_backend"),
     "EnnBackend": Library("exynos", "enn_backend"),
     "CudaBackend": Library("cuda", "aoti_cuda_backend"),
     "MetalBackend": Library("metal", "metal_backend"),
-    "MLXBackend": Library("mlx", "mlxdelegate"),
+    "MLXBackend": Library("mlx", "mlxdelegate", ios="backend_mlx"),
     "VgfBackend": Library("vgf", "vgf_backend"),
 }
 BACKEND_IDS = {library.name: backend for backend, library in BACKENDS.items()}

@@ -8,7 +8,7 @@ from typing import Any
 
 from edgemake.backends.qnn.chips import HEXAGON
 from edgemake.engine.disk import format_size
-from edgemake.errors import Problem
+from edgemake.errors import Problem, install_extra
 from edgemake.formats.faults import some
 from edgemake.formats.pte.outline import Method
 from edgemake.inspection.codes import Code, Failure
@@ -72,7 +72,7 @@ def missing_backend(backend: str, profile: Profile) -> Failure:
     rebuild = f"build the model with backend={'xnnpack' if 'xnnpack' in has else 'portable'}"
     foreign = {"android": library.ios, "ios": library.android}.get(profile.platform or "")
     if profile.platform == "host":
-        extra = "pip install 'edgemake[openvino]'" if library.name == "openvino" else None
+        extra = install_extra("openvino") if library.name == "openvino" else None
         fix = f"{extra or 'run it on a device that has that backend'}; or {rebuild}"
     elif foreign and not (library.android and library.ios):
         fix = f"that backend is for another platform: {rebuild}"
@@ -146,7 +146,7 @@ def _qnn(settings: dict[str, Any], profile: Profile) -> Iterator[Finding]:
     chips, version = " or ".join(settings["soc"]), settings.get("qnn_version")
     if profile.platform == "host":  # the emulator stands in for any chip
         if not profile.qnn_libraries:
-            yield fails("Qualcomm's libraries are not installed", "pip install 'edgemake[qnn]'")
+            yield fails("Qualcomm's libraries are not installed", install_extra("qnn"))
         return
     if profile.platform == "ios":
         return

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from edgemake.errors import Problem, raise_errors
+from edgemake.errors import Problem, install_extra, raise_errors
 from edgemake.formats.pte.wheel import TEXT_RUNNER, wheel_file
 
 _PACKAGES = {"qnn": "onnxruntime_qnn", "openvino": "openvino"}
@@ -31,7 +31,7 @@ def missing_extra(extra: str) -> list[Problem]:
         return [Problem(message, f"use a machine or a container with {needs}", key="backend.name")]
     if _folder(extra) is None:
         message = f"the {extra} backend needs the {extra} extra, which is not installed"
-        return [Problem(message, f"pip install 'edgemake[{extra}]'", key="backend.name")]
+        return [Problem(message, install_extra(extra), key="backend.name")]
     return []
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
 from edgemake.commands.release import dvc_file, toolchain
 from edgemake.commands.release.lock import lock
@@ -103,6 +104,23 @@ def test_track_leaves_a_file_that_it_cannot_extend_as_it_is(project, text, said)
     with pytest.raises(InputError, match=said):
         track("chat", root=project)
     assert (project / "dvc.yaml").read_text() == text
+
+
+@pytest.mark.parametrize("name", ["weights ", "w[1]*"])
+def test_a_checkpoint_stays_out_of_git_whatever_its_name(project, tiny_llama, name):
+    shutil.copytree(tiny_llama, project / name)
+    (project / "recipes/odd.yaml").write_text(FLAT.replace("checkpoint", f"'{name}/'"))
+    assert track("odd", root=project).added == (name,)
+    commit(project)
+    assert "safetensors" not in run(project, "git", "ls-files")
+
+
+def test_a_lock_asks_a_mac_for_nothing_that_only_linux_has_and_pip_for_no_edgemake():
+    versions = {"edgemake": "0.2.0+code12", "onnxruntime-qnn": "2.7.0", "torch": "2.15.0"}
+    lines = [each for each in toolchain.lock_text(versions).splitlines() if each[0] != "#"]
+    mac = {"sys_platform": "darwin", "platform_machine": "arm64"}
+    needed = [r.name for r in map(Requirement, lines) if not r.marker or r.marker.evaluate(mac)]
+    assert needed == ["torch"]
 
 
 def test_a_second_repro_does_nothing(project):

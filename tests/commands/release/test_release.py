@@ -3,14 +3,16 @@
 import json
 import shlex
 import shutil
+import signal
 import site
+import subprocess
 import sys
 import sysconfig
 import venv
 from pathlib import Path
 
 import pytest
-from gto.api import show
+from gto.api import deprecate, deregister, show
 from gto.versions import SemVer
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,6 +32,7 @@ from projects import (  # noqa: F401
     damage,
     dvc,
     isolated_tools,
+    linked_files,
     make_project,
     run,
     tags,
@@ -88,6 +91,12 @@ def never_built(project):
     shutil.rmtree(project / "artifacts/chat")
 
 
+def own_card(project):
+    (project / "releases/chat").mkdir(parents=True)
+    (project / "releases/chat/MODEL_CARD.md").write_text("mine")
+    commit(project)
+
+
 def version_in_use(project):
     run(project, "git", "tag", "chat@v1.0.0#1")
 
@@ -103,6 +112,7 @@ def version_in_use(project):
         (never_run, 3, "--allow-unrun"),
         (failed_gate, 3, "over gates.max_size_mb"),
         (never_built, 2, "has not been built"),
+        (own_card, 2, "MODEL_CARD.md is in the way"),
         (version_in_use, 2, "is in use"),
     ],
 )
@@ -170,20 +180,50 @@ def test_a_project_below_the_top_of_its_repository_is_in_gtos_registry(tmp_path,
     assert got.model.read_bytes() == (root / "artifacts/chat/model.bin").read_bytes()
 
 
-@pytest.mark.parametrize(("inside", "names"), [(True, 3), (False, 2)])
-def test_a_checkpoint_takes_its_space_in_a_project_once(tmp_path, tiny_llama, inside, names):
-    """Its names are in DVC's cache, in the release and, if it is inside, in the workspace."""
-    recipe = FLAT if inside else FLAT.replace("checkpoint", str(tiny_llama))
-    root = make_project(tmp_path / "project", inside and tiny_llama, recipe=recipe)
-    for version in ("1.0.0", "1.0.1"):
-        release("chat", version, root=root)
-    original = (tiny_llama / "model.safetensors").stat()
-    inodes = [p.stat().st_ino for p in root.rglob("*") if p.stat().st_size == original.st_size]
-    assert (len(inodes), len(set(inodes)), original.st_nlink) == (names, 1, 1)
-    assert dvc(root, "status") == {}
+def test_new_weights_written_in_place_leave_a_release_whole(tmp_path, tiny_llama):
+    root = make_project(tmp_path / "project", tiny_llama)
+    dvc(root, "reproduce")
+    commit(root)
+    release("chat", "1.0.0", root=root)
+    assert (linked_files(root), dvc(root, "status")) == ([], {})
+    with (root / "checkpoint/model.safetensors").open("r+b") as file:
+        file.write(b"new weights")
+    assert "model.bin" in reproduce("chat@1.0.0", repo=root).files
 
 
-def test_a_release_links_a_download_and_outlives_the_place_that_it_came_from(project, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "sent"), [("post-commit", signal.SIGINT), ("pre-commit", signal.SIGKILL)]
+)
+def test_a_release_stopped_in_a_hook_is_completed_by_the_same_command(project, name, sent):
+    hook = project / ".git/hooks" / name
+    hook.write_text(f"#!/bin/sh\nkill -{sent.value} 0\nsleep 60\n")  # its own group, as Ctrl-C does
+    hook.chmod(0o755)
+    stopped = subprocess.run(
+        [sys.executable, "-m", "edgemake", "release", "chat", "1.0.0"],
+        cwd=project,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    assert stopped.returncode and tags(project) == []
+    hook.unlink()
+    release("chat", "1.0.0", root=project)
+    assert run(project, "git", "status", "--porcelain") == ""
+    assert run(project, "git", "log", "--format=%s").count("Release chat 1.0.0") == 1
+    assert get("chat@1.0.0", repo=project, out=project.parent / "out").model.exists()
+
+
+def test_latest_passes_over_what_gto_has_withdrawn(project):
+    for version in ("1.0.0", "1.1.0"):
+        release("chat", version, root=project)
+    deregister(str(project), "chat", version="v1.1.0")
+    assert registry.find(project, "chat@latest").version == "1.0.0"
+    assert registry.find(project, "chat@1.1.0").version == "1.1.0"
+    deprecate(str(project), "chat", force=True, simple=False)
+    with pytest.raises(InputError, match="every release of chat is deprecated"):
+        registry.find(project, "chat@latest")
+
+
+def test_a_release_copies_a_download_and_outlives_its_first_home(project, tmp_path):
     recipe = f"backend: llama2c\nsource: {{uri: 'dvc+{project.as_uri()}#checkpoint'}}\n"
     root = make_project(tmp_path / "other", None, recipe=recipe)
     (pin,) = (root / "pins").iterdir()
@@ -191,14 +231,13 @@ def test_a_release_links_a_download_and_outlives_the_place_that_it_came_from(pro
     store = Store(tmp_path / "store")
     release("chat", "1.0.0", root=root, store=store)
     (download,) = store.downloads.rglob("model.safetensors")
-    assert download.samefile(root / "releases/chat/kept/source.uri/model.safetensors")
-    assert download.stat().st_nlink == 3  # the third is in DVC's cache
+    assert download.stat().st_nlink == 1
     shutil.rmtree(project)
     shutil.rmtree(store.downloads)
     assert "model.bin" in reproduce("chat@1.0.0", repo=root, store=store).files
 
 
-def test_other_code_makes_an_artifact_stale_and_a_mismatch_names_it(project, tmp_path, edgemake):
+def test_other_code_is_recognised_and_told_which_edgemake_to_install(project, tmp_path, edgemake):
     release("chat", "1.0.0", root=project)
     source = Path(package.__file__).parent
     copy = shutil.copytree(source, tmp_path / "other/pipeline/edgemake")
@@ -206,10 +245,25 @@ def test_other_code_makes_an_artifact_stale_and_a_mismatch_names_it(project, tmp
     with (copy / "quant/rounding.py").open("a") as file:
         file.write("\n_round = round_rows\nround_rows = lambda w, *rest: _round(w * 2, *rest)\n")
     other = {"cwd": project, "env": {"PYTHONPATH": copy.parent}}
-    said = edgemake("reproduce", "chat@1.0.0", status=3, **other).stderr
-    assert "The first stage that differs is quantize" in said
-    assert "the code of edgemake.quant.rounding changed" in said
+    said = edgemake("reproduce", "chat@1.0.0", status=2, **other).stderr
+    assert f"edgemake: {package.__version__} is locked" in said
+    source, *libraries = shlex.split(said.partition("pip install")[2])
+    assert source.startswith(("git+file:///", "/path/to/")) and "edgemake" not in str(libraries)
+    assert "not the locked one" in edgemake("release", "chat", "1.0.1", status=2, **other).stderr
+    edgemake("lock", **other)
+    commit(project)
     assert "is stale" in edgemake("release", "chat", "1.0.1", status=2, **other).stderr
+
+
+def test_a_mismatch_names_the_first_stage_that_differs(project, monkeypatch):
+    release("chat", "1.0.0", root=project)
+    record = registry.read_record(project, registry.find(project, "chat@1.0.0"))
+    record["manifest"]["outputs"]["model.bin"]["sha256"] = "0" * 64
+    (stage,) = [each for each in record["stages"] if each["stage"] == "quantize"]
+    stage["digest"] = stage["depends_on"]["code"]["edgemake.quant.rounding"] = "other"
+    monkeypatch.setattr(registry, "read_record", lambda *_: record)
+    with pytest.raises(EdgemakeError, match="(?s)is quantize.*edgemake.quant.rounding changed"):
+        reproduce("chat@1.0.0", repo=project)
 
 
 def test_reproduce_asks_for_the_releases_toolchain_and_then_uses_it(project, tmp_path, edgemake):
@@ -218,6 +272,7 @@ def test_reproduce_asks_for_the_releases_toolchain_and_then_uses_it(project, tmp
     (older / "METADATA").write_text("Metadata-Version: 2.1\nName: tiktoken\nVersion: 0.1\n")
     path = f"{older.parent}:{Path(package.__file__).parents[1]}"
     edgemake("lock", cwd=project, env={"PYTHONPATH": path})
+    edgemake("track", "chat", "--build", cwd=project, env={"PYTHONPATH": path})
     commit(project)
     edgemake("release", "chat", "1.0.0", cwd=project, env={"PYTHONPATH": path})
 
@@ -225,7 +280,7 @@ def test_reproduce_asks_for_the_releases_toolchain_and_then_uses_it(project, tmp
     with pytest.raises(InputError, match="tiktoken: 0.1 is locked") as raised:
         reproduce("chat@1.0.0", repo=project, store=store)
     words = shlex.split(raised.value.problems[0].fix.partition(": ")[2])
-    assert "tiktoken==0.1\n" in Path(words[words.index("-r") + 1]).read_text()
+    assert "tiktoken==0.1" in words
 
     # As that command would, but with the libraries that are here already.
     folder = words[words.index("venv") + 1]

@@ -6,13 +6,14 @@ from typing import Any, NoReturn
 
 from edgemake.build import stages
 from edgemake.build.checking import Checked
-from edgemake.commands.release import dvc_file, git
+from edgemake.commands.release import dvc_file
 from edgemake.commands.release.changes import changes
 from edgemake.commands.release.trace import Trace, trace
 from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem, VerificationError
 from edgemake.formats.manifest import FILE_NAME, METRICS_NAME, read_manifest
 from edgemake.sources.records import read_record
+from edgemake.version import code_in
 
 _MOST_LINES = 10
 
@@ -21,12 +22,6 @@ def _lines(items: Iterable[object]) -> str:
     lines = list(map(str, items))
     more = [f"and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []
     return "\n".join(lines[:_MOST_LINES] + more)
-
-
-def require_clean(root: Path) -> None:
-    if dirty := git.run(root, "status", "--porcelain", "--untracked-files=normal", "--", "."):
-        message = "the work tree is dirty: a release must be of a commit"
-        raise InputError(Problem(message, "commit these or ignore them", _lines(dirty.split("\n"))))
 
 
 def _stale(name: str, why: str, detail: Iterable[object] = ()) -> NoReturn:
@@ -67,7 +62,9 @@ def _plainly_stale(checked: Checked, manifest: Mapping[str, Any]) -> None:
 
 def _comparable(manifest: Mapping[str, Any], metrics: Mapping[str, Any]) -> dict[str, Any]:
     made = {f"{each['stage']} {each['label']}".strip(): each["key"] for each in manifest["stages"]}
-    return {**manifest, "stages": made, "metrics": metrics}
+    # Another commit with the same code builds the same.
+    used = manifest["toolchain"] | {"edgemake": code_in(manifest["toolchain"]["edgemake"])}
+    return {**manifest, "stages": made, "toolchain": used, "metrics": metrics}
 
 
 def audit(checked: Checked, *, allow_unrun: bool) -> Trace:

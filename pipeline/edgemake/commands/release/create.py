@@ -2,25 +2,34 @@
 
 import json
 import platform
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from edgemake.commands.release import audit, card, dvc_file, git, kept, objects, registry, toolchain
+from edgemake.commands.release import (
+    audit,
+    card,
+    committing,
+    dvc_file,
+    git,
+    kept,
+    links,
+    objects,
+    registry,
+    toolchain,
+)
 from edgemake.commands.release import push as pushing
 from edgemake.commands.release.project import project_root
 from edgemake.commands.release.trace import Trace, check
 from edgemake.commands.release.track import write_metrics
-from edgemake.engine import disk
 from edgemake.engine.store import Store
 from edgemake.engine.task import File
 from edgemake.errors import EdgemakeError, InputError, Problem
 from edgemake.formats.manifest import read_manifest
 from edgemake.recipe.compose import compose
 from edgemake.recipe.composed import Composed
-from edgemake.sources import Fetched, dvc_client
+from edgemake.sources import Fetched
 from edgemake.sources.records import write_record, write_text
 
 
@@ -34,6 +43,7 @@ class Released:
     commit: str
     card: Path
     pushed: pushing.Pushed | None
+    problems: tuple[Problem, ...] = ()
 
 
 def machine() -> dict[str, str]:
@@ -89,18 +99,12 @@ def _give_to_dvc(
     name, fix = composed.name, "correct that, and release again"
     dvc_file.write_stage(composed, fetched)
     write_metrics(composed.root, name)
-    with dvc_client.opened(composed.root, "DVC could not record the release", fix) as repo:
+    with links.opened(composed.root, "DVC could not record the release", fix) as repo:
         sources = _source_outs(repo, dvc_file.local_sources(composed, fetched))
         (stage,) = repo.commit(dvc_file.stage_name(name), force=True)
         (artifact,) = (out for out in stage.outs if out.use_cache)
-        # DVC copies a file into its cache unless hardlink comes first among its kinds of link.
-        cache = repo.cache.local
-        cache.cache_types = sorted(cache.cache_types, key=lambda kind: kind != "hardlink")
         (inputs,) = repo.add(f"{registry.release_folder(name)}/kept")[0].outs
         listed, outs = _listing(inputs, held), (artifact, inputs, *sources)
-        if "hardlink" in cache.cache_types:
-            for file, entry in listed.items():
-                kept.share(Path(inputs.fs_path, file), Path(cache.oid_to_path(entry["md5"])))
         return {
             "files": _listing(artifact, shipped),
             "kept": listed,
@@ -114,9 +118,9 @@ def _record(traced: Trace, version: str, locked: Mapping[str, str]) -> dict[str,
     artifact, folder = root / dvc_file.artifact_path(name), root / registry.release_folder(name)
     manifest = read_manifest(artifact)
     names = dict.fromkeys([*manifest["outputs"], "metrics.json", "manifest.json"])
-    held, paths, linkable = kept.choose(composed, fetched, traced, store)
+    held, paths = kept.choose(composed, fetched, traced, store)
     write_text(folder / ".gitignore", "/kept\n")
-    kept.lay_out(held, linkable, folder / "kept", store)
+    kept.lay_out(held, folder / "kept", store)
     return {
         "format": registry.FORMAT,
         "name": name,
@@ -131,42 +135,12 @@ def _record(traced: Trace, version: str, locked: Mapping[str, str]) -> dict[str,
     }
 
 
-def _committed_paths(name: str) -> list[str]:
-    own = (registry.RECORD, registry.CARD, registry.CHECKSUMS, "kept.dvc", ".gitignore")
-    folder = registry.release_folder(name)
-    return ["dvc.yaml", "dvc.lock", dvc_file.metrics_path(name), *(f"{folder}/{n}" for n in own)]
-
-
-@contextmanager
-def _undone_on_failure(root: Path, name: str) -> Iterator[None]:
-    """Leave the work tree clean, as it was, so that the same command can be run again."""
-    paths = _committed_paths(name)
-    before = {path: (root / path).read_bytes() for path in paths if (root / path).exists()}
-    try:
-        yield
-    except BaseException:
-        git.ask(root, "reset", "--quiet", "--", *paths)
-        disk.remove(root / registry.release_folder(name) / "kept")
-        for path in paths:
-            if path in before:
-                (root / path).write_bytes(before[path])
-            else:
-                (root / path).unlink(missing_ok=True)
-        raise
-
-
 def _commit(root: Path, record: dict[str, Any]) -> None:
-    """Nothing in a record tells the time, so a second attempt has nothing new to commit."""
     name, folder = record["name"], registry.release_folder(record["name"])
     write_record(root / folder / registry.RECORD, record)
     write_text(root / folder / registry.CARD, card.model_card(record))
     write_text(root / folder / registry.CHECKSUMS, card.checksums(record))
-    paths = _committed_paths(name)
-    git.run(root, "add", "--force", "--", *paths)
-    if git.ask(root, "diff", "--cached", "--quiet", "--", *paths) is None:
-        git.run(
-            root, "commit", "--quiet", "-m", f"Release {name} {record['version']}", "--", *paths
-        )
+    committing.commit(root, name, record["version"])
 
 
 def _push_first(
@@ -208,7 +182,7 @@ def release(
     taken = [r for r in registry.tagged(root, name) if (r.version, r.folder) == (version, here)]
     if taken and not (push and taken[0].commit == git.ask(root, "rev-parse", "HEAD")):
         _in_use(name, version, "")
-    audit.require_clean(root)
+    committing.require_clean(root, name)
     git.run(root, "var", "GIT_COMMITTER_IDENT", fix="set git's user.name and user.email")
     shared = pushing.shared_tags(root) if push else {}
     if any(each.partition("#")[0] == tag for each in shared):
@@ -220,10 +194,11 @@ def release(
         objects.require_remote(root)
 
     locked = toolchain.require_locked(root)
+    warnings = (*toolchain.warnings(root), *links.warnings(root))
     checked = check(composed, store or Store(shared=composed.recipe.store.shared))
     traced = audit.audit(checked, allow_unrun=allow_unrun)
-    audit.require_clean(root)  # a first use of a source has made a pin
-    with _undone_on_failure(root, name):
+    committing.require_clean(root, name)  # a first use of a source has made a pin
+    with committing.undone_on_failure(root, name, version):
         record = _record(traced, version, locked)
         _commit(root, record)
     commit = git.run(root, "rev-parse", "HEAD")
@@ -231,7 +206,7 @@ def release(
     message = f"Registering artifact {name} version v{version}"
     git.run(root, "tag", "--annotate", "-m", message, tag, commit)
     if not push:
-        return Released(name, version, tag, commit, card_path, None)
+        return Released(name, version, tag, commit, card_path, None, warnings)
     tags, problems = pushing.push_tags(root, [*(each.tag for each in earlier), tag])
     pushed = pushing.Pushed((*map(str, earlier), f"{name}@{version}"), uploaded, tags, problems)
-    return Released(name, version, tag, commit, card_path, pushed)
+    return Released(name, version, tag, commit, card_path, pushed, warnings)

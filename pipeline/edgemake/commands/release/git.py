@@ -1,5 +1,6 @@
 """git, through its own command, so that the user's credentials, hooks and signing apply."""
 
+import os
 import subprocess
 from pathlib import Path
 
@@ -7,10 +8,13 @@ from edgemake.errors import EdgemakeError, Problem
 from edgemake.recipe.schema.source import without_secrets
 
 
-def _call(folder: Path, arguments: tuple[str, ...]) -> subprocess.CompletedProcess[str]:
+def _call(
+    folder: Path, arguments: tuple[str, ...], index: Path | None = None
+) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
             ["git", "-c", "core.quotePath=false", "-C", folder, *arguments],
+            env=os.environ | {"GIT_INDEX_FILE": str(index)} if index else None,
             capture_output=True,
             encoding="utf-8",
             errors="replace",
@@ -26,8 +30,13 @@ def ask(folder: Path, *arguments: str) -> str | None:
     return None if done.returncode else done.stdout.rstrip("\n")
 
 
-def run(folder: Path, *arguments: str, fix: str = "correct that, and run the command again") -> str:
-    done = _call(folder, arguments)
+def run(
+    folder: Path,
+    *arguments: str,
+    fix: str = "correct that, and run the command again",
+    index: Path | None = None,
+) -> str:
+    done = _call(folder, arguments, index)
     if done.returncode:
         detail = without_secrets(done.stderr or done.stdout).strip()
         raise EdgemakeError(Problem(f"git {arguments[0]} failed", fix, detail))

@@ -3,12 +3,10 @@
     kept/source.uri/model.safetensors     a folder for each recipe key that names files
     kept/stages/PLACE/...                 a folder for each calibrated output
 
-DVC stores equal files once, so a checkpoint that it tracks already costs no more space.
+DVC stores equal files once, so a checkpoint that it tracks already costs the remote no more.
 """
 
-import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,18 +23,12 @@ from edgemake.sources.address import addresses
 MEASURING = ("eval", "gates", "verify")  # sections that cannot change the shipped bytes
 
 
-def _is_protected(path: Path) -> bool:
-    """Whether it is as DVC leaves a link into its cache."""
-    status = path.stat()
-    return status.st_nlink > 1 and not status.st_mode & 0o222
-
-
 def choose(
     composed: Composed, fetched: Fetched, traced: Trace, store: Store
-) -> tuple[dict[str, File], dict[str, str], set[File]]:
-    """The files by their names in kept/, each recipe key's path there, and those safe to link."""
+) -> tuple[dict[str, File], dict[str, str]]:
+    """The files by their names in kept/, and each recipe key's path there."""
     files: dict[str, File] = {}
-    paths, linkable = {}, set()
+    paths = {}
     for address in addresses(composed.recipe.source):
         role = "" if address.role == "uri" else address.role
         own = {
@@ -47,36 +39,20 @@ def choose(
         named = f"{address.key}/{Path(address.inside or address.place).name}"
         paths[address.key] = named if named in own else address.key
         files |= own
-        # A download is never written again. A user's own file may be, unless DVC protects it.
-        linkable |= {f for f in own.values() if address.kind != "local" or _is_protected(f.path)}
     for key, path in other_files(composed).items():
         if not key.startswith(MEASURING):
             paths[key] = f"{key}/{path.name}"
             files[paths[key]] = store.file(path)
     for place, output in traced.calibrated().items():
         files |= {f"stages/{place}/{name}": file for name, file in output.files.items()}
-        linkable |= set(output.files.values())
-    return files, paths, linkable
+    return files, paths
 
 
-def lay_out(files: Mapping[str, File], linkable: set[File], folder: Path, store: Store) -> None:
+def lay_out(files: Mapping[str, File], folder: Path, store: Store) -> None:
     disk.remove(folder)
     for name, file in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            if file in linkable:
-                os.link(file.path.resolve(), folder / name)
-                continue
-        except OSError:
-            pass  # another disk, or one without links
         store.export(file, folder / name)
-
-
-def share(path: Path, cached: Path) -> None:
-    """Turn a copy into a link. `dvc add` does not, when its cache had the content already."""
-    if not path.samefile(cached):
-        with suppress(OSError), disk.replacing(path) as link:
-            os.link(cached, link)
 
 
 def stage_records(traced: Trace) -> list[dict[str, Any]]:

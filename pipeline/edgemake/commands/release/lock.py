@@ -36,7 +36,7 @@ def lock(*, root: str | Path | None = None) -> Locked:
     extras = {name: before[name] for name in toolchain.OPTIONAL if name in before}
     after = toolchain.installed()
     after |= {name: version for name, version in extras.items() if name not in after}
-    write_text(path, toolchain.lock_text(after))
+    write_text(path, toolchain.lock_text(after, path.parent))
     return Locked(path, changes(before, after))
 
 

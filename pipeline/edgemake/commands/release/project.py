@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgemake.commands.release import git, toolchain
+from edgemake.commands.release import git, links, toolchain
 from edgemake.errors import InputError, Problem
 from edgemake.recipe.project import bundled_folder, find_root
 from edgemake.sources import dvc_client
@@ -11,7 +11,6 @@ from edgemake.sources.pins import LOCK_NAME
 from edgemake.sources.records import write_text
 
 REMOTE_NAME = "storage"
-LINKS = "hardlink,copy"  # with reflink first, DVC keeps a copy wherever reflinks do not work
 _FILES = {
     ".gitignore": "/.venv/\n__pycache__/\n",
     "artifacts/.gitignore": "# DVC keeps the artifacts, and git their metrics.\n/*/\n",
@@ -53,9 +52,7 @@ def _init_dvc(root: Path) -> None:
     with dvc_client.explained("DVC could not be set up", "correct that, and run init again"):
         from dvc.repo import Repo
 
-        with Repo.init(str(root), subdir=not (root / ".git").exists()) as repo:  # noqa: SIM117
-            with repo.config.edit() as config:
-                config["cache"]["type"] = LINKS
+        Repo.init(str(root), subdir=not (root / ".git").exists()).close()
 
 
 def _configure(root: Path, remote: str | None) -> list[Problem]:
@@ -65,9 +62,6 @@ def _configure(root: Path, remote: str | None) -> list[Problem]:
     with dvc_client.opened(root, "DVC's settings could not be used", "correct them") as repo:
         settings = repo.config
         default = settings["core"].get("remote")
-        if "type" not in settings["cache"]:
-            message = "DVC keeps a second copy of each checkpoint and artifact in this project"
-            notes.append(Problem(message, f"dvc config cache.type {LINKS}", severity="note"))
         if remote and (default or REMOTE_NAME in settings["remote"]):
             name = default or REMOTE_NAME
             if settings["remote"].get(name, {}).get("url") != remote:
@@ -82,11 +76,16 @@ def _configure(root: Path, remote: str | None) -> list[Problem]:
     return notes
 
 
-def init(folder: str | Path = ".", *, remote: str | None = None) -> Initialized:
-    """Add what a project needs to `folder`, and overwrite nothing. `remote` is DVC's."""
+def init(
+    folder: str | Path = ".", *, remote: str | None = None, repair: bool = False
+) -> Initialized:
+    """Add what a project needs to `folder`, and overwrite nothing. `remote` is DVC's.
+
+    `repair` turns links to DVC's cache into copies, and has DVC make no more of them.
+    """
     root = Path(folder).resolve()
     groups = sorted((bundled_folder() / "conf").glob("*/*.yaml"))
-    files = _FILES | {LOCK_NAME: toolchain.lock_text(toolchain.installed())}
+    files = _FILES | {LOCK_NAME: toolchain.lock_text(toolchain.installed(), root)}
     if not any(root.glob("recipes/*.y*ml")):
         files["recipes/.gitkeep"] = ""
     for group in groups:
@@ -105,6 +104,6 @@ def init(folder: str | Path = ".", *, remote: str | None = None) -> Initialized:
     for name, text in files.items():
         if not there[name]:
             write_text(root / name, text)
-    notes = _configure(root, remote)
+    notes = [*_configure(root, remote), *(links.repair(root) if repair else links.warnings(root))]
     created = tuple(name for name in there if not there[name])
     return Initialized(root, created, tuple(name for name in there if there[name]), tuple(notes))

@@ -87,6 +87,20 @@ def tagged(root: Path, name: str | None = None) -> list[Release]:
     return sorted(found, key=lambda each: (each.name, precedence(each.version), not each.folder))
 
 
+def _withdrawn(root: Path, release: Release) -> bool:
+    """Whether GTO's last word on the version deregisters it, or that on its model deprecates it."""
+    model, own = release.tag.partition("@")[0], release.tag.partition("#")[0]
+    fields, events = "%(creatordate:unix) %(refname:strip=2)", []
+    for line in git.run(root, "for-each-ref", f"--format={fields}", "refs/tags").splitlines():
+        time, _, tag = line.partition(" ")
+        if found := re.fullmatch(rf"({re.escape(model)}[@#].+?)(?:#([0-9]+))?", tag):
+            ends = found[1].endswith(("!", "@deprecated"))
+            events.append((int(time or 0), int(found[2] or 0), ends, found[1]))
+    said = [event[-1] for event in sorted(events)]
+    on_version = [each for each in said if each in (own, f"{own}!")]
+    return said[-1] == f"{model}@deprecated" or on_version[-1] != own
+
+
 def find(root: Path, wanted: str) -> Release:
     """The release that NAME@VERSION or NAME@latest names."""
     name, _, version = wanted.partition("@")
@@ -95,7 +109,11 @@ def find(root: Path, wanted: str) -> Release:
         raise InputError(Problem(f"{wanted} does not name a release", fix))
     releases = tagged(root, name)
     if version == "latest":
-        matching = [each for each in releases if precedence(each.version)[1]] or releases
+        active = [each for each in releases if not _withdrawn(root, each)]
+        if releases and not active:
+            fix = f"name the version that you mean, such as {releases[-1]}"
+            raise InputError(Problem(f"every release of {name} is deprecated", fix))
+        matching = [each for each in active if precedence(each.version)[1]] or active
     else:
         version = parse_version(version)
         matching = [each for each in releases if each.version == version]

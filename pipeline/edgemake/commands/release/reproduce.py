@@ -26,6 +26,7 @@ from edgemake.errors import EdgemakeError, InputError, Problem, VerificationErro
 from edgemake.recipe.compose import compose
 from edgemake.recipe.references import escape
 from edgemake.sources.records import write_text
+from edgemake.version import UNNAMED
 
 Stages = Sequence[Mapping[str, Any]]
 
@@ -75,27 +76,23 @@ def _mismatch(record: Mapping[str, Any], rebuilt: Stages, files: Sequence[str]) 
     return Problem(f"{title} was not reproduced: other bytes in {', '.join(files)}", fix, detail)
 
 
-def _locked_python(record: Mapping[str, Any], found: list[str], store: Store) -> Path:
-    """The interpreter of the environment with the release's toolchain, or how to create it."""
-    text = toolchain.lock_text(record["toolchain"])
-    folder = store.root / "toolchains" / hashlib.sha256(text.encode()).hexdigest()[:16]
-    venv, lock = folder / "venv", folder / "edgemake.lock"
-    python = venv / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    if python.exists() and Path(sys.prefix).resolve() != venv.resolve():
-        probe = subprocess.run([python, "-I", "-c", "import edgemake"], capture_output=True)
-        if probe.returncode == 0:
-            return python
-    write_text(lock, text)
+def _environment(record: Mapping[str, Any], store: Store) -> Path:
+    digest = hashlib.sha256(json.dumps(record["toolchain"]).encode()).hexdigest()
+    return store.root / "toolchains" / digest[:16] / "venv"
+
+
+def _is_usable(venv: Path) -> bool:
+    if not (venv / "bin/python").exists() or Path(sys.prefix).resolve() == venv.resolve():
+        return False
+    probe = [str(venv / "bin/python"), "-I", "-c", "import edgemake"]
+    return subprocess.run(probe, capture_output=True).returncode == 0
+
+
+def _other_toolchain(record: Mapping[str, Any], found: Sequence[str], venv: Path) -> InputError:
     create = shlex.join([f"python{record['machine']['python']}", "-m", "venv", str(venv)])
-    wanted = record["toolchain"]["edgemake"]
-    origin = toolchain.own_origin()
-    words = [str(python), "-m", "pip", "install", "-r", str(lock)]
-    if origin and wanted == toolchain.public(__version__):
-        words.append(f"edgemake @ {origin}")
-    elif origin:
-        found = [*found, f"If your index lacks edgemake {wanted}, add its wheel to the command."]
-    install = shlex.join(words)
-    raise InputError(
+    words = toolchain.install_words(record["toolchain"], fresh=True)
+    install = shlex.join([str(venv / "bin/python"), "-m", "pip", "install", *words])
+    return InputError(
         Problem(
             f"{record['name']}@{record['version']} was built with another toolchain",
             f"create its environment, which `reproduce` will then use: {create} && {install}",
@@ -146,12 +143,12 @@ def _rebuild(record: Mapping[str, Any], project: Path) -> Reproduced:
     files = {name: file.digest for name, file in traced.shipped().items()}
     promised = {name: file["sha256"] for name, file in record["manifest"]["outputs"].items()}
     rebuilt = traced.described()
-    if differing := [change.key for change in changes(promised, files)]:
+    if differing := [name for name, digest in promised.items() if files.get(name) != digest]:
         raise VerificationError(_mismatch(record, rebuilt, differing))
     return Reproduced(
         record["name"],
         record["version"],
-        files,
+        promised,
         [_title(stage) for stage in rebuilt if stage["place"] not in restores],
         [_title(stage) for stage in rebuilt if stage["place"] in restores],
     )
@@ -168,11 +165,22 @@ def reproduce(
     with registry.repository(repo) as root:
         found = registry.find(root, release)
         record = registry.read_record(root, found)
-        if different := toolchain.differences(record["toolchain"]):
-            return _delegate(_locked_python(record, different, store), str(found), root, store)
+        different, venv = toolchain.differences(record["toolchain"]), _environment(record, store)
+        unnamed = record["toolchain"]["edgemake"] == UNNAMED
+        if (different or unnamed) and _is_usable(venv):
+            return _delegate(venv / "bin/python", str(found), root, store)
+        if different:
+            raise _other_toolchain(record, different, venv)
         size = sum(file["bytes"] for file in (record["kept"] | record["files"]).values())
         store.require_room(size, f"rebuilding {found}")
         with store.scratch() as project:
             home = registry.project_of(root, found)
             objects.download(home, record["kept"], project / "kept", str(found))
-            return _rebuild(record, project.resolve())
+            try:
+                return _rebuild(record, project.resolve())
+            except EdgemakeError as error:
+                if not unnamed:
+                    raise
+                # Its version cannot tell whether the code is the same, but its bytes just have.
+                reason = f"edgemake: {UNNAMED} made it, and with {__version__}:"
+                raise _other_toolchain(record, [reason, error.problems[0].message], venv) from None

@@ -1,21 +1,24 @@
 """The toolchain lock: the versions that tracked builds run under, as a pip requirements file."""
 
-import importlib.metadata
 import importlib.util
-import json
 import re
 import shlex
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from edgemake import __version__
 from edgemake.engine.versions import library_version
 from edgemake.errors import InputError, Problem
 from edgemake.recipe.schema.source import without_secrets
 from edgemake.sources.pins import LOCK_NAME
+from edgemake.sources.records import read_record
+from edgemake.version import PACKAGE, UNNAMED, code_in, commit_in, version_of
 
-FORMAT = 1
+FORMAT = 2
 LIBRARIES = (
     "executorch",
     "flatbuffers",
@@ -30,9 +33,16 @@ LIBRARIES = (
     "torchao",
 )
 # Locked where they are installed. A build that needs a missing one says so itself.
-OPTIONAL = ("coremltools", "onnxruntime-qnn", "openvino")
+OPTIONAL = {
+    "coremltools": "",
+    "onnxruntime-qnn": "; sys_platform == 'linux' and platform_machine == 'x86_64'",
+    "openvino": "; sys_platform == 'linux'",
+}
+_SOURCE = Path("pipeline", "edgemake")
+_SELF = "self"  # in edgemake's own repository: whatever code lies there
 _HEADER = re.compile(r"# edgemake toolchain lock, format (\d+)")
-_LINE = re.compile(r"([A-Za-z0-9][\w.-]*)\s*==\s*(\w[\w.!+-]*)")
+_LINE = re.compile(r"([A-Za-z0-9][\w.-]*)\s*==\s*(\w[\w.!+-]*)\s*(;.*)?")
+_OWN_LINE = re.compile(r"^#\s*(?=edgemake\s*==)")
 
 
 def public(version: str) -> str:
@@ -41,20 +51,29 @@ def public(version: str) -> str:
 
 
 def _version(name: str) -> str | None:
-    version = __version__ if name == "edgemake" else library_version(name)
+    if name == "edgemake":
+        return __version__
+    version = library_version(name)
     return version and public(version)
 
 
 def installed() -> dict[str, str]:
-    names = ("edgemake", *sorted(LIBRARIES + OPTIONAL))
+    names = ("edgemake", *sorted([*LIBRARIES, *OPTIONAL]))
     return {name: version for name in names if (version := _version(name))}
 
 
-def lock_text(versions: Mapping[str, str]) -> str:
+def _requirements(versions: Mapping[str, str]) -> list[str]:
+    """Never edgemake itself: on the public index, that name may be anybody's."""
+    return [f"{n}=={v}{OPTIONAL.get(n, '')}" for n, v in versions.items() if n != "edgemake"]
+
+
+def lock_text(versions: Mapping[str, str], root: Path | None = None) -> str:
     lines = [
         f"# edgemake toolchain lock, format {FORMAT}",
-        f"# `pip install -r {LOCK_NAME}` installs it, and `edgemake lock` moves it.",
-        *(f"{name}=={version}" for name, version in versions.items()),
+        f"# `edgemake lock` moves it. `pip install -r {LOCK_NAME}` installs the libraries;",
+        "# edgemake itself comes from its repository, so its line is a comment to pip.",
+        f"# edgemake=={_SELF if root and (root / _SOURCE).is_dir() else versions['edgemake']}",
+        *_requirements(versions),
     ]
     return "\n".join(lines) + "\n"
 
@@ -63,21 +82,38 @@ def read_lock(root: Path) -> dict[str, str]:
     path = root / LOCK_NAME
     fix = "restore it from git, or write it anew with `edgemake lock`"
     text = path.read_text(encoding="utf-8-sig", errors="replace")
-    if (header := _HEADER.search(text)) and int(header[1]) != FORMAT:
-        message = f"the lock has format {header[1]}, and this edgemake reads {FORMAT}"
-        raise InputError(Problem(message, f"pip install -r {LOCK_NAME}", where=str(path)))
+    if (header := _HEADER.search(text)) and int(header[1]) > FORMAT:
+        message = f"the lock has format {header[1]}, and this edgemake reads up to {FORMAT}"
+        raise InputError(Problem(message, "install the edgemake that it names", where=str(path)))
     versions: dict[str, str] = {}
     for number, line in enumerate(text.splitlines(), 1):
-        if line := line.partition("#")[0].strip():
+        if line := _OWN_LINE.sub("", line).partition("#")[0].strip():
             match = _LINE.fullmatch(line)
             name = match and re.sub("[_.]", "-", match[1].lower())
             if not (match and name) or name in versions:
                 message = f"{name} is locked twice" if name else "this line is not NAME==VERSION"
                 raise InputError(Problem(message, fix, where=f"{path}:{number}"))
-            versions[name] = public(match[2])
+            versions[name] = match[2] if name == "edgemake" else public(match[2])
     if "edgemake" not in versions:
         raise InputError(Problem("the lock has no version of edgemake", fix, where=str(path)))
+    if versions["edgemake"] == _SELF:
+        versions["edgemake"] = version_of(root / _SOURCE)
     return versions
+
+
+def warnings(root: Path) -> tuple[Problem, ...]:
+    with suppress(InputError):  # whoever needs the lock says that it is damaged
+        if (version := read_lock(root)["edgemake"]) == UNNAMED:
+            message = f"the lock says edgemake {version}, which names no particular code"
+            fix = "run `edgemake lock`, and commit"
+            return (Problem(message, fix, where=str(root / LOCK_NAME), severity="warning"),)
+    return ()
+
+
+def _is_installed(name: str, version: str) -> bool:
+    if name == "edgemake":
+        return version == UNNAMED or code_in(version) == code_in(__version__)
+    return _version(name) == version or (name in OPTIONAL and not _version(name))
 
 
 def differences(locked: Mapping[str, str]) -> list[str]:
@@ -85,26 +121,44 @@ def differences(locked: Mapping[str, str]) -> list[str]:
     return [
         f"{name}: {version} is locked, and {_version(name) or 'none'} is installed"
         for name, version in locked.items()
-        if _version(name) != version and (_version(name) or name not in OPTIONAL)
+        if not _is_installed(name, version)
     ]
 
 
 def of_release(locked: Mapping[str, str], used: Mapping[str, str]) -> dict[str, str]:
-    """The lock, with exactly those optional libraries that the build `used`."""
+    """The lock, with the very edgemake and exactly the optional libraries that were `used`."""
     required = {name: version for name, version in locked.items() if name not in OPTIONAL}
-    return required | {name: public(v) for name, v in used.items() if name not in required}
+    more = {name: public(version) for name, version in used.items() if name not in required}
+    return required | more | {"edgemake": used["edgemake"]}
 
 
-def own_origin() -> str | None:
-    """Where the installed edgemake came from, as pip takes it. None if from a package index."""
-    try:
-        said = json.loads(
-            importlib.metadata.distribution("edgemake").read_text("direct_url.json") or ""
-        )
-    except (importlib.metadata.PackageNotFoundError, ValueError):
-        return None
-    url, vcs = without_secrets(said["url"]), said.get("vcs_info")
-    return f"{vcs['vcs']}+{url}@{vcs['commit_id']}" if vcs else url
+def _origin() -> dict[str, Any]:
+    """Where the running edgemake came from, in the form of pip's direct_url.json."""
+    if PACKAGE.parent.name == "pipeline":
+        return {"url": PACKAGE.parents[1].as_uri()}
+    found = next(PACKAGE.parent.glob("edgemake-*.dist-info/direct_url.json"), None)
+    return read_record(found) if found else {}
+
+
+def edgemake_source(version: str) -> str:
+    """That edgemake as pip takes it: a URL, or a path for the reader to fill in. Never a name."""
+    origin, commit = _origin(), commit_in(version)
+    url = without_secrets(origin.get("url", ""))
+    is_clone = url.startswith("file:") and Path(unquote(urlsplit(url).path), ".git").exists()
+    if commit and (is_clone or "vcs_info" in origin):
+        return f"git+{url}@{commit}"
+    if url and "vcs_info" not in origin and code_in(version) == code_in(__version__):
+        return url
+    return (
+        f"git+file:///path/to/edgemake@{commit}" if commit else f"/path/to/edgemake-{version}.whl"
+    )
+
+
+def install_words(locked: Mapping[str, str], *, fresh: bool = False) -> list[str]:
+    """What `pip install` needs to give this environment, or a `fresh` one, that toolchain."""
+    own = locked["edgemake"]
+    source = [edgemake_source(own)] if fresh or not _is_installed("edgemake", own) else []
+    return [*source, *_requirements(locked)]
 
 
 def _installer() -> list[str]:
@@ -117,9 +171,7 @@ def require_locked(root: Path) -> dict[str, str]:
     """The project's lock. Raises unless this environment is the one that it describes."""
     locked = read_lock(root)
     if found := differences(locked):
-        install = shlex.join([*_installer(), "-r", str(root / LOCK_NAME)])
-        if locked["edgemake"] != _version("edgemake"):  # which no public index holds
-            install += f" WHEEL_OF_EDGEMAKE_{locked['edgemake']}"
+        install = shlex.join([*_installer(), *install_words(locked)])
         raise InputError(
             Problem(
                 "the installed toolchain is not the locked one",

@@ -1,19 +1,22 @@
 """Putting a recipe under DVC, and the build that its stage runs."""
 
 import dataclasses
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from edgemake.build import stages
-from edgemake.commands.release import dvc_file, git, toolchain
+from edgemake.commands.release import dvc_file, git, links, toolchain
 from edgemake.commands.release.project import project_root
 from edgemake.commands.release.trace import check
+from edgemake.engine.disk import read_note, replacing
 from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem
 from edgemake.recipe.compose import compose
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.project import bundled_folder
-from edgemake.sources import dvc_client, fetch
+from edgemake.sources import fetch
 from edgemake.sources.records import write_text
 
 
@@ -42,6 +45,17 @@ def _copy_shipped(composed: Composed) -> list[str]:
     return copied
 
 
+def _ignore(path: Path) -> None:
+    """DVC's own line in .gitignore misses some names, such as one that ends in a space."""
+    if git.ask(path.parent, "check-ignore", "--quiet", "--", f"./{path.name}") is None:
+        file = path.with_name(".gitignore")
+        lines = file.read_bytes().splitlines() if file.exists() else []
+        pattern = re.sub(rb"[][*?\\]| $", rb"\\\g<0>", os.fsencode(path.name))
+        pattern = re.sub(rb"[\r\n]", b"?", pattern)
+        with replacing(file) as temporary:
+            temporary.write_bytes(b"\n".join([*lines, b"/" + pattern, b""]))
+
+
 def _add_to_dvc(root: Path, paths: list[Path]) -> list[str]:
     """`dvc add` for those of `paths` that neither git nor DVC has."""
     names = [path.relative_to(root).as_posix() for path in paths]
@@ -49,7 +63,7 @@ def _add_to_dvc(root: Path, paths: list[Path]) -> list[str]:
     if not names:
         return []
     fix = "correct that, or run `dvc add` on the checkpoint yourself"
-    with dvc_client.opened(root, "the checkpoint could not be added to DVC", fix) as repo:
+    with links.opened(root, "the checkpoint could not be added to DVC", fix) as repo:
         outs = [Path(out.fs_path) for out in repo.index.outs]
         names = [
             name
@@ -58,6 +72,8 @@ def _add_to_dvc(root: Path, paths: list[Path]) -> list[str]:
                 (root / name).is_relative_to(o) or o.is_relative_to(root / name) for o in outs
             )
         ]
+        for name in names:
+            _ignore(root / name)
         if names:
             repo.add(names)
     return names
@@ -67,7 +83,11 @@ def track(name: str, *, root: str | Path | None = None, store: Store | None = No
     """Check a recipe, give its local checkpoint to DVC, and write its stage into dvc.yaml."""
     dvc_file.check_name(name)
     root, store = project_root(root), store or Store()
-    composed = compose(name, root=root)
+    composed, metrics = compose(name, root=root), root / dvc_file.metrics_path(name)
+    if metrics.exists() and not dvc_file.is_tracked(root, name):
+        built = root / dvc_file.artifact_path(name) / "metrics.json"
+        if not metrics.is_file() or read_note(metrics) != read_note(built):
+            raise InputError(Problem(f"{metrics} is in the way of the stage's metrics", "move it"))
     checked = check(composed, store)
     fetched = checked.model.fetched
     if copied := _copy_shipped(composed):
@@ -84,7 +104,7 @@ def track(name: str, *, root: str | Path | None = None, store: Store | None = No
     ]
     changed = dvc_file.write_stage(composed, fetched)
     added = _add_to_dvc(root, [path for path in sources if path.is_relative_to(root)])
-    problems = (*checked.problems, *notes)
+    problems = (*checked.problems, *notes, *toolchain.warnings(root), *links.warnings(root))
     return Tracked(name, dvc_file.stage_name(name), changed, tuple(added), tuple(copied), problems)
 
 
@@ -102,6 +122,7 @@ def build_tracked(
         raise InputError(Problem(f"{name} is not tracked", f"run `edgemake track {name}`"))
     toolchain.require_locked(root)
     built = stages.build(name, out=root / dvc_file.artifact_path(name), root=root, store=store)
+    built = dataclasses.replace(built, problems=(*built.problems, *toolchain.warnings(root)))
     write_metrics(root, name)
     composed = compose(name, root=root)
     if not dvc_file.write_stage(composed, fetch(composed.recipe.source, store or Store(), root)):
