@@ -4,7 +4,6 @@ import json
 import shlex
 import shutil
 import signal
-import site
 import subprocess
 import sys
 import sysconfig
@@ -286,7 +285,7 @@ def test_reproduce_asks_for_the_releases_toolchain_and_then_uses_it(project, tmp
     folder = words[words.index("venv") + 1]
     venv.create(folder, symlinks=sys.platform != "win32")
     libraries = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
-    (libraries / "here.pth").write_text("\n".join([*path.split(":"), *site.getsitepackages()]))
+    (libraries / "here.pth").write_text("\n".join([*path.split(":"), *sys.path]))
     assert "model.bin" in reproduce("chat@1.0.0", repo=project, store=store).files
 
 
