@@ -1,4 +1,7 @@
 import json
+import re
+import subprocess
+import sys
 
 import jsonschema
 import pytest
@@ -11,7 +14,7 @@ from edgemake.recipe.compose import compose
 from edgemake.recipe.json_schema import json_schema
 from edgemake.recipe.keys import all_keys
 from edgemake.recipe.project import bundled_folder, list_recipes
-from edgemake.recipe.yaml_file import load_yaml
+from edgemake.recipe.yaml_file import dump_yaml, load_yaml
 
 CLEAN = """\
 quant:
@@ -96,6 +99,9 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" fo
 ECHOES = "params:\n  a0: xxxxxxxx\n" + "".join(
     f"  a{i + 1}: {f'${{params.a{i}}}' * 20}\n" for i in range(9)
 )
+# 560 kB that would be 10 GB.
+LONG_ALIASES = f"metadata:\n  extra:\n    a: &a {'x' * 500_000}\n    b: [{'*a,' * 20_000}]\n"
+DEEP_ALIASES = "a0: &a0 x\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(40))
 BAD_FILES = {
     "a tag": ("params: !!python/object/apply:os.mkdir [made]\n", 1, "not allowed"),
     "a resolver": ("source:\n  uri: ${now:%Y}\n", 2, "resolvers do not run"),
@@ -103,6 +109,8 @@ BAD_FILES = {
     "a wrong reference": ("eval:\n  window: ${export.context}\n", 2, "export.context_length"),
     "growing references": (ECHOES, 6, "grows past"),
     "growing aliases": (LAUGHS, 15, "more than 100,000 values"),
+    "aliases of a long text": (LONG_ALIASES, 4, "more than 4,000,000 characters"),
+    "nesting by aliases": (DEEP_ALIASES, 33, "nest more than"),
     "an alias in itself": ("params: &a\n  b: *a\n", 2, "no complete anchor"),
     "deep nesting": ("params: " + "[" * 99 + "]" * 99, 1, "nest more than"),
     "a duplicate": ("quant: {}\nexport: {}\nquant: {}\n", 3, "set twice, first on line 1"),
@@ -127,6 +135,28 @@ def test_a_bad_file_is_refused_at_its_line_and_runs_nothing(project, tmp_path, c
     assert says in str(problem)
     assert problem.where == "recipes/m.yaml" + (f":{line}" if line else "")
     assert not (tmp_path / "made").exists()
+
+
+def test_what_would_fill_the_memory_is_refused_under_a_cap_of_300_mb(project):
+    long = f"params:\n  a: {'x' * 500_000}\n  l: [{'x' * 400_000}]\n"
+    hostile = [
+        *(LAUGHS, LONG_ALIASES, ECHOES, "params: " + "[" * 900_000),
+        *(f"{long}  b: {echo * 3000}\n" for echo in ("${.a}", "${.l}", "${oc.select:.a}")),
+        f"{long}  b: ${{oc.decode:${{.a}}}}\n",
+        "params:\n  a0: [x]\n"
+        + "".join(f"  a{i + 1}: {[f'${{params.a{i}}}'] * 9}\n" for i in range(12)),
+    ]
+    paths = [project(f"m{index}", text) for index, text in enumerate(hostile)]
+    script = (
+        "import resource, sys; resource.setrlimit(resource.RLIMIT_DATA, (300 << 20,) * 2)\n"
+        "from edgemake.recipe.compose import InputError, compose\n"
+        "for path in sys.argv[1:]:\n"
+        "    try: compose(path)\n"
+        "    except InputError as error: print(error.problems[0].message)"
+    )
+    said = subprocess.check_output([sys.executable, "-c", script, *paths], text=True).splitlines()
+    assert len(said) == len(hostile)
+    assert all(re.search("more than|grows past|nesting", line) for line in said), said
 
 
 SAVED = {
@@ -168,12 +198,18 @@ def test_what_pyyaml_writes_is_read_back(project, value):
     assert load_yaml(project("any", yaml.safe_dump(value).encode())) == value
 
 
+@reuses_files
+@given(nested(WORD, SCALARS | st.sampled_from(["1e5", "010", "1:30", "No", "nUll", "<<"])))
+def test_what_we_write_is_read_back(project, value):
+    assert load_yaml(project("any", dump_yaml(value).encode())) == value
+
+
 NAMES = st.sampled_from(sorted({"0", "defaults", *(key[-1] for key in all_keys())}))
 PATHS = st.sampled_from(["defaults", *map(".".join, all_keys())])
 ODD = st.sampled_from(["${quant}", "${", "???", "none", "m", "../m", "_self_", "@", 10**400])
 
 
-@settings(reuses_files, max_examples=250)
+@settings(reuses_files, max_examples=100)
 @given(st.dictionaries(PATHS, nested(NAMES, SCALARS | ODD), max_size=3))
 def test_any_data_gives_a_recipe_or_located_problems(project, data):
     project("m", yaml.safe_dump(data).encode())

@@ -20,6 +20,7 @@ from edgemake.inspection.gate import check_profile, foresee_gate
 from edgemake.linker.target import Target
 from edgemake.quant import budget, calibrated, passthrough
 from edgemake.quant.schemes import plan_layout
+from edgemake.quant.tied_table import share_table
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.schema import Export, Recipe
 from edgemake.recipe.schema.quant import Quant
@@ -60,6 +61,7 @@ class Checked:
         """The recipe with what the source settled, and no path of this machine."""
         recipe = self.composed.portable()
         recipe["quant"]["group_size"] = self.quant.group_size
+        recipe["quant"]["classifier"]["bits"] = self.quant.classifier.bits
         if self.model.fetched.revision:
             recipe["source"]["revision"] = self.model.fetched.revision
         return recipe
@@ -169,8 +171,14 @@ def check_recipe(composed: Composed, model: Model) -> Checked:
     )
     backend = get_backend(recipe.backend.name)
     of_backend = backend.check(target)
+    fits = not any(problem.severity == "error" for problem in (*of_layout, *of_backend))
+    if fits and not (packing and packing.covers("classifier")):
+        quant = share_table(spec, quant, layout, file_size(backend, target))
+        if quant.classifier != recipe.quant.classifier:
+            layout = plan_layout(spec, quant)[0]
+            target = replace(target, layout=layout)
     problems += [*of_ids, *of_layout, *of_route, *of_backend]
-    if not any(problem.severity == "error" for problem in (*of_layout, *of_backend)):
+    if fits:
         problems += budget.check_budget(spec, layout, quant, file_size(backend, target))
         problems += foresee_size(recipe.gates, backend.estimate(target).file_bytes)
     problems += calibrated.check_calibration(spec, quant, route)

@@ -271,6 +271,17 @@ def _explain(checked: Checked, engine: Engine) -> tuple[StageReport, ...]:
     return reports if settled else reports + rest
 
 
+def foresee(checked: Checked, engine: Engine, out: Path) -> Built:
+    """A dry run."""
+    model, stages = out / checked.backend.file_name, _explain(checked, engine)
+    return Built(checked.composed.name, out, model, None, None, stages, checked.problems)
+
+
+def check_out(checked: Checked, out: Path) -> None:
+    names = (manifest.FILE_NAME, manifest.METRICS_NAME, checked.backend.file_name)
+    check_destination(out, names, checked.model.fetched.files.values())
+
+
 def _checked(
     recipe: str | Path | None, overrides: Sequence[str], root: Path | None, store: Store | None
 ) -> Checked:
@@ -320,19 +331,9 @@ def build(
     checked = _checked(recipe, overrides, root, store)
     composed = checked.composed
     folder = Path(out).absolute() if out else composed.root / "artifacts" / composed.name
-    names = (manifest.FILE_NAME, manifest.METRICS_NAME, checked.backend.file_name)
-    check_destination(folder, names, checked.model.fetched.files.values())
+    check_out(checked, folder)
     with located(composed), engine_for(composed, checked.model.store) as engine:
         if dry_run:
-            model = folder / checked.backend.file_name
-            return Built(
-                composed.name,
-                folder,
-                model,
-                None,
-                None,
-                _explain(checked, engine),
-                checked.problems,
-            )
+            return foresee(checked, engine, folder)
         planned = plan(checked, engine)
         return publish_plan(planned, engine.run(planned.tasks), folder)

@@ -1,9 +1,17 @@
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from edgemake.build import stages
+from edgemake.cli.completion import complete_override, complete_recipe
 from edgemake.cli.output import print_problems, prints, short_path
+from edgemake.errors import InputError, Problem
+from edgemake.recipe.compose import compose
+from edgemake.recipe.yaml_file import dump_yaml
+
+if TYPE_CHECKING:
+    from edgemake.commands.multirun import Multirun
 
 
 def show(built: stages.Built) -> None:
@@ -34,16 +42,55 @@ def show(built: stages.Built) -> None:
             click.echo(f"  {'checked' if key == 'checks' else 'not checked'}: {sentence}")
 
 
+def _show(result: "stages.Built | Multirun | dict[str, Any]") -> None:
+    if isinstance(result, stages.Built):
+        return show(result)
+    if isinstance(result, dict):
+        return click.echo(dump_yaml(result), nl=False)
+    for number, job in enumerate(result.jobs):
+        click.echo(f"#{number}: {job.label}{'' if job.built else ' failed'}")
+        print_problems(job.problems)
+        if job.built:
+            show(job.built)
+    return None
+
+
 @click.command("build")
-@click.argument("recipe", required=False)
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.argument("recipe", required=False, shell_complete=complete_recipe)
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...", shell_complete=complete_override)
 @click.option(
     "--out", type=Path, metavar="DIR", help="The output folder. [default: artifacts/NAME]"
 )
 @click.option("--dry-run", is_flag=True, help="Say which stages would run, and why.")
-@prints(show)
+@click.option(
+    "-m",
+    "--multirun",
+    is_flag=True,
+    help="Build every combination of KEY=A,B, each into a folder of multirun/NAME.",
+)
+@click.option("-c", "--cfg", type=click.Choice(["job"]), help="Print the composed recipe instead.")
+@click.option("--resolve", is_flag=True, help="With --cfg, fill in each ${reference}.")
+@prints(_show)
 def command(
-    recipe: str | None, overrides: tuple[str, ...], out: Path | None, dry_run: bool
-) -> stages.Built:
+    recipe: str | None,
+    overrides: tuple[str, ...],
+    out: Path | None,
+    dry_run: bool,
+    multirun: bool,
+    cfg: str | None,
+    resolve: bool,
+) -> "stages.Built | Multirun | dict[str, Any]":
     """Build a recipe, given by name or path, into a verified artifact."""
+    if resolve and not cfg:
+        raise InputError(Problem("--resolve only changes what --cfg prints", "add --cfg job"))
+    if cfg and multirun:
+        raise InputError(Problem("--cfg prints one recipe", "remove -m, and give one value a key"))
+    if cfg:
+        composed = compose(recipe, overrides)
+        print_problems(composed.notes)
+        return composed.job(resolve)
+    if multirun:
+        from edgemake.commands.multirun import multirun as build_each
+
+        return build_each(recipe, overrides, out=out, dry_run=dry_run)
     return stages.build(recipe, overrides, out=out, dry_run=dry_run)

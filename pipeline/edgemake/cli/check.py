@@ -1,6 +1,7 @@
 import click
 
 from edgemake.build import stages
+from edgemake.cli.completion import complete_override, complete_recipe
 from edgemake.cli.output import print_problems, prints
 from edgemake.engine.disk import format_size
 
@@ -20,8 +21,8 @@ def _show(report: stages.CheckReport) -> None:
 
 
 @click.command("check")
-@click.argument("recipe", required=False)
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.argument("recipe", required=False, shell_complete=complete_recipe)
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...", shell_complete=complete_override)
 @prints(_show)
 def command(recipe: str | None, overrides: tuple[str, ...]) -> stages.CheckReport:
     """Find every mistake that can be found without building."""

@@ -1,5 +1,6 @@
 import click
 
+from edgemake.cli.completion import complete_recipe
 from edgemake.cli.output import prints
 from edgemake.commands.release.lock import Locked, lock, move_pins
 from edgemake.recipe.project import shown
@@ -13,7 +14,9 @@ def _show(result: Locked) -> None:
 
 @click.command()
 @click.option("--source", is_flag=True, help="Move RECIPE's pinned branches and tags instead.")
-@click.argument("words", nargs=-1, metavar="[RECIPE] [KEY=VALUE]...")
+@click.argument(
+    "words", nargs=-1, metavar="[RECIPE] [KEY=VALUE]...", shell_complete=complete_recipe
+)
 @prints(_show)
 def command(source: bool, words: tuple[str, ...]) -> Locked:
     """Move the toolchain lock to the installed versions."""

@@ -1,5 +1,6 @@
 import click
 
+from edgemake.cli.completion import complete_recipe
 from edgemake.cli.output import print_problems, prints
 from edgemake.commands.release.create import Released, release
 from edgemake.commands.release.push import Pushed, push_releases, verify_releases
@@ -38,7 +39,7 @@ def _show(result: Result) -> None:
 
 
 @click.command()
-@click.argument("name", required=False)
+@click.argument("name", required=False, shell_complete=complete_recipe)
 @click.argument("version", required=False)
 @click.option("--push", is_flag=True, help="Push the data, then the commit and the tag.")
 @click.option("--list", "listing", is_flag=True, help="List releases, as without VERSION.")

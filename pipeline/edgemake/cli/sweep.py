@@ -2,6 +2,7 @@ from pathlib import Path
 
 import click
 
+from edgemake.cli.completion import complete_override, complete_recipe
 from edgemake.cli.output import prints, short_path
 from edgemake.commands.sweep.results import Swept
 from edgemake.commands.sweep.run import sweep
@@ -33,8 +34,8 @@ def show(swept: Swept) -> None:
 
 
 @click.command("sweep")
-@click.argument("recipe", required=False)
-@click.argument("overrides", nargs=-1, metavar="[KEY=A,B]...")
+@click.argument("recipe", required=False, shell_complete=complete_recipe)
+@click.argument("overrides", nargs=-1, metavar="[KEY=A,B]...", shell_complete=complete_override)
 @click.option("--out", type=Path, metavar="DIR", help="The output folder. [default: sweeps/NAME]")
 @click.option(
     "--where",

@@ -2,6 +2,7 @@ import click
 
 from edgemake.build.stages import Built
 from edgemake.cli import build
+from edgemake.cli.completion import complete_recipe
 from edgemake.cli.output import print_problems, prints
 from edgemake.commands.release.track import Tracked, build_tracked, track
 
@@ -19,7 +20,7 @@ def _show(result: Tracked | Built) -> None:
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=complete_recipe)
 @click.option("--build", "run", is_flag=True, help="Build as the stage does, under the lock.")
 @prints(_show)
 def command(name: str, run: bool) -> Tracked | Built:

@@ -37,6 +37,14 @@ def list_recipes(root: Path | None = None) -> dict[str, Path]:
     return list_yaml((root or find_root()) / "recipes", bundled_folder() / "recipes")
 
 
+def list_groups(root: Path) -> dict[str, tuple[str, ...]]:
+    """Every folder of conf/ that has options, the project's and the bundled ones together."""
+    confs = (root / "conf", bundled_folder() / "conf")
+    names = {path.relative_to(conf).as_posix() for conf in confs for path in conf.glob("**/")}
+    groups = {name: tuple(list_yaml(*(conf / name for conf in confs))) for name in sorted(names)}
+    return {name: options for name, options in groups.items() if options and name != "."}
+
+
 def shown(path: Path) -> str:
     """`path` as a message gives it: from the current folder, if it is under it."""
     here = Path.cwd()

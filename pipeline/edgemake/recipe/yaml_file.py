@@ -221,3 +221,19 @@ def read_document(path: Path) -> Document:
 def load_yaml(path: Path | str) -> Any:
     """The file's plain data; None if it is empty."""
     return read_document(Path(path)).data
+
+
+class _Dumper(yaml.SafeDumper):
+    """Lists of numbers on one line; quotes around any text that a recipe would read otherwise."""
+
+    def represent_data(self, data: Any) -> yaml.Node:
+        if isinstance(data, str) and scalar(data) != data:
+            return self.represent_scalar("tag:yaml.org,2002:str", data, "'")
+        if isinstance(data, list) and not any(isinstance(item, dict) for item in data):
+            return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=True)
+        return super().represent_data(data)
+
+
+def dump_yaml(data: Any) -> str:
+    """Text that `load_yaml` reads back as `data`."""
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)

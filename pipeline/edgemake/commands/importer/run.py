@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from edgemake.commands.importer.arguments import read_arguments
 from edgemake.commands.importer.draft import Draft
 from edgemake.commands.importer.model import translate_export, translate_metadata, translate_source
@@ -18,7 +16,7 @@ from edgemake.engine.disk import replacing
 from edgemake.errors import InputError, Problem
 from edgemake.recipe.compose import NAME, Composed, Composer, name_from
 from edgemake.recipe.project import SUFFIXES, shown
-from edgemake.recipe.yaml_file import scalar
+from edgemake.recipe.yaml_file import dump_yaml
 
 _UNTELLING = re.compile(r"consolidated(\.\d+)?|(pytorch_)?model|checkpoint|weights|original")
 
@@ -72,24 +70,12 @@ def _name(draft: Draft, config: Path | None) -> str:
     return name_from(draft.take("base.model_class") or (config.stem if config else "model"))
 
 
-class _Dumper(yaml.SafeDumper):
-    """Lists of numbers on one line; quotes around any text that a recipe would read otherwise."""
-
-    def represent_data(self, data: Any) -> yaml.Node:
-        if isinstance(data, str) and scalar(data) != data:
-            return self.represent_scalar("tag:yaml.org,2002:str", data, "'")
-        if isinstance(data, list) and not any(isinstance(item, dict) for item in data):
-            return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=True)
-        return super().represent_data(data)
-
-
 def _text(recipe: Mapping[str, Any], not_honoured: Sequence[Problem]) -> str:
     lines = ["Imported from ExecuTorch's exporter."]
     for problem in not_honoured:
         printable = "".join(c if c.isprintable() else " " for c in problem.message)
         lines += textwrap.wrap(printable, 96, subsequent_indent="  ", break_on_hyphens=False)
-    body = yaml.dump(recipe, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
-    return "".join(f"# {line}\n" for line in lines) + body
+    return "".join(f"# {line}\n" for line in lines) + dump_yaml(recipe)
 
 
 def import_recipe(

@@ -146,6 +146,8 @@ def _embedding(draft: Draft, scheme: str) -> None:
     draft.put("quant.embedding.bits", bits, _EMBEDDING)
     if size:
         draft.put("quant.embedding.group_size", size, _EMBEDDING)
+    elif bits == 8 and scheme in ("8da4w", "4w"):  # the exporter's, even where the table is tied
+        draft.put("quant.classifier.bits", 4)
     if bits != int(match[2]):
         draft.decline(_EMBEDDING, f"an embedding has 4 or 8 bits; the recipe has {bits}")
     elif match[1]:

@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from edgemake import __version__
 from edgemake.commands.release import kept, objects, registry, toolchain
 from edgemake.commands.release.changes import changes
@@ -25,6 +23,7 @@ from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem, VerificationError
 from edgemake.recipe.compose import compose
 from edgemake.recipe.references import escape
+from edgemake.recipe.yaml_file import dump_yaml
 from edgemake.sources.records import write_text
 from edgemake.version import UNNAMED
 
@@ -131,7 +130,7 @@ def _write_recipe(record: Mapping[str, Any], project: Path) -> Path:
             section = section[name]
         section[last] = escape(f"kept/{path}")
     file = project / "recipes" / "release.yaml"
-    write_text(file, yaml.safe_dump(recipe, sort_keys=False))
+    write_text(file, dump_yaml(recipe))
     return file
 
 

@@ -15,9 +15,8 @@ from edgemake.errors import InputError, Problem
 from edgemake.recipe.compose import Composed, Composer
 from edgemake.recipe.composed import OUTSIDE_THE_ARTIFACT
 from edgemake.recipe.hydra_bridge import unquoted
-from edgemake.recipe.keys import is_section
+from edgemake.recipe.keys import is_section, is_url
 from edgemake.recipe.overrides import Word, parse_text, spell, split_override
-from edgemake.recipe.validate import is_url
 from edgemake.recipe.yaml_file import Key
 
 _COUNTED = 1_000_000  # values of one range; no limit is above this
@@ -61,7 +60,7 @@ def _values(word: Word, composer: Composer) -> list[Any] | None:
     if text is None:
         return None
     if word.is_path and not re.match(r"choice\(|'|\"", text):
-        is_one = "," not in text or Path(text).exists()
+        is_one = "," not in text or "${oc.env:" in text or Path(text).exists()
         return None if is_one else [None if each == "null" else each for each in text.split(",")]
     parsed = parse_text(word)
     if not parsed.is_sweep_override():
@@ -106,9 +105,6 @@ def _recipe_axes(base: Composed, composer: Composer) -> Iterator[Axis]:
 
 
 def _check(axes: Sequence[Axis], limit: int) -> None:
-    if not axes:
-        fix = "give a key several values, as in quant.group_size=32,64, or declare sweep.over"
-        raise InputError(Problem("there is nothing to sweep", fix))
     for axis in axes:
         if axis.word.key[0] in OUTSIDE_THE_ARTIFACT:
             raise axis.word.error(f"{axis.name} does not change the artifact", "give it one value")
@@ -127,8 +123,11 @@ def _check(axes: Sequence[Axis], limit: int) -> None:
         )
 
 
-def read_grid(composer: Composer, overrides: Sequence[str]) -> Grid:
-    """A key on the command line, with one value or many, replaces the recipe's axis of that key."""
+def read_grid(composer: Composer, overrides: Sequence[str], *, declared: bool = True) -> Grid:
+    """A key on the command line, with one value or many, replaces the recipe's axis of that key.
+
+    Unless `declared`, the recipe's axes are left out, and there may be no axis at all.
+    """
     fixed: list[Word] = []
     named: dict[Key, Axis] = {}
     for word in map(split_override, overrides):
@@ -144,7 +143,10 @@ def read_grid(composer: Composer, overrides: Sequence[str]) -> Grid:
     swept = {key[0] for key in named if len(key) == 1 and is_section(key)}
     base = composer.compose([word for word in fixed if word.key[0] not in swept])
     pinned = {word.key for word in fixed}
-    declared = {a.word.key: a for a in _recipe_axes(base, composer) if a.word.key not in pinned}
-    axes = tuple((declared | named).values())
+    own = _recipe_axes(base, composer) if declared else ()
+    axes = tuple(({a.word.key: a for a in own if a.word.key not in pinned} | named).values())
+    if declared and not axes:
+        fix = "give a key several values, as in quant.group_size=32,64, or declare sweep.over"
+        raise InputError(Problem("there is nothing to sweep", fix))
     _check(axes, base.recipe.sweep.max_points)
     return Grid(base, tuple(fixed), axes)

@@ -21,6 +21,7 @@ from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem
 from edgemake.recipe.compose import NAME, Composed
 from edgemake.recipe.project import shown
+from edgemake.recipe.yaml_file import dump_yaml
 
 RECIPE_FILE = "best.yaml"
 _PLOTS = ("kl_by_size.json", "kl_by_speed.json", "kl_by_layer.json", "dvc.yaml")
@@ -78,7 +79,7 @@ def recipe_text(swept: Swept, composed: Composed, revision: str | None) -> str:
     if revision:
         recipe["source"]["revision"] = revision
     why = "".join(each if each.isprintable() else " " for each in verdict(swept))
-    return f"{_MARK}# {why}\n{yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)}"
+    return f"{_MARK}# {why}\n{dump_yaml(recipe)}"
 
 
 def _inert(value: Any) -> Any:

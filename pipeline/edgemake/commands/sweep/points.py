@@ -58,12 +58,15 @@ def _overrides(words: Sequence[Word]) -> tuple[str, ...]:
     )
 
 
-def check_points(composer: Composer, grid: Grid, store: Store) -> list[Candidate]:
+def check_points(
+    composer: Composer, grid: Grid, store: Store, *, scored: bool = True
+) -> list[Candidate]:
     """Each checkpoint is read once. Raises InputError if no point is valid."""
     models: dict[str, Model | tuple[Problem, ...]] = {}
 
     def check(words: Sequence[Word]) -> Checked:
-        composed = _scoring(composer.compose(words))
+        composed = composer.compose(words)
+        composed = _scoring(composed) if scored else composed
         source = repr((composed.recipe.source, composed.recipe.params))
         if source not in models:
             try:

@@ -36,7 +36,9 @@ class Quant:
         "How scales and integers are chosen. gptq and guided calibrate.", "rtn"
     )
     embedding: Table = doc("The embedding table; float unless stated.", Table)
-    classifier: Table = doc("The classifier; as the blocks unless stated.", Table)
+    classifier: Table = doc(
+        "The classifier; unless stated, as a tied embedding or the blocks.", Table
+    )
     rules: tuple[Rule, ...] = doc("Widths by tensor name. A later rule wins.", ())
     budget_mb: float | None = doc("File size to fill with 8-bit matrices.", None, minimum=0)
     calibration: Calibration = doc("Text for the methods that need it.", Calibration)

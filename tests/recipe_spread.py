@@ -1,6 +1,6 @@
 """A seeded spread of recipes and command lines, and what the installed edgemake makes of each.
 
-`python spread.py COUNT` prints the outcomes. Those in released.jsonl are from 68a3f61.
+`python recipe_spread.py COUNT` prints the outcomes. Those in recipe/released.jsonl are 68a3f61's.
 """
 
 import dataclasses

@@ -1,0 +1,29 @@
+"""What can be built here: recipes, groups, families and backends."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgemake.checkpoint.config import FAMILIES
+from edgemake.recipe.keys import choices, entries, sections
+from edgemake.recipe.project import find_root, list_groups, list_recipes
+from edgemake.recipe.schema import BackendOptions
+
+
+@dataclass(frozen=True)
+class Listing:
+    """`recipes` have their files, `groups` their options. A family is a config's `model_type`."""
+
+    recipes: Mapping[str, Path]
+    groups: Mapping[str, tuple[str, ...]]
+    families: tuple[str, ...]
+    backends: tuple[str, ...]
+
+
+def list_choices(*, root: Path | None = None) -> Listing:
+    """The project's recipes and groups with the bundled ones, and what this version supports."""
+    root = root or find_root()
+    backends = (n for each in sections(BackendOptions) for n in choices(entries(each)["name"].hint))
+    return Listing(
+        list_recipes(root), list_groups(root), tuple(sorted(FAMILIES)), tuple(sorted(backends))
+    )

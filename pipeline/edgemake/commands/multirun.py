@@ -1,0 +1,107 @@
+"""`build -m`: every combination of the command line's values, each into a folder of its own."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from edgemake.build import stages
+from edgemake.build.checking import located
+from edgemake.commands.sweep.graph import Graph
+from edgemake.commands.sweep.grid import read_grid
+from edgemake.commands.sweep.points import check_points
+from edgemake.commands.sweep.results import Point
+from edgemake.engine.store import Store
+from edgemake.errors import EdgemakeError, InputError, Problem
+from edgemake.recipe.compose import Composer, split_arguments
+
+_LONGEST_NAME = 120
+
+
+@dataclass(frozen=True)
+class Job:
+    """One combination. `built` is None if it failed, and `problems` then say why."""
+
+    values: Mapping[str, Any]
+    label: str
+    built: stages.Built | None = None
+    problems: tuple[Problem, ...] = ()
+    exit_status: int = 0
+
+
+@dataclass(frozen=True)
+class Multirun:
+    """`exit_status` is that of the first job that failed."""
+
+    name: str
+    out: Path
+    jobs: tuple[Job, ...]
+    exit_status: int
+
+
+def _folder_names(points: Sequence[Point]) -> list[str]:
+    """KEY=VALUE,KEY=VALUE, as Hydra's override_dirname; numbered if two would be the same."""
+    names = [re.sub(r"[^\w.=,+-]", "_", p.label.replace(" ", ","), flags=re.ASCII) for p in points]
+    names = [name[:_LONGEST_NAME] for name in names]
+    if all(names) and len({name.casefold() for name in names}) == len(names):
+        return names
+    return [f"{number},{name}".rstrip(",") for number, name in enumerate(names)]
+
+
+def multirun(
+    recipe: str | Path | None = None,
+    overrides: Sequence[str] = (),
+    *,
+    out: str | Path | None = None,
+    dry_run: bool = False,
+    root: Path | None = None,
+    store: Store | None = None,
+) -> Multirun:
+    """Build each combination of KEY=A,B into a folder of `out` (by default multirun/NAME).
+
+    They run as one graph, so what they share is built once. One that fails stops no other.
+    InputError is raised, before any work, if none is valid or a folder cannot be written.
+    """
+    recipe, overrides = split_arguments(recipe, overrides)
+    composer = Composer(recipe, root=root)
+    grid = read_grid(composer, overrides, declared=False)
+    base = grid.base
+    store = store or Store(shared=base.recipe.store.shared)
+    parent = Path(out).absolute() if out is not None else base.root / "multirun" / base.name
+    candidates = check_points(composer, grid, store, scored=False)
+    points = [each.point for each in candidates]
+    folders = [parent / name for name in _folder_names(points)]
+    jobs = [Job(p.values, p.label, None, p.problems, InputError.exit_status) for p in points]
+    valid = {index: each.checked for index, each in enumerate(candidates) if each.checked}
+    for index, checked in valid.items():
+        stages.check_out(checked, folders[index])
+
+    def end(index: int, outcome: stages.Built | EdgemakeError) -> None:
+        if isinstance(outcome, EdgemakeError):
+            problems = tuple(map(valid[index].composed.locate, outcome.problems))
+            jobs[index] = replace(jobs[index], problems=problems, exit_status=outcome.exit_status)
+        else:
+            jobs[index] = replace(jobs[index], built=outcome, problems=(), exit_status=0)
+
+    with located(base), stages.engine_for(base, store) as engine:
+        graph, plans = Graph(engine), {}
+        for index, checked in valid.items():
+            try:
+                if dry_run:
+                    end(index, stages.foresee(checked, engine, folders[index]))
+                else:
+                    plans[index] = stages.plan(checked, engine)
+                    graph.add(index + 1, plans[index].tasks)
+            except EdgemakeError as error:
+                end(index, error)
+        graph.run()
+        for index, plan in plans.items():
+            try:
+                end(index, stages.publish_plan(plan, graph.outcomes(plan.tasks), folders[index]))
+            except EdgemakeError as error:
+                end(index, error)
+    if out is None and parent.is_dir() and not (ignore := parent.parent / ".gitignore").exists():
+        ignore.write_text("*\n")
+    status = next((job.exit_status for job in jobs if job.exit_status), 0)
+    return Multirun(base.name, parent, tuple(jobs), status)
