@@ -111,6 +111,10 @@ BAD_FILES = {
     "growing aliases": (LAUGHS, 15, "more than 100,000 values"),
     "aliases of a long text": (LONG_ALIASES, 4, "more than 4,000,000 characters"),
     "nesting by aliases": (DEEP_ALIASES, 33, "nest more than"),
+    "nesting by dots": ("quant" + ".a" * 450 + ": 1", 1, "nest more than"),
+    "many keys": (json.dumps({"params": dict.fromkeys(range(5000), 1)}), 1, "more than 5,000"),
+    "many references": ("params:\n  a: 1\n  b: " + "${.a}" * 501, 3, "more than 500 references"),
+    "many defaults": (f"defaults: [{'tinyllama,' * 101}]", 1, "more than 100 entries"),
     "an alias in itself": ("params: &a\n  b: *a\n", 2, "no complete anchor"),
     "deep nesting": ("params: " + "[" * 99 + "]" * 99, 1, "nest more than"),
     "a duplicate": ("quant: {}\nexport: {}\nquant: {}\n", 3, "set twice, first on line 1"),
@@ -141,7 +145,7 @@ def test_what_would_fill_the_memory_is_refused_under_a_cap_of_300_mb(project):
     long = f"params:\n  a: {'x' * 500_000}\n  l: [{'x' * 400_000}]\n"
     hostile = [
         *(LAUGHS, LONG_ALIASES, ECHOES, "params: " + "[" * 900_000),
-        *(f"{long}  b: {echo * 3000}\n" for echo in ("${.a}", "${.l}", "${oc.select:.a}")),
+        *(f"{long}  b: {echo * 400}\n" for echo in ("${.a}", "${.l}", "${oc.select:.a}")),
         f"{long}  b: ${{oc.decode:${{.a}}}}\n",
         "params:\n  a0: [x]\n"
         + "".join(f"  a{i + 1}: {[f'${{params.a{i}}}'] * 9}\n" for i in range(12)),

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.errors import InputError, Problem
-from edgemake.recipe.hydra_bridge import Config, Missing, expand
+from edgemake.recipe.hydra_bridge import MAX_FILES, Config, Missing, expand
 from edgemake.recipe.keys import entries, suggest
 from edgemake.recipe.project import SUFFIXES, bundled_folder, list_yaml
 from edgemake.recipe.references import resolve_entry
@@ -98,6 +98,11 @@ class Files:
         if not isinstance(listed, list):
             where = document.where(("defaults",))
             raise InputError(Problem("defaults is not a list", fix, where=where))
+        if len(listed) > MAX_FILES:
+            message = f"defaults has more than {MAX_FILES} entries"
+            raise InputError(
+                Problem(message, "join some files", where=document.where(("defaults",)))
+            )
         followed: list[Any] = []
         choices: dict[str, Choice] = {}
         for index, item in enumerate(listed):

@@ -16,6 +16,7 @@ from edgemake.recipe.traced import Traced
 from edgemake.recipe.yaml_file import Key
 
 MAX_LENGTH = 100_000
+MAX_REFERENCES = 500
 _WORK = 6_000_000  # in characters read: about half a second
 UNRESOLVED = NotImplemented  # the value of a reference that has been reported
 _PRIVATE = ("launcher", "store")
@@ -36,7 +37,7 @@ class _Guard:
     def spend(self, value: Any, parsed: bool = False) -> None:
         text = value if isinstance(value, str) else ""
         marks = text.count("${")
-        self.work += 50 + 500 * marks + len(text) * (15 if marks or parsed else 1)
+        self.work += 50 + 1500 * marks + len(text) * (15 if marks or parsed else 1)
         if self.work > _WORK:
             raise OverflowError
 
@@ -160,6 +161,10 @@ def resolve_references(traced: Traced) -> tuple[dict[str, Any], dict[Key, Refere
     texts = {k: v for k, v in _scalars(traced.data) if isinstance(v, str) and "${" in v}
     if not texts:
         return traced.data, {}
+    if sum(text.count("${") for text in texts.values()) > MAX_REFERENCES:
+        message = f"brings the recipe to more than {MAX_REFERENCES} references"
+        traced.report([*texts][-1], message, "state some of the values")
+        raise InputError(*traced.problems)
     resolver = _Resolver(_with_defaults(traced.data))
     values: dict[Key, Any] = dict.fromkeys(texts, UNRESOLVED)
     references = {}

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from edgemake.errors import Problem
+from edgemake.errors import InputError, Problem
 from edgemake.recipe.hydra_bridge import compose_bodies
 from edgemake.recipe.settings import DELETE, Origin, Setting
-from edgemake.recipe.yaml_file import Key
+from edgemake.recipe.yaml_file import MAX_DEPTH, Key
 
+MAX_KEYS = 5000
 _LIST = "\0"  # in a mapping that stands for a list, the key of the list's own setting
 
 
@@ -66,6 +67,16 @@ def _bodies(settings: Sequence[Setting]) -> list[dict[str, Any]]:
 
 def trace(given: Sequence[Setting]) -> Traced:
     """`given` is earliest first."""
+    for count, setting in enumerate(given):
+        if count == MAX_KEYS or len(setting.key) > MAX_DEPTH:
+            fault = (
+                f"are more than {count:,}"
+                if count == MAX_KEYS
+                else f"nest more than {MAX_DEPTH} deep"
+            )
+            raise InputError(
+                Problem(f"the recipe's keys {fault}", "use fewer", where=setting.origin.where)
+            )
     holders = {each.key[:size] for each in given for size in range(len(each.key))}
     settings: list[Setting] = []
     for setting in given:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,14 @@ class Document:
     lines: dict[Key, int]
     spellings: dict[Key, str]
 
+    @cached_property
+    def name(self) -> str:
+        return shown(self.path)
+
     def where(self, key: Key = ()) -> str:
         while key and key not in self.lines:
             key = key[:-1]
-        return f"{shown(self.path)}:{self.lines[key]}" if key else shown(self.path)
+        return f"{self.name}:{self.lines[key]}" if key else self.name
 
 
 def scalar(text: str) -> Any:
