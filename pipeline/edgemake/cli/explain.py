@@ -1,4 +1,3 @@
-import codecs
 import os
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ from edgemake.errors import InputError, Problem
 from edgemake.inspection.codes import Code, title
 from edgemake.inspection.explanation import Explanation, explain
 from edgemake.recipe.project import find_root
+from edgemake.text import decode
 
 
 def _show(found: Explanation) -> None:
@@ -43,8 +43,7 @@ def _read_log(word: str) -> str:
         raise InputError(Problem(f"there is no log at {word}", "correct the path"))
     else:
         return word
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's `>`
-    return raw.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return decode(raw, "replace")
 
 
 @click.command("explain")

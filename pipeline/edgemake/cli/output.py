@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import click
 
 from edgemake.errors import EdgemakeError, Problem
+from edgemake.recipe.project import shown
 
 R = TypeVar("R")
 
@@ -26,8 +27,7 @@ def _plain(value: Any) -> Any:
 
 
 def short_path(path: Path) -> Path:
-    """From the current folder, if it is under it."""
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    return Path(shown(path))
 
 
 def print_problems(problems: Iterable[Problem]) -> None:

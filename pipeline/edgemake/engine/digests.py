@@ -5,6 +5,7 @@ import hashlib
 import os
 import time
 from pathlib import Path
+from typing import Any
 
 from edgemake.engine.disk import read_note, write_note
 from edgemake.engine.task import File
@@ -19,9 +20,13 @@ def digest_text(text: str) -> str:
     return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()
 
 
-def digest_file(path: Path) -> str:
+def digest_stream(stream: Any, kind: str = "sha256") -> str:
+    return hashlib.file_digest(stream, kind).hexdigest()
+
+
+def digest_file(path: Path, kind: str = "sha256") -> str:
     with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+        return digest_stream(stream, kind)
 
 
 @functools.cache

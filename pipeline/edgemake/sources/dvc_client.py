@@ -1,6 +1,5 @@
 """DVC as a library: one way to open a repository, and its failures as edgemake's errors."""
 
-import hashlib
 import logging
 import os
 import sys
@@ -9,6 +8,7 @@ from contextlib import chdir, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from edgemake.engine.digests import digest_file
 from edgemake.engine.disk import replacing
 from edgemake.errors import EdgemakeError, Problem
 from edgemake.recipe.schema.source import without_secrets
@@ -62,8 +62,7 @@ def copy_checked(tree: Any, name: str, destination: Path, key: str) -> None:
     expected = tree.info(name).get("md5")  # a file that git keeps has none
     with replacing(destination) as partial:
         tree.get_file(name, str(partial))
-        with partial.open("rb") as file:
-            if expected and hashlib.file_digest(file, "md5").hexdigest() != expected:
-                message = f"{name.lstrip('/')} is damaged in its DVC remote"
-                fix = f"delete object {expected} there, and push it again from a good copy"
-                raise EdgemakeError(Problem(message, fix, key=key))
+        if expected and digest_file(partial, "md5") != expected:
+            message = f"{name.lstrip('/')} is damaged in its DVC remote"
+            fix = f"delete object {expected} there, and push it again from a good copy"
+            raise EdgemakeError(Problem(message, fix, key=key))

@@ -4,11 +4,11 @@ A project keeps them in pins/, one file each, so that git shares them and a DVC 
 its own pins only. Outside a project they are kept in the store.
 """
 
-import hashlib
 import re
 from collections.abc import Callable
 from pathlib import Path
 
+from edgemake.engine.digests import digest_text
 from edgemake.errors import InputError, Problem
 from edgemake.sources.address import Address
 from edgemake.sources.records import read_record, write_record
@@ -33,7 +33,7 @@ def moving_name(address: Address) -> str | None:
 def pin_path(address: Address, folder: Path) -> Path:
     identity = f"{address.shown}@{moving_name(address)}"
     readable = re.sub(r"[^A-Za-z0-9_]+", "-", identity.rpartition("://")[2])[-60:].strip("-")
-    return folder / f"{readable}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}.json"
+    return folder / f"{readable}-{digest_text(identity)[:8]}.json"
 
 
 def read_pin(path: Path) -> str | None:

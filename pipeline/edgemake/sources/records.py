@@ -1,19 +1,16 @@
 """Small JSON files that are replaced whole, so that a reader never sees half of one."""
 
 import json
-import uuid
 from pathlib import Path
 from typing import Any
+
+from edgemake.engine.disk import replacing
 
 
 def write_text(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
+    with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", newline="")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:

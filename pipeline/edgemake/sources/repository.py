@@ -1,10 +1,10 @@
 """A path in another DVC repository, at a commit."""
 
-import hashlib
 import subprocess
 import sys
 from pathlib import Path, PurePosixPath
 
+from edgemake.engine.digests import digest_text
 from edgemake.errors import EdgemakeError, Problem
 from edgemake.formats.discover import bare
 from edgemake.recipe.schema.source import without_secrets
@@ -50,7 +50,7 @@ def _download(address: Address, commit: str, folder: Path) -> list[str]:
 
 def fetch(address: Address, commit: str, downloads: Path) -> dict[str, Path]:
     wanted = f"{commit}\n{address.role}\n{address.inside}\n{_CHOICE}"
-    identity = hashlib.sha256(wanted.encode()).hexdigest()
+    identity = digest_text(wanted)
     folder = downloads / f"dvc-{identity}" / "files"
     listing = folder.with_suffix(".json")
     names = read_record(listing).get("files")

@@ -1,10 +1,10 @@
 """A file at a URL, kept under its SHA-256. A broken download resumes where it stopped."""
 
-import hashlib
 import sys
 import time
 from pathlib import Path
 
+from edgemake.engine.digests import digest_file
 from edgemake.errors import EdgemakeError, Problem
 from edgemake.sources.address import Address
 
@@ -15,11 +15,6 @@ _CHUNK = 1 << 16
 
 def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _attempt(address: Address, partial: Path) -> str | None:
@@ -86,7 +81,7 @@ def _fetch_checked(address: Address, path: Path) -> None:
     print(f"downloading {address.shown}", file=sys.stderr)
     inherited = partial.exists()
     _download(address, partial)
-    found = _digest(partial)
+    found = digest_file(partial)
     if found != address.sha256:
         partial.unlink()
         if inherited:  # an earlier run's bytes may be the wrong ones

@@ -299,10 +299,13 @@ VERSIONS = st.from_regex(r"[0-2]\.(9|10)\.0(-(rc|a|2|10)(\.(rc|2|10))?)?", fullm
 
 @given(VERSIONS, VERSIONS)
 def test_versions_sort_as_in_dvcs_registry(a, b):
-    assert (registry.precedence(a) < registry.precedence(b)) == (SemVer(f"v{a}") < SemVer(f"v{b}"))
+    first, second = (registry.Release("m", each, "", "", "", "") for each in (a, b))
+    assert (first.precedence < second.precedence) == (SemVer(f"v{a}") < SemVer(f"v{b}"))
 
 
-@pytest.mark.parametrize("text", ["1.0", "01.0.0", "1.0.0-", "latest", "1.0.0 ", "1.0.0-a.lock"])
+@pytest.mark.parametrize(
+    "text", ["1.0", "01.0.0", "1.0.0-", "latest", "1.0.0 ", "1.0.0\n", "1.0.1٣", "1.0.0-a.lock"]
+)
 def test_a_version_that_the_registry_cannot_hold_is_refused(text):
     with pytest.raises(InputError, match="not a semantic version"):
         registry.parse_version(text)

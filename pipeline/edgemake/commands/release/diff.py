@@ -7,7 +7,7 @@ from typing import Any
 
 from edgemake.commands.release import registry
 from edgemake.commands.release.changes import Change, changes
-from edgemake.commands.release.objects import digest_of
+from edgemake.engine.digests import digest_file
 from edgemake.errors import InputError, Problem
 from edgemake.formats.manifest import find_artifact, read_manifest
 from edgemake.sources.records import read_record
@@ -38,7 +38,7 @@ def _folder_side(folder: Path) -> Side:
         raise InputError(Problem("metrics.json is missing or damaged", fix, where=str(folder)))
     manifest["outputs"] = {
         name: {
-            "sha256": digest_of(folder / name, "sha256"),
+            "sha256": digest_file(folder / name),
             "bytes": (folder / name).stat().st_size,
         }
         for name in manifest["outputs"]

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from edgemake.commands.release.objects import digest_of
 from edgemake.engine import disk
+from edgemake.engine.digests import digest_file
 from edgemake.errors import Problem
 from edgemake.sources import dvc_client
 
@@ -64,7 +64,7 @@ def repair(root: Path) -> Iterator[Problem]:
         targets = {path.resolve() for path in linked}
         for path in Path(repo.cache.local.path).resolve().glob("??/*"):
             if path in targets or path.stat().st_nlink > 1:
-                is_sound = digest_of(path, "md5") == path.parent.name + path.stem
+                is_sound = digest_file(path, "md5") == path.parent.name + path.stem
                 for link in [each for each in linked if each.samefile(path)]:
                     _separate(link, 0o644)
                     linked.remove(link)

@@ -4,7 +4,6 @@ DVC's own push takes an object that exists to be sound, and a folder's listing a
 files. A tag is a stronger promise, so objects are moved and checked one by one here.
 """
 
-import hashlib
 import shutil
 import sys
 from collections.abc import Collection, Iterator, Mapping
@@ -12,24 +11,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from edgemake.engine.digests import digest_file, digest_stream
 from edgemake.engine.disk import format_size
 from edgemake.errors import EdgemakeError, InputError, Problem, VerificationError
 from edgemake.sources import dvc_client
 
-_CHUNK = 1 << 22
 _REPAIR = "run `edgemake release --push --verify` on a machine that has a good copy"
-
-
-def _digest(stream: Any, kind: str) -> str:
-    digest = hashlib.new(kind)
-    while chunk := stream.read(_CHUNK):
-        digest.update(chunk)
-    return digest.hexdigest()
-
-
-def digest_of(path: Path, kind: str) -> str:
-    with path.open("rb") as file:
-        return _digest(file, kind)
 
 
 def _remote(repo: Any) -> Any:
@@ -69,7 +56,7 @@ def download(root: Path, files: Mapping[str, Mapping[str, Any]], folder: Path, w
             cached = Path(repo.cache.local.oid_to_path(file["md5"]))
             if cached.is_file():
                 shutil.copyfile(cached, path)
-                if digest_of(path, "sha256") == file["sha256"]:
+                if digest_file(path) == file["sha256"]:
                     continue
             remote = _remote(repo)
             place = remote.oid_to_path(file["md5"])
@@ -79,7 +66,7 @@ def download(root: Path, files: Mapping[str, Mapping[str, Any]], folder: Path, w
                 raise EdgemakeError(Problem(message, fix, where=place))
             print(f"downloading {name} ({format_size(file['bytes'])})", file=sys.stderr)
             remote.fs.get_file(place, str(path))
-            if (found := digest_of(path, "sha256")) != file["sha256"]:
+            if (found := digest_file(path)) != file["sha256"]:
                 message = f"{name} of {what} is damaged in the DVC remote"
                 detail = f"Its SHA-256 is {found}, and the release says {file['sha256']}."
                 raise VerificationError(Problem(message, _REPAIR, detail, where=place))
@@ -91,14 +78,14 @@ def _fault(remote: Any, oid: str, size: int, read: bool) -> str | None:
         return "missing from" if found is None else "damaged in"
     if read:
         with remote.fs.open(remote.oid_to_path(oid), "rb") as stream:
-            if _digest(stream, "md5") != oid.removesuffix(".dir"):
+            if digest_stream(stream, "md5") != oid.removesuffix(".dir"):
                 return "damaged in"
     return None
 
 
 def _upload(repo: Any, remote: Any, oid: str, size: int, what: str) -> None:
     cached, place = Path(repo.cache.local.oid_to_path(oid)), remote.oid_to_path(oid)
-    if not cached.is_file() or digest_of(cached, "md5") != oid.removesuffix(".dir"):
+    if not cached.is_file() or digest_file(cached, "md5") != oid.removesuffix(".dir"):
         message = f"neither the DVC remote nor the cache here has a good copy of {what}"
         raise VerificationError(Problem(message, _REPAIR, where=str(cached)))
     print(f"uploading {what} ({format_size(size)})", file=sys.stderr)

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from semver import Version
+
 from edgemake.commands.release import git
 from edgemake.errors import InputError, Problem
 from edgemake.recipe.project import find_root
@@ -17,15 +19,9 @@ from edgemake.recipe.schema.source import without_secrets
 
 FORMAT = 1
 RECORD, CARD, CHECKSUMS = "release.json", "MODEL_CARD.md", "SHA256SUMS"
-_NUMBER = r"(?:0|[1-9][0-9]*)"
-_WORD = rf"(?:{_NUMBER}|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
-_VERSION = re.compile(
-    rf"({_NUMBER}\.{_NUMBER}\.{_NUMBER})(?:-({_WORD}(?:\.{_WORD})*))?"
-    r"(?:\+[0-9A-Za-z-]+(?:\.[0-9A-Za-z-]+)*)?"
-)
 # GTO names a project below the repository's top FOLDER=NAME, and may count its tags with #N.
 _TAG = re.compile(
-    rf"(?:(?P<folder>[^=]+)=)?(?P<name>[\w-]+)@v(?P<version>{_VERSION.pattern})(?:#[0-9]+)?"
+    r"(?:(?P<folder>[^=]+)=)?(?P<name>[\w-]+)@v(?P<version>[0-9A-Za-z.+-]+)(?:#[0-9]+)?"
 )
 _SECTIONS = ("toolchain", "machine", "manifest", "metrics", "files", "kept", "paths", "objects")
 
@@ -41,24 +37,20 @@ class Release:
     date: str
     folder: str
 
+    @property
+    def precedence(self) -> Version:
+        return Version.parse(self.version)
+
     def __str__(self) -> str:
         return f"{self.name}@{self.version}"
 
 
 def parse_version(text: str) -> str:
     version = text.removeprefix("v")
-    if not _VERSION.fullmatch(version) or version.endswith(".lock"):
+    if not (version.isascii() and Version.is_valid(version)) or version.endswith(".lock"):
         message = f"{text} is not a semantic version, which DVC's registry needs"
         raise InputError(Problem(message, "write three numbers, such as 1.0.0 or 1.1.0-rc.1"))
     return version
-
-
-def precedence(version: str) -> tuple[Any, ...]:
-    """Sorts as semver.org says: 1.9.0, 1.10.0-rc.1, 1.10.0."""
-    match = _VERSION.fullmatch(version)
-    assert match
-    words = [(0, int(w)) if w.isdigit() else (1, w) for w in (match[2] or "").split(".")]
-    return [int(number) for number in match[1].split(".")], not match[2], words
 
 
 def folder_of(root: Path) -> str:
@@ -81,10 +73,12 @@ def tagged(root: Path, name: str | None = None) -> list[Release]:
     for line in git.run(root, "for-each-ref", f"--format={fields}", "refs/tags").splitlines():
         tag, date, *commits = line.split()
         match = _TAG.fullmatch(tag)
-        if match and name in (None, match["name"]) and here in ("", match["folder"]):
+        if not (match and Version.is_valid(match["version"])):
+            continue
+        if name in (None, match["name"]) and here in ("", match["folder"]):
             folder = match["folder"] or ""
             found.append(Release(match["name"], match["version"], tag, commits[-1], date, folder))
-    return sorted(found, key=lambda each: (each.name, precedence(each.version), not each.folder))
+    return sorted(found, key=lambda each: (each.name, each.precedence, not each.folder))
 
 
 def _withdrawn(root: Path, release: Release) -> bool:
@@ -113,7 +107,7 @@ def find(root: Path, wanted: str) -> Release:
         if releases and not active:
             fix = f"name the version that you mean, such as {releases[-1]}"
             raise InputError(Problem(f"every release of {name} is deprecated", fix))
-        matching = [each for each in active if precedence(each.version)[1]] or active
+        matching = [each for each in active if not each.precedence.prerelease] or active
     else:
         version = parse_version(version)
         matching = [each for each in releases if each.version == version]

@@ -1,7 +1,6 @@
 """Rebuilding a release from an empty store, and comparing the bytes."""
 
 import copy
-import hashlib
 import json
 import os
 import shlex
@@ -19,6 +18,7 @@ from edgemake.commands.release.create import machine
 from edgemake.commands.release.relink import Relinker
 from edgemake.commands.release.trace import check, trace
 from edgemake.engine import keys
+from edgemake.engine.digests import digest_text
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem, VerificationError
 from edgemake.recipe.compose import compose
@@ -76,7 +76,7 @@ def _mismatch(record: Mapping[str, Any], rebuilt: Stages, files: Sequence[str]) 
 
 
 def _environment(record: Mapping[str, Any], store: Store) -> Path:
-    digest = hashlib.sha256(json.dumps(record["toolchain"]).encode()).hexdigest()
+    digest = digest_text(json.dumps(record["toolchain"]))
     return store.root / "toolchains" / digest[:16] / "venv"
 
 

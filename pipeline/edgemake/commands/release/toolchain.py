@@ -16,6 +16,7 @@ from edgemake.errors import InputError, Problem
 from edgemake.recipe.schema.source import without_secrets
 from edgemake.sources.pins import LOCK_NAME
 from edgemake.sources.records import read_record
+from edgemake.text import decode
 from edgemake.version import PACKAGE, UNNAMED, code_in, commit_in, version_of
 
 FORMAT = 2
@@ -81,7 +82,7 @@ def lock_text(versions: Mapping[str, str], root: Path | None = None) -> str:
 def read_lock(root: Path) -> dict[str, str]:
     path = root / LOCK_NAME
     fix = "restore it from git, or write it anew with `edgemake lock`"
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    text = decode(path.read_bytes(), "replace")
     if (header := _HEADER.search(text)) and int(header[1]) > FORMAT:
         message = f"the lock has format {header[1]}, and this edgemake reads up to {FORMAT}"
         raise InputError(Problem(message, "install the edgemake that it names", where=str(path)))
