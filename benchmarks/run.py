@@ -10,7 +10,18 @@ from pathlib import Path
 
 from harness import Bench
 
-NAMES = ("builds", "runtime", "quality", "sweep", "flat", "state_dict", "scale", "seven_b")
+NAMES = (
+    "builds",
+    "composing",
+    "rounding",
+    "runtime",
+    "quality",
+    "sweep",
+    "flat",
+    "state_dict",
+    "scale",
+    "seven_b",
+)
 
 
 def main() -> int:

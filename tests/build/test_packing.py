@@ -63,19 +63,6 @@ def test_the_scale_search_beats_plain_rounding(seed):
     assert searched < plain
 
 
-def test_plain_rounding_is_torchaos():
-    from torchao.quantization import quant_primitives as ao
-
-    values = torch.from_numpy(matrix(0)[1:])
-    scale, zero = ao.choose_qparams_affine(
-        values, ao.MappingType.SYMMETRIC, (1, 32), torch.int8, -8, 7
-    )
-    ours = round_rows(values.numpy(), Format(4, 32), "rtn")
-    np.testing.assert_allclose(ours.scale, scale.numpy(), rtol=1e-6)
-    theirs = ao.dequantize_affine(torch.from_numpy(ours.q), (1, 32), scale, zero, torch.int8, -8, 7)
-    np.testing.assert_allclose(ours.dequantize(), theirs.numpy(), rtol=1e-6)
-
-
 @pytest.mark.parametrize("form", [Format(4, 32, "bf16"), Format(8), Format(4, 32, affine=True)])
 def test_the_quantized_file_is_safetensors_and_reads_back(tmp_path, form):
     spec = ModelSpec(32, 64, 1, 2, 1, 16, 10, 1e-5, Rope(1e4, 16))

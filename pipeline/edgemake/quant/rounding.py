@@ -2,6 +2,8 @@
 
 Only correctly rounded float32 operations are used, and sums run in a fixed order, so the result
 is the same on every CPU and for every split of the rows.
+
+torchao's primitives are slower, and their import takes seconds. A test holds ours to them.
 """
 
 import numpy as np

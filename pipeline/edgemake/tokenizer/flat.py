@@ -1,6 +1,5 @@
 """From a model's own tokenizer to tokenizer.bin, with every way in which the two then differ."""
 
-import codecs
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -79,8 +78,8 @@ def _read(path: Path) -> _Source | str:
         flat = FlatTokenizer(read_pieces(path))
         return _Source(flat.pieces, flat.encode)
     data = path.read_bytes()
-    if data.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
-        return _from_json(data.decode("utf-8-sig"))
+    if (text := decode(data, "replace")).lstrip().startswith("{"):
+        return _from_json(text)
     # A SentencePiece model starts with the tag of its first piece; tiktoken's file is text.
     is_model = data.startswith(b"\n") and not data.isascii()
     return _from_sentencepiece(data) if is_model else "tiktoken's byte-level BPE"
