@@ -15,6 +15,7 @@ from edgemake.formats.flat.tokenizer import (
     pack_pieces,
     read_pieces,
 )
+from edgemake.text import decode
 
 _PROBES = {
     "plain text": "Once upon a time, there was a girl who liked to build 12 things.",
@@ -78,8 +79,8 @@ def _read(path: Path) -> _Source | str:
         flat = FlatTokenizer(read_pieces(path))
         return _Source(flat.pieces, flat.encode)
     data = path.read_bytes()
-    if (text := decode(data, "replace")).lstrip().startswith("{"):
-        return _from_json(text)
+    if decode(data, "replace").lstrip().startswith("{"):
+        return _from_json(decode(data))
     # A SentencePiece model starts with the tag of its first piece; tiktoken's file is text.
     is_model = data.startswith(b"\n") and not data.isascii()
     return _from_sentencepiece(data) if is_model else "tiktoken's byte-level BPE"
