@@ -23,11 +23,13 @@ from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem, VerificationError
 from edgemake.inspection.explanation import Explanation, explain
 from edgemake.inspection.report import Inspection, inspect
+from edgemake.runtime.session import ContextFullError, Session
 
 __all__ = [
     "Built",
     "CacheReport",
     "CheckReport",
+    "ContextFullError",
     "Diff",
     "EdgemakeError",
     "Evaluated",
@@ -44,6 +46,7 @@ __all__ = [
     "Pushed",
     "Released",
     "Reproduced",
+    "Session",
     "Store",
     "Swept",
     "Tracked",

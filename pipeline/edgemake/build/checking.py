@@ -26,6 +26,8 @@ from edgemake.recipe.schema import Export, Recipe
 from edgemake.recipe.schema.quant import Quant
 from edgemake.sources import Fetched, fetch
 
+_WHOLE_FILE_GB = 5
+
 
 @dataclass(frozen=True)
 class Model:
@@ -138,9 +140,19 @@ def _read_texts(recipe: Recipe, model: Model, problems: list[Problem]) -> dict[s
 
 
 def _memory_for_a_run(recipe: Recipe) -> int:
-    """From the memory that the machine has, not what is free: a key must not change by the hour."""
-    stated = recipe.launcher.memory_gb
-    return int(stated * 1e9) if stated else total_memory() * 2 // 3
+    """Never the machine's own figure, since it decides what verify does, and so the manifest."""
+    return int((recipe.launcher.memory_gb or _WHOLE_FILE_GB) * 1e9)
+
+
+def _check_memory(recipe: Recipe, estimate: Estimate) -> Iterator[Problem]:
+    needed, has = estimate.runtime_memory_bytes, total_memory()
+    if recipe.verify.enabled and has * 2 // 3 < needed <= _memory_for_a_run(recipe):
+        yield Problem(
+            f"verify takes {needed / 1e9:.1f} GB of this machine's {has / 1e9:.1f}",
+            f"set launcher.memory_gb={has / 2e9:.1f} to run it part by part",
+            key="launcher.memory_gb",
+            severity="warning",
+        )
 
 
 def check_recipe(composed: Composed, model: Model) -> Checked:
@@ -181,6 +193,7 @@ def check_recipe(composed: Composed, model: Model) -> Checked:
     if fits:
         problems += budget.check_budget(spec, layout, quant, file_size(backend, target))
         problems += foresee_size(recipe.gates, backend.estimate(target).file_bytes)
+        problems += _check_memory(recipe, backend.estimate(target))
     problems += calibrated.check_calibration(spec, quant, route)
     problems += _check_export(recipe.export, checkpoint)
     problems += check_profile(recipe.gates.runtime, backend.file_name)

@@ -23,7 +23,7 @@ from edgemake.quant.stage import METHODS, rounding_task
 from edgemake.recipe.compose import compose
 from edgemake.recipe.composed import Composed
 from edgemake.tokenizer.load import ship_task
-from edgemake.verify.tasks import reference_task
+from edgemake.verify.tasks import proof, reference_task, with_source_checks
 
 __all__ = ["Checked", "Model", "check_recipe", "load_model"]
 
@@ -144,6 +144,14 @@ def plan(checked: Checked, engine: Engine) -> Plan:
         weights, tensors, tokenizer, reference_task(target, tensors, tokenizer), tokens
     )
     steps = checked.backend.plan(target, upstream)
+    tuned = (
+        isinstance(tensors, Task)
+        and checked.route != "pass"
+        and checked.quant.method not in METHODS
+    )
+    pte = checked.backend.file_name.endswith(".pte")
+    verify = with_source_checks(steps.verify, target, upstream, calibrated=tuned, pte=pte)
+    steps = replace(steps, verify=verify)
     evaluation = cost = None
     # Requantizing is costed by comparing weights, or by scoring if the method folds them.
     again = checked.route == "requantize"
@@ -172,7 +180,7 @@ def _manifest(plan: Plan, outputs: Outputs, files: Mapping[str, Any]) -> dict[st
         for output in [_done(outputs, t)]
     }
     inputs = {**checked.model.fetched.files, **checked.texts}
-    verified = plan.verify and _done(outputs, plan.verify).result
+    verified = plan.verify and proof(plan.verify, lambda task: _done(outputs, task).result)
     libraries = {name for task in (*makers, plan.steps.verify) for name in task.stage.libraries}
 
     def listed(named: Mapping[str, Any]) -> dict[str, Any]:
@@ -187,10 +195,11 @@ def _manifest(plan: Plan, outputs: Outputs, files: Mapping[str, Any]) -> dict[st
         "outputs": listed(files),
         "model_file": checked.backend.file_name,
         "tokenizer_file": _done(outputs, tokenizer).result["file"] if tokenizer else None,
+        "prompt": _done(outputs, tokenizer).result["prompt"] if tokenizer else None,
         "stages": list(stages.values()),
         "toolchain": manifest.toolchain(libraries),
         "runtime": _done(outputs, plan.steps.link).result["runtime"],
-        "verified": {k: v for k, v in verified.items() if k != "figures"} if verified else None,
+        "verified": verified,
     }
 
 

@@ -7,7 +7,7 @@ from edgemake.errors import InputError, Problem
 from edgemake.tokenizer.info import TokenizerInfo
 
 _OWNERS = {"Llama 3": range(128000, 128256), "Qwen": range(151643, 151669)}
-_USUAL_ENDS = ("<|im_end|>", "<|eot_id|>", "<|end|>")
+_USUAL_ENDS = ("<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>", "<turn|>")
 _ANSWER = "An answer."
 
 
@@ -22,13 +22,31 @@ def resolve_ids(
         *_check(checkpoint, "bos_id", () if bos is None else (bos,), bos_id is not None),
         *_check(checkpoint, "eos_ids", eos, eos_ids is not None),
     ]
+    if tokenizer and None not in (bos, tokenizer.bos_id) and bos != tokenizer.bos_id:
+        if not any(problem.key == "metadata.bos_id" for problem in problems):
+            problems += _other_bos(tokenizer, bos, bos_id is not None)
+        bos = tokenizer.bos_id if tokenizer.opens and bos_id is None else bos
     if not eos:
         message = "there is no eos id, so generation stops only at its length limit"
         key = "metadata.eos_ids"
         problems.append(Problem(message, f"set {key}", key=key, severity="warning"))
     elif tokenizer:
-        problems += _check_end_of_turn(tokenizer, eos)
+        eos = _with_end_of_turn(tokenizer, eos, eos_ids is not None, problems)
     return bos, eos, problems
+
+
+def _other_bos(tokenizer: TokenizerInfo, bos: int | None, stated: bool) -> Iterator[Problem]:
+    key, own = "metadata.bos_id", tokenizer.bos_id
+    if own is not None and (tokenizer.opens or "bos_token" in tokenizer.settings.named):
+        subject = key if stated else "the config's bos_token_id"
+        effect = "opens a prompt with the tokenizer's" if tokenizer.opens else "adds neither"
+        yield Problem(
+            f"{subject} is {bos}, but the tokenizer's BOS is {tokenizer.special[own]} ({own})",
+            f"set {key} to {own}, or correct the tokenizer's files",
+            f"ExecuTorch's runner {effect}.",
+            key,
+            severity="warning",
+        )
 
 
 def _check(
@@ -67,12 +85,15 @@ def _check(
         yield Problem(message, fix, f"T{hints[0][1:]}.", key, severity="warning")
 
 
-def _check_end_of_turn(tokenizer: TokenizerInfo, eos: tuple[int, ...]) -> list[Problem]:
+def _with_end_of_turn(
+    tokenizer: TokenizerInfo, eos: tuple[int, ...], stated: bool, problems: list[Problem]
+) -> tuple[int, ...]:
+    """Configs often name only the end of a document. A token that surely ends a turn joins it."""
     template, special = tokenizer.settings.template, tokenizer.special
     ends = [special[token] for token in eos if token in special]
     # Nearly always settled here, without the time that Jinja takes to load.
     if not template or any(end in _USUAL_ENDS and end in template for end in ends):
-        return []
+        return eos
     from edgemake.tokenizer.chat import render
 
     ids = {"bos_token": tokenizer.bos_id, "eos_token": next(iter(tokenizer.eos_ids), None)}
@@ -82,18 +103,22 @@ def _check_end_of_turn(tokenizer: TokenizerInfo, eos: tuple[int, ...]) -> list[P
         text = render(template, chat, {**named, **tokenizer.settings.named}, prompt=False)
     except InputError as error:
         message = f"{error.problems[0].message}; its end-of-turn token is not checked"
-        return [Problem(message, error.problems[0].fix, severity="warning")]
+        problems.append(Problem(message, error.problems[0].fix, severity="warning"))
+        return eos
     after = text.partition(_ANSWER)[2].lstrip()
     found = [token for token, word in special.items() if word.strip() and after.startswith(word)]
     end = max(found, key=lambda token: len(special[token]), default=None)
     if end is None or end in eos:
-        return []
-    return [
-        Problem(
-            f"the chat template ends a turn with {special[end]} ({end}), which is not an eos id",
-            f"set metadata.eos_ids to {[*eos, end]}",
-            "In a chat, the model would go on past the end of its answer.",
-            "metadata.eos_ids",
-            severity="warning",
-        )
-    ]
+        return eos
+    key, found_end = (
+        "metadata.eos_ids",
+        f"the chat template ends a turn with {special[end]} ({end})",
+    )
+    if not stated and (special[end] in _USUAL_ENDS or end in tokenizer.eos_ids):
+        problems.append(Problem(f"{found_end}, so that is an eos id too", key=key, severity="note"))
+        return (*eos, end)
+    fix, detail = f"set {key} to {[*eos, end]}", "In a chat, the model would go on past its answer."
+    problems.append(
+        Problem(f"{found_end}, which is not an eos id", fix, detail, key, None, "warning")
+    )
+    return eos

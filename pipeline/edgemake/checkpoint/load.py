@@ -69,7 +69,8 @@ def read_checkpoint(
             spec, adapter_files = _adapt(files, assembly, spec, problems)
             weight_files += adapter_files
     with _about("tokenizer", files, problems):
-        tokenizer = read_tokenizer(tokenizer_files(files, problems))
+        model_type = value_of(stated, "model_type", "llama")
+        tokenizer = read_tokenizer(tokenizer_files(files, problems), model_type)
         if spec:
             problems += _check_tokenizer(tokenizer, spec)
         if spec and tokenizer and tokenizer.size > spec.vocab_size:

@@ -13,6 +13,7 @@ _MODULES = {
     "build": "build",
     "check": "check",
     "run": "run",
+    "chat": "chat",
     "eval": "evaluate",
     "inspect": "inspect",
     "explain": "explain",

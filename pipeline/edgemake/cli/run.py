@@ -1,4 +1,7 @@
+import json
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -6,34 +9,71 @@ from edgemake.cli.output import prints
 from edgemake.commands.run import Generated, run
 
 
+def _template_args(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+    found = {}
+    for key, equals, text in (item.partition("=") for item in given):
+        if not equals:
+            raise click.BadParameter(f"{key!r} is not KEY=VALUE, as enable_thinking=false is")
+        try:
+            found[key] = json.loads(text.lower() if text in ("True", "False") else text)
+        except (ValueError, RecursionError):
+            found[key] = text
+    return found
+
+
+def generation_options(max_new_tokens: int) -> Callable[[Any], Any]:
+    """What `run` and `chat` share."""
+    options = [
+        click.option("--system", metavar="TEXT", help="A system prompt."),
+        click.option(
+            "--messages", type=Path, metavar="FILE", help="A conversation so far, as JSON."
+        ),
+        click.option(
+            "--template-arg",
+            "template_args",
+            multiple=True,
+            metavar="KEY=VALUE",
+            callback=_template_args,
+            help="For the chat template, such as enable_thinking=false. VALUE is JSON or text.",
+        ),
+        click.option("--max-new-tokens", default=max_new_tokens, show_default=True),
+        click.option("--temperature", default=0.0, show_default=True, help="0 to 1; 0 is greedy."),
+        click.option(
+            "--top-p", default=1.0, help="Sample among the tokens that make up this share."
+        ),
+        click.option("--seed", type=int, help="Makes sampling repeat."),
+        click.option(
+            "--tokenizer", type=Path, metavar="FILE", help="Instead of the artifact's own."
+        ),
+    ]
+
+    def decorate(function: Any) -> Any:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate
+
+
+def streaming() -> Callable[[str], None]:
+    """Prints text as it comes, unless stdout is for --json."""
+    quiet = click.get_current_context().params["as_json"]
+    return lambda text: None if quiet else click.echo(text, nl=False)
+
+
 def _show(done: Generated) -> None:
-    click.echo(done.text)
+    click.echo()
     speed = f" at {done.decode_tokens_per_s:.0f} a second" if done.decode_tokens_per_s else ""
-    click.echo(f"[{done.new_tokens} tokens{speed}, by {done.runner}]", err=True)
+    full = "; the context is full" if done.context_full else ""
+    click.echo(f"[{done.new_tokens} tokens{speed}, by {done.runner}{full}]", err=True)
 
 
 @click.command("run")
 @click.argument("artifact")
-@click.option("--prompt", required=True, help="The text to continue, or with --chat to answer.")
-@click.option("--chat", is_flag=True, help="Wrap the prompt in the model's chat template.")
-@click.option("--max-new-tokens", default=128, show_default=True)
-@click.option("--temperature", default=0.0, show_default=True, help="0 to 1; 0 is greedy.")
-@click.option("--tokenizer", type=Path, metavar="FILE", help="Instead of the artifact's own.")
+@click.option("--prompt", help="The text to continue, or in a chat to answer.")
+@click.option("--chat", is_flag=True, help="Use the chat template, as --system and --messages do.")
+@generation_options(max_new_tokens=128)
 @prints(_show)
-def command(
-    artifact: str,
-    prompt: str,
-    chat: bool,
-    max_new_tokens: int,
-    temperature: float,
-    tokenizer: Path | None,
-) -> Generated:
+def command(artifact: str, prompt: str | None, **options: Any) -> Generated:
     """Generate text from an artifact: its folder, its model file or its recipe's name."""
-    return run(
-        artifact,
-        prompt,
-        chat=chat,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        tokenizer=tokenizer,
-    )
+    return run(artifact, prompt, on_text=streaming(), **options)

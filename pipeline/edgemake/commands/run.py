@@ -1,103 +1,68 @@
 """`run`: generate text from an artifact."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from edgemake.errors import EdgemakeError, InputError, Problem
-from edgemake.formats.manifest import find_artifact, read_manifest
-from edgemake.runtime.generate import TextRunner, sample
-from edgemake.runtime.open import open_runner
-from edgemake.tokenizer.load import load_tokenizer
+from edgemake.errors import InputError, Problem
+from edgemake.runtime.session import Generated, Message, Session
+from edgemake.tokenizer.text import read_chat
+
+__all__ = ["Generated", "conversation", "run"]
 
 
-@dataclass(frozen=True)
-class Generated:
-    """`stop` is "eos" or "length". `runner` says what computed the text."""
-
-    text: str
-    prompt_tokens: int
-    new_tokens: int
-    stop: str
-    decode_tokens_per_s: float | None
-    runner: str
+def conversation(
+    system: str | None, messages: Sequence[Message] | str | Path | None
+) -> list[Message]:
+    """`messages`, or those in the file that it names, after the system prompt."""
+    found: list[Message] = [
+        *(read_chat(Path(messages)) if isinstance(messages, str | Path) else messages or ())
+    ]
+    if system is None:
+        return found
+    if found and found[0].get("role") == "system":
+        raise InputError(
+            Problem("the messages have a system prompt already", "remove one of the two")
+        )
+    return [{"role": "system", "content": system}, *found]
 
 
 def run(
     artifact: str | Path,
-    prompt: str,
+    prompt: str | None = None,
     *,
     chat: bool = False,
+    system: str | None = None,
+    messages: Sequence[Message] | str | Path | None = None,
     max_new_tokens: int = 128,
     temperature: float = 0.0,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    template_args: Mapping[str, Any] | None = None,
     tokenizer: str | Path | None = None,
+    on_text: Callable[[str], None] = lambda text: None,
 ) -> Generated:
-    """Continue `prompt`, or with `chat` answer it. A .pte runs in ExecuTorch's C++ text runner."""
-    if max_new_tokens < 1 or not 0 <= temperature <= 1:
-        fix = "ask for at least one token, at a temperature from 0 to 1"
-        raise InputError(Problem(f"cannot generate {max_new_tokens} tokens at {temperature}", fix))
-    folder = find_artifact(artifact)
-    described = read_manifest(folder)
-    model, eos_ids = folder / described["model_file"], described["metadata"]["eos_ids"]
-    if not (tokenizer or described["tokenizer_file"]):
-        raise InputError(Problem(f"{folder} has no tokenizer", "give one with --tokenizer"))
-    tokenizer_path = Path(tokenizer or folder / described["tokenizer_file"])
-    for path in (model, tokenizer_path):
-        if not path.is_file():
-            raise InputError(
-                Problem(f"{path} is not a file", "build or fetch it, or correct the path")
-            )
-    codec = load_tokenizer(tokenizer_path if tokenizer else folder)
-    text = codec.chat([{"role": "user", "content": prompt}]) if chat else prompt
-    ids, bos_id = codec.encode(text), described["metadata"]["bos_id"]
-    bos = codec.adds_bos and bos_id is not None and ids[:1] != [bos_id]
-    context = described["recipe"]["export"]["context_length"]
-    room = context - len(ids) - bos
-    if not ids or room < 1:
-        message = (
-            f"the prompt has {len(ids)} tokens, and this artifact takes 1 to {context - 1 - bos}"
-        )
+    """Continue `prompt`. With `chat`, `system` or `messages`, answer it as the user's next turn.
+
+    `on_text` gets the text as it is written.
+    """
+    if prompt is None and messages is None:
         raise InputError(
-            Problem(message, "change the prompt, or build with a larger export.context_length")
+            Problem("there is nothing to generate from", "give --prompt or --messages")
         )
-    limit = min(max_new_tokens, room)
-    if model.suffix != ".pte":
-        runner = open_runner(model, described["runtime"].get("constants"))
-        new, speed = sample(
-            runner, [bos_id] * bos + ids, eos_ids, max_new_tokens=limit, temperature=temperature
-        )
-        ended = new[-1] in eos_ids
-        # Decoded after the prompt, so that a leading space is kept.
-        answer = codec.decode(ids + new[: len(new) - ended]).removeprefix(codec.decode(ids))
-        return Generated(
-            answer,
-            len(ids) + bos,
-            len(new),
-            "eos" if ended else "length",
-            speed,
-            "edgemake's reader",
-        )
-    try:
-        done = TextRunner(model, tokenizer_path).generate(
-            text, max_new_tokens=limit, temperature=temperature, bos=bos
-        )
-    except RuntimeError as error:
-        printed = "\n".join(getattr(error, "__notes__", ())).strip().splitlines()[-3:]
-        fix = f"`edgemake inspect {model} --runtime host` says why"
-        raise EdgemakeError(
-            Problem(f"ExecuTorch cannot run {model} here", fix, "\n".join(printed))
-        ) from None
-    # The runner prints the eos token's text, and a newline after it.
-    endings = [
-        end for end in (f"{codec.decode([i])}\n" for i in eos_ids) if done.text.endswith(end)
-    ]
-    ending = max(endings, key=len, default="")
-    ended = len(ending) > 1 or done.new_tokens < limit
-    answer, stop = (done.text.removesuffix(ending), "eos") if ended else (done.text, "length")
-    return Generated(
-        answer,
-        done.prompt_tokens,
-        done.new_tokens,
-        stop,
-        done.decode_tokens_per_s,
-        "ExecuTorch's C++ text runner",
+    asked = conversation(system, messages)
+    asked += [] if prompt is None else [{"role": "user", "content": prompt}]
+    plain = not chat and system is None and messages is None
+    session = Session(
+        artifact,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        template_args=template_args,
+        tokenizer=tokenizer,
     )
+    for piece in session.stream(prompt or "" if plain else asked):
+        on_text(piece)
+    assert session.last
+    return session.last

@@ -25,8 +25,13 @@ def cut(job: Job[Cutting]) -> dict[str, Any]:
     ((name, path),) = job.files["text"].items()
     ids = read_tokens(path, tokenizer, params.tokens, jsonl=name.endswith(".jsonl"))
     lead = [params.bos_id] if tokenizer.adds_bos and params.bos_id is not None else []
-    step = params.window - len(lead)
-    flat = [token for i in range(0, len(ids), step) for token in lead + ids[i : i + step]]
+    flat: list[int] = []
+    taken = 0
+    while taken < len(ids):
+        opening = [] if ids[taken] in lead else lead  # a chat template may have written it
+        piece = ids[taken : taken + params.window - len(opening)]
+        flat += opening + piece
+        taken += len(piece)
     flat = flat[: params.tokens]
     if len(flat) < 2:
         message = "the text has too few tokens to score"

@@ -12,8 +12,9 @@ from pathlib import Path, PurePosixPath
 Files = Mapping[str, Path]
 
 CONFIGS = ("config.json", "params.json")
-TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tokenizer.bin")
+TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tokenizer.bin", "vocab.json")
 TOKENIZER_EXTRAS = (
+    "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -51,9 +52,15 @@ _NOT_WEIGHTS = re.compile(
 )
 
 
+def without_spare_vocabulary(names: Sequence[str]) -> list[str]:
+    """vocab.json and merges.txt are read only where there is no other form of the tokenizer."""
+    spare = ("vocab.json", "merges.txt") if set(TOKENIZERS[:-1]) & set(names) else ()
+    return [name for name in names if name not in spare]
+
+
 def select_files(names: Sequence[str]) -> list[str]:
     """The top-level files that a build reads: one form of the weights, and what describes them."""
-    top = sorted(name for name in names if "/" not in name)
+    top = without_spare_vocabulary(sorted(name for name in names if "/" not in name))
     side = [name for name in top if name in _SIDE_FILES or name.endswith(".tiktoken")]
     candidates = [name for name in top if not _NOT_WEIGHTS.fullmatch(name)]
     return sorted({*side, *adapter_weights(top), *(_one_form(top) or candidates)})

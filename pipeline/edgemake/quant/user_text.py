@@ -26,7 +26,7 @@ def read_text(job: Job[TextParams]) -> dict[str, Any]:
         )
     count, length = windows_of(params.tokens)
     tokens = np.array(ids[: count * length], np.int64).reshape(count, length)
-    if tokenizer.adds_bos and params.bos_id is not None:
-        tokens[:, 0] = params.bos_id
+    if tokenizer.bos_id is not None and params.bos_id is not None:
+        tokens[tokens[:, 1 % length] != tokenizer.bos_id, 0] = tokenizer.bos_id  # never two
     np.save(job.out / FILE_NAME, tokens)
     return {"windows": count, "length": length}

@@ -1,13 +1,15 @@
 """Text generation: through ExecuTorch's C++ runner, which the phone apps use, or any `Runner`."""
 
+import itertools
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from edgemake.graph.spec import Floats
 from edgemake.runtime.native import data_file, native_output, runtime_for, text_runner_module
 from edgemake.runtime.runner import Runner
 
@@ -20,7 +22,7 @@ class Completion:
     decode_tokens_per_s: float | None
 
 
-def _rate(tokens: int, seconds: float) -> float | None:
+def rate(tokens: int, seconds: float) -> float | None:
     return tokens / seconds if tokens > 0 and seconds > 0 else None
 
 
@@ -37,7 +39,8 @@ class TextRunner:
     def generate(
         self, prompt: str, *, max_new_tokens: int, temperature: float = 0.0, bos: bool = False
     ) -> Completion:
-        """The text includes the eos token and a newline, if one ended it."""
+        """The text is what the runner prints: without the tokens that are one byte of a longer
+        character, and with the eos token and a newline, if one ended it."""
         config = self._config(
             echo=False, max_new_tokens=max_new_tokens, temperature=temperature, num_bos=int(bos)
         )
@@ -54,7 +57,42 @@ class TextRunner:
             self._runner.generate(prompt, config, None, report)
             text = printed().rpartition("\nPyTorchObserver ")[0]
         ((prompt_tokens, decoded, milliseconds),) = reports
-        return Completion(text, prompt_tokens, decoded + 1, _rate(decoded, milliseconds / 1000))
+        return Completion(text, prompt_tokens, decoded + 1, rate(decoded, milliseconds / 1000))
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Greedy at temperature 0. Else among the likeliest tokens that make up `top_p`."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int | None = None
+
+    def chooser(self) -> Callable[[Floats], int]:
+        random = np.random.default_rng(self.seed)
+
+        def choose(logits: Floats) -> int:
+            if not self.temperature:
+                return int(logits.argmax())
+            odds = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
+            # Tokens below this share cannot be among those that make up top_p.
+            ids = np.flatnonzero(odds >= (1 - self.top_p) * odds.sum() / len(odds))
+            ids = ids[np.argsort(-odds[ids], kind="stable")] if self.top_p < 1 else ids
+            sums = odds[ids].cumsum()
+            sums = sums[: sums.searchsorted(self.top_p * odds.sum()) + 1]
+            return int(ids[sums.searchsorted(random.random() * sums[-1])])
+
+        return choose
+
+
+def decode(
+    runner: Runner, logits: Floats, position: int, choose: Callable[[Floats], int]
+) -> Iterator[int]:
+    """The tokens from `position` on, where `logits` predict it. Each is fed only when the one
+    after it is asked for."""
+    for at in itertools.count(position):
+        yield (token := choose(logits))
+        logits = runner.feed([token], at)[-1]
 
 
 def sample(
@@ -66,11 +104,9 @@ def sample(
     temperature: float = 0.0,
 ) -> tuple[list[int], float | None]:
     """The new tokens, up to and with an eos id, and the decoding speed."""
-    random, new = np.random.default_rng(), []
-    logits, started = runner.feed(prompt, 0)[-1], time.perf_counter()
-    while True:
-        noise = temperature * random.gumbel(size=len(logits)) if temperature else 0
-        new.append(int(np.argmax(logits + noise)))
-        if new[-1] in eos_ids or len(new) == max_new_tokens:
-            return new, _rate(len(new) - 1, time.perf_counter() - started)
-        logits = runner.feed(new[-1:], len(prompt) + len(new) - 1)[-1]
+    logits, started, new = runner.feed(prompt, 0)[-1], time.perf_counter(), []
+    for token in decode(runner, logits, len(prompt), Sampling(temperature).chooser()):
+        new.append(token)
+        if token in eos_ids or len(new) == max_new_tokens:
+            break
+    return new, rate(len(new) - 1, time.perf_counter() - started)

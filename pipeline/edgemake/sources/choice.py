@@ -12,6 +12,7 @@ from edgemake.formats.discover import (
     adapter_weights,
     bare,
     select_files,
+    without_spare_vocabulary,
 )
 from edgemake.sources.address import Address
 from edgemake.sources.runs import names_in, way_to_weights
@@ -33,7 +34,8 @@ _SHARD_NUMBER = re.compile(r"(?<=-)\d+(?=-of-\d+\.)|(?<=^consolidated\.)\d+(?=\.
 
 
 def _matching(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
-    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+    usable = without_spare_vocabulary(names)
+    return [name for name in usable if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
 def from_folder(address: Address, paths: Sequence[str]) -> list[str]:
@@ -78,6 +80,7 @@ def with_file(address: Address, name: str, names: Sequence[str]) -> list[str]:
         taken |= {f"{stem}.{suffix}.index.json"} & set(names)
     if address.role == "uri" and not name.startswith("adapter_model."):
         taken |= set(adapter_weights(names))
+    taken |= {"merges.txt"} & set(names) if name == "vocab.json" else set()
     return sorted({name, *taken, *_matching(names, _BESIDE_FILE[address.role])})
 
 

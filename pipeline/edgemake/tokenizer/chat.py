@@ -7,17 +7,18 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
-from jinja2 import TemplateError, nodes
+from jinja2 import TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from edgemake.formats.faults import refuse
+from edgemake.errors import InputError
+from edgemake.formats.faults import refuse, some
 
 Messages = Sequence[Mapping[str, Any]]
 
 MAX_STEPS = 1_000_000  # lines of Python, and as many again for each 100 messages
 _MAX_REPEAT = 1 << 20
-_DAY = datetime(2024, 7, 26)  # Llama 3's default. Today's would make a cached stage vary.
+_DAY = datetime(2024, 7, 26)  # Llama 3's default
 
 
 class _Generation(Extension):
@@ -64,17 +65,38 @@ def _at_most(steps: int) -> Iterator[None]:
         sys.settrace(earlier)
 
 
-def render(template: str, messages: Messages, named: Mapping[str, str], *, prompt: bool) -> str:
+def _check_arguments(arguments: Mapping[str, Any], read: set[str]) -> None:
+    if unread := sorted(arguments.keys() - read):
+        raise refuse(
+            f"the chat template takes no argument {some(unread)}",
+            f"give one of {', '.join(sorted(read))}" if read else "leave it out",
+        )
+
+
+def render(
+    template: str,
+    messages: Messages,
+    named: Mapping[str, str],
+    *,
+    prompt: bool,
+    arguments: Mapping[str, Any] | None = None,
+    now: datetime | None = None,
+) -> str:
     """As transformers does it. With `prompt`, the text ends where the assistant would begin."""
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
     sandbox.filters["tojson"] = _to_json
-    sandbox.globals |= {"raise_exception": _raise, "strftime_now": _DAY.strftime}
+    sandbox.globals |= {"raise_exception": _raise, "strftime_now": (now or _DAY).strftime}
+    given = {"messages": messages, "add_generation_prompt": prompt}
     try:
-        compiled = sandbox.from_string(template)
+        parsed = sandbox.parse(template)
+        if arguments:
+            _check_arguments(arguments, meta.find_undeclared_variables(parsed) - given.keys())
+        compiled = sandbox.from_string(parsed)
         with _at_most(MAX_STEPS * (1 + len(messages) // 100)):
-            return compiled.render(
-                named, messages=messages, add_generation_prompt=prompt, tools=None, documents=None
-            )
+            unset = {"tools": None, "documents": None}
+            return compiled.render({**named, **unset, **(arguments or {}), **given})
+    except InputError:
+        raise
     except Exception as error:  # a template can raise anything that Python's operators can
         raise refuse(
             f"the chat template fails: {str(error)[:200] or type(error).__name__}",

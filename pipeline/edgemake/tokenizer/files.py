@@ -12,10 +12,12 @@ from edgemake.formats.fields import INDEX, as_flag
 from edgemake.formats.flat.tokenizer import looks_like_tokenizer
 from edgemake.formats.json_file import read_bytes, read_json
 from edgemake.formats.sniff import container, excerpt, read_head
+from edgemake.text import decode
 
 Kind = Literal["huggingface", "sentencepiece", "tiktoken", "llama2c"]
 
 MAX_TOKENIZER_BYTES = 128 << 20  # Llama 3's tokenizer.json has 17 MB
+MERGES = "merges.txt"
 USE_ANOTHER = "set source.tokenizer to the model's tokenizer.json or tokenizer.model"
 
 
@@ -24,9 +26,12 @@ class Settings:
     """From tokenizer_config.json and its like. `named` has bos_token, eos_token and so on."""
 
     named: Mapping[str, str]
-    added: Mapping[int, str]
+    added: Mapping[int, Mapping[str, Any]]  # each has a "content", and may have flags
     adds_bos: bool | None
     template: str | None
+    tokenizer_class: str | None
+    legacy: bool | None
+    prefix_space: bool | None
 
 
 def vocabulary_files(files: Files) -> list[str]:
@@ -56,7 +61,7 @@ def kind_of(name: str, path: Path) -> Kind:
 
 def read_text(name: str, path: Path, limit: int = MAX_TOKENIZER_BYTES) -> str:
     try:
-        return read_bytes(name, path, limit).decode("utf-8-sig")
+        return decode(read_bytes(name, path, limit))
     except UnicodeDecodeError as error:
         raise refuse(f"{name} is not UTF-8 text", "save it as UTF-8") from error
 
@@ -72,16 +77,19 @@ def read_settings(files: Files) -> Settings:
     listed = config.get("added_tokens_decoder")
     pairs = [(number, text) for text, number in document("added_tokens.json").items()]
     pairs += listed.items() if isinstance(listed, dict) else ()
-    added = {INDEX.read(number): _content(token) for number, token in pairs}
+    added = {INDEX.read(n): t if isinstance(t, dict) else {"content": t} for n, t in pairs}
     template = _default(config.get("chat_template"))
     template = template or _default(document("chat_template.json").get("chat_template"))
     if name := names.get("chat_template.jinja"):
         template = read_text(name, files[name], 1 << 20)
     return Settings(
         {key: text for key, text in texts.items() if text and not key.startswith("add_")},
-        {number: text for number, text in added.items() if number is not None and text},
+        {n: token for n, token in added.items() if n is not None and _content(token)},
         as_flag(config.get("add_bos_token")),
         template,
+        str(config.get("tokenizer_class") or "").removesuffix("Fast") or None,
+        as_flag(config.get("legacy")),
+        as_flag(config.get("add_prefix_space")),
     )
 
 

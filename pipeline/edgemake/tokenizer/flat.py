@@ -16,6 +16,7 @@ from edgemake.formats.flat.tokenizer import (
     read_pieces,
 )
 from edgemake.text import decode
+from edgemake.tokenizer.vocabularies import added_tokens
 
 _PROBES = {
     "plain text": "Once upon a time, there was a girl who liked to build 12 things.",
@@ -64,8 +65,8 @@ def convert_tokenizer(
 def _added_tokens(files: Mapping[str, Path]) -> dict[int, str]:
     if "tokenizer.json" not in files:
         return {}
-    added = json.loads(files["tokenizer.json"].read_bytes()).get("added_tokens") or []
-    return {token["id"]: token["content"] for token in added if token["content"]}
+    added = added_tokens(json.loads(files["tokenizer.json"].read_bytes()))
+    return {number: text for number, text in added.items() if text}
 
 
 def _piece(text: str, score: float) -> Piece:

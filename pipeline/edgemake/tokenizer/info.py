@@ -11,6 +11,7 @@ from edgemake.formats.faults import damaged, refuse, some
 from edgemake.formats.flat.tokenizer import BOS, EOS, read_pieces
 from edgemake.tokenizer import vocabularies
 from edgemake.tokenizer.files import (
+    MERGES,
     USE_ANOTHER,
     Kind,
     Settings,
@@ -42,6 +43,10 @@ class TokenizerInfo:
     settings: Settings
     problems: tuple[Problem, ...]
     limit: int | None = None  # added tokens from this id on are not shipped
+    opens: bool = False  # whether a plain text begins with `bos_id`
+    # Which stretches of text gain a leading space, where the config overrules the vocabulary's
+    # file: the "first", those after a special token too ("always"), or "never".
+    prepend: str | None = None
 
 
 @dataclass(frozen=True)
@@ -51,9 +56,11 @@ class _Vocabulary:
     bos_id: int | None = None
     eos_ids: tuple[int, ...] = ()
     notes: tuple[Problem, ...] = ()
+    opening: int | None = None  # the BOS that the file itself puts first
+    marks_spaces: bool = False  # as SentencePiece does, and not rewritten by edgemake yet
 
 
-def read_tokenizer(files: Files) -> TokenizerInfo | None:
+def read_tokenizer(files: Files, model_type: str | None = None) -> TokenizerInfo | None:
     """`source.tokenizer`, or else the tokenizer beside the weights."""
     given = role_files(files, "tokenizer")
     own = given or {name: path for name, path in files.items() if is_tokenizer_file(bare(name))}
@@ -64,8 +71,12 @@ def read_tokenizer(files: Files) -> TokenizerInfo | None:
         return None
     main, settings, notes = names[0], read_settings(own), []
     kind = kind_of(main, own[main])
-    found = _READERS[kind](main, own[main])
+    if kind == "huggingface":
+        found = _huggingface(own, main, settings)
+    else:
+        found = _READERS[kind](main, own[main])
     used = [main, *(name for name in own if bare(name) in TOKENIZER_EXTRAS)]
+    used = [name for name in used if bare(name) != MERGES or vocabularies.is_split(main)]
     if kind == "huggingface" and (other := next(iter(names[1:]), None)):
         try:  # the flat backends take their scores from it
             if kind_of(other, own[other]) == "sentencepiece":
@@ -74,10 +85,24 @@ def read_tokenizer(files: Files) -> TokenizerInfo | None:
         except InputError as error:
             message = f"{error.problems[0].message}; {main} is shipped without it"
             notes.append(Problem(message, severity="note"))
-    added = settings.added if kind == "sentencepiece" else {}
-    special = {**added, **found.special}
+    stated = {number: token["content"] for number, token in settings.added.items()}
+    if kind != "sentencepiece":
+        stated = {
+            n: t for n, t in stated.items() if kind == "huggingface" and n >= found.plain_size
+        }
+    special = {**stated, **found.special}
     ids = {text: number for number, text in special.items()}
     bos, eos = (ids.get(settings.named.get(key, "")) for key in ("bos_token", "eos_token"))
+    bos = next((each for each in (bos, found.bos_id) if each is not None), None)
+    opens = found.opening is not None if settings.adds_bos is None else settings.adds_bos
+    if bare(main) == "tokenizer.json" and opens != (found.opening is not None) and bos is not None:
+        does = "adds none" if opens else "adds one"
+        message = (
+            f"tokenizer_config.json's add_bos_token is {str(opens).lower()}, but {main} {does}"
+        )
+        detail = f"The config is followed: a plain prompt gets {'one' if opens else 'no'} BOS."
+        fix = "remove add_bos_token, if the model was trained the other way"
+        notes.append(Problem(message, fix, detail, severity="warning"))
     return TokenizerInfo(
         kind=kind,
         size=max(found.plain_size, max(special, default=0) + 1),
@@ -85,30 +110,48 @@ def read_tokenizer(files: Files) -> TokenizerInfo | None:
         files=tuple(used),
         main_file=main,
         special=special,
-        bos_id=found.bos_id if bos is None else bos,
+        bos_id=found.opening if opens and found.opening in special else bos,
         eos_ids=found.eos_ids if eos is None else (eos,),
         settings=settings,
         problems=(*found.notes, *notes),
+        opens=opens,
+        prepend=_prepend(settings, kind, model_type) if found.marks_spaces else None,
     )
 
 
-def _huggingface(name: str, path: Path) -> _Vocabulary:
-    document = vocabularies.read_document(name, path, merges=False)
+def _prepend(settings: Settings, kind: Kind, model_type: str | None) -> str | None:
+    """transformers takes only the vocabulary from a LlamaTokenizer's files, and only for its own
+    model type. A converted SentencePiece model obeys `legacy: false` for any type."""
+    rebuilt = settings.tokenizer_class == "LlamaTokenizer" and model_type == "llama"
+    if rebuilt and settings.prefix_space is False:
+        return "never"
+    if rebuilt or (kind == "sentencepiece" and settings.legacy is False):
+        return "always" if settings.legacy else "first"
+    return None
+
+
+def _huggingface(files: Files, name: str, settings: Settings) -> _Vocabulary:
+    if vocabularies.is_split(name):
+        document = vocabularies.read_split(files, name, settings)
+    else:
+        document = vocabularies.read_document(name, files[name], merges=False)
     _check_runner_loads(name, document)
-    special = {token["id"]: token["content"] for token in document.get("added_tokens") or ()}
+    special = vocabularies.added_tokens(document)
     ids = {text: number for number, text in special.items()}
     plain = max(set(document["model"]["vocab"].values()) - special.keys(), default=-1) + 1
-    notes = []
-    if any(
-        s.get("prepend_scheme") == "first"
-        for s in vocabularies.steps(document.get("pre_tokenizer"))
-    ):
-        message = f"{name} uses Metaspace, which ExecuTorch's runner lacks, so it is rewritten"
-        detail = "The ids stay the same, but text straight after a special token gains a space."
-        notes.append(Problem(message, detail=detail, severity="note"))
     bos = ids.get("<s>", ids.get("<|begin_of_text|>"))
     ends = ("</s>", "<|end_of_text|>", "<|eot_id|>", "<|endoftext|>")
-    return _Vocabulary(plain, special, bos, tuple(ids[t] for t in ends if t in ids), tuple(notes))
+    eos = tuple(ids[text] for text in ends if text in ids)
+    marks = "▁" in document["model"]["vocab"] and not vocabularies.inlined_tokens(document)
+    return _Vocabulary(plain, special, bos, eos, (), _opening(document, ids), marks)
+
+
+def _opening(document: Mapping[str, Any], ids: Mapping[str, int]) -> int | None:
+    for step in vocabularies.steps(document.get("post_processor")):
+        match step:
+            case {"single": [{"SpecialToken": {"id": str(text)}}, *_]}:
+                return ids.get(text)
+    return None
 
 
 def _check_runner_loads(name: str, document: Mapping[str, Any]) -> None:
@@ -138,7 +181,8 @@ def _sentencepiece(name: str, path: Path) -> _Vocabulary:
         special = {i: model.id_to_piece(i) for i in control}
     except UnicodeDecodeError as error:
         raise damaged(name, "a token is not UTF-8") from error
-    return _Vocabulary(size, special, bos if bos >= 0 else None, (eos,) if eos >= 0 else ())
+    bos = bos if bos >= 0 else None
+    return _Vocabulary(size, special, bos, (eos,) if eos >= 0 else (), (), bos, marks_spaces=True)
 
 
 def _tiktoken(name: str, path: Path) -> _Vocabulary:
@@ -152,15 +196,14 @@ def _tiktoken(name: str, path: Path) -> _Vocabulary:
         fix = "if the model has others, set source.tokenizer to its tokenizer.json"
         notes.append(Problem(message, fix, detail, "source.tokenizer", severity="warning"))
     eos = tuple(number for number, text in special.items() if text in ends)
-    return _Vocabulary(size, special, size, eos, tuple(notes))
+    return _Vocabulary(size, special, size, eos, tuple(notes), size)
 
 
 def _llama2c(name: str, path: Path) -> _Vocabulary:
-    return _Vocabulary(len(read_pieces(path)), {BOS: "<s>", EOS: "</s>"}, BOS, (EOS,))
+    return _Vocabulary(len(read_pieces(path)), {BOS: "<s>", EOS: "</s>"}, BOS, (EOS,), (), BOS)
 
 
 _READERS = {
-    "huggingface": _huggingface,
     "sentencepiece": _sentencepiece,
     "tiktoken": _tiktoken,
     "llama2c": _llama2c,

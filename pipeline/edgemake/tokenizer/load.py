@@ -1,14 +1,15 @@
 """A model's tokenizer: shipped beside the model, and loaded to turn text into ids and back."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgemake.engine.task import File, Stage, Task
 from edgemake.formats.discover import TOKENIZER_EXTRAS, Files
-from edgemake.formats.faults import damaged, reading, refuse
-from edgemake.formats.flat.tokenizer import FlatTokenizer, read_pieces
+from edgemake.formats.faults import reading, refuse
+from edgemake.formats.flat.tokenizer import BOS, FlatTokenizer, read_pieces
 from edgemake.tokenizer import vocabularies
 from edgemake.tokenizer.files import (
     USE_ANOTHER,
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 _SHIP = Stage(
     "tokenizer",
     "edgemake.tokenizer.ship:ship",
-    ("tokenizers", "sentencepiece"),
+    ("tokenizers", "sentencepiece", "tiktoken"),
     light=True,
 )
 
@@ -34,12 +35,13 @@ _SHIP = Stage(
 class Shipment:
     main_file: str
     limit: int | None
+    prepend: str | None
 
 
 def ship_task(tokenizer: "TokenizerInfo", files: Mapping[str, File]) -> Task:
-    """Its result names the file to give ExecuTorch's runner: {"file": NAME}."""
+    """Its result has the "file" to give ExecuTorch's runner, and the manifest's "prompt"."""
     inputs = {"tokenizer": {name: files[name] for name in tokenizer.files}}
-    return Task(_SHIP, Shipment(tokenizer.main_file, tokenizer.limit), inputs)
+    return Task(_SHIP, Shipment(tokenizer.main_file, tokenizer.limit, tokenizer.prepend), inputs)
 
 
 @dataclass(frozen=True)
@@ -47,20 +49,35 @@ class _Codec:
     size: int
     encode: Callable[[str], Sequence[int]]
     decode: Callable[[list[int]], str]
-    adds_bos: bool
+    bos_id: int | None  # that opens a text
     named: Mapping[str, str]
+    added: Mapping[int, str] = field(default_factory=dict)
 
 
 class Tokenizer:
-    """`adds_bos` says whether the model's texts begin with a BOS. `encode` never adds one."""
+    """`bos_id` opens each plain text, if `adds_bos`. `encode` never adds it.
 
-    def __init__(self, files: Files, main: str) -> None:
-        settings = read_settings(files)
-        self._codec = _CODECS[kind_of(main, files[main])](main, files[main])
+    `converted` is what `convert` made of the file `main`, to use in its place.
+    """
+
+    def __init__(self, files: Files, main: str, converted: Any = None) -> None:
+        settings, kind = read_settings(files), kind_of(main, files[main])
+        if converted or kind == "huggingface":
+            self._codec = _huggingface(files, main, converted)
+        else:
+            self._codec = _CODECS[kind](main, files[main])
         self._named = {**self._codec.named, **settings.named}
-        self._template = settings.template
-        self.size = self._codec.size
-        self.adds_bos = self._codec.adds_bos if settings.adds_bos is None else settings.adds_bos
+        self.template = settings.template
+        self.size, self.added = self._codec.size, self._codec.added
+        self.bos_id = None if settings.adds_bos is False else self._codec.bos_id
+        if settings.adds_bos and self.bos_id is None:
+            named = self.encode(self._named.get("bos_token", ""))
+            self.bos_id = named[0] if len(named) == 1 else None
+        self.adds_bos = self.bos_id is not None
+
+    def opened(self, ids: Sequence[int]) -> list[int]:
+        """`ids` as the start of a plain text: with one BOS, if texts have one."""
+        return [*ids] if self.bos_id is None or self.bos_id in ids[:1] else [self.bos_id, *ids]
 
     def encode(self, text: str) -> list[int]:
         return list(self._codec.encode(text))
@@ -69,20 +86,51 @@ class Tokenizer:
         """Ids past the vocabulary, as a padded model can give, have no text."""
         return self._codec.decode([int(token) for token in ids if 0 <= token < self.size])
 
+    def stream(self, ids: Iterable[int], *, continuing: bool = False) -> Iterator[str]:
+        """The text of `ids` as they come, in whole characters. A last one that is cut is left out.
+
+        A text's first token loses the space that encoding gave it, unless it is `continuing` one.
+        """
+        anchor = self.encode("a")
+        before, pending = anchor * continuing, []
+        for token in ids:
+            pending.append(token)
+            text = self.decode(before + pending).removeprefix(self.decode(before))
+            if not text.endswith("\ufffd"):
+                yield text
+                before, pending = anchor, []
+        if pending and (rest := text.rstrip("\ufffd")):
+            yield rest
+
     def chat(
-        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool | None = None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        add_generation_prompt: bool | None = None,
+        arguments: Mapping[str, Any] | None = None,
+        now: datetime | None = None,
     ) -> str:
-        """By default the assistant's turn is opened, unless the last message is the assistant's."""
+        """By default the assistant's turn is opened, unless the last message is the assistant's.
+
+        `arguments` are more variables for the template, such as enable_thinking. Without `now`,
+        a template that tells the date gets a fixed one, so that a cached stage does not vary.
+        """
         from edgemake.tokenizer.chat import render
 
-        if self._template is None:
+        if self.template is None:
             raise refuse(
                 "the tokenizer has no chat template",
                 "use plain text, or build with a chat_template.jinja beside the tokenizer",
             )
         if add_generation_prompt is None:
             add_generation_prompt = not messages or messages[-1].get("role") != "assistant"
-        return render(self._template, messages, self._named, prompt=add_generation_prompt)
+        return render(
+            self.template,
+            messages,
+            self._named,
+            prompt=add_generation_prompt,
+            arguments=arguments,
+            now=now,
+        )
 
 
 def load_tokenizer(source: Path | Files) -> Tokenizer:
@@ -101,16 +149,12 @@ def load_tokenizer(source: Path | Files) -> Tokenizer:
         return Tokenizer(files, names[0])
 
 
-def _huggingface(name: str, path: Path) -> _Codec:
-    import tokenizers
+def _huggingface(files: Files, name: str, converted: Any) -> _Codec:
+    from edgemake.tokenizer.convert import convert, parse
 
-    text = read_text(name, path)
-    try:
-        model = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises no narrower class
-        raise damaged(name, f"the tokenizers library cannot load it ({error})") from error
-    model.no_truncation()  # training leaves these two in the file
-    model.no_padding()
+    if not converted and vocabularies.is_split(name):
+        converted, _ = convert(files, name)
+    model = converted or parse(name, read_text(name, files[name]))
 
     def encode(text: str) -> Sequence[int]:
         return list(model.encode(text, add_special_tokens=False).ids)
@@ -120,18 +164,21 @@ def _huggingface(name: str, path: Path) -> _Codec:
     def decode(ids: list[int]) -> str:
         return str(model.decode(ids, skip_special_tokens=False)).removeprefix(lead)
 
-    adds_bos = model.encode("a").ids[:1] != encode("a")[:1]
+    first = model.encode("a").ids[:1]
+    bos_id = first[0] if first != encode("a")[:1] else None
     size = max(model.get_vocab().values()) + 1
     known = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     named = {key: text for key, text in known.items() if model.token_to_id(text) is not None}
-    return _Codec(size, encode, decode, adds_bos, named)
+    added = {number: token.content for number, token in model.get_added_tokens_decoder().items()}
+    return _Codec(size, encode, decode, bos_id, named, dict(sorted(added.items())))
 
 
 def _sentencepiece(name: str, path: Path) -> _Codec:
     model = vocabularies.read_sentencepiece(name, path)
     ids = {"bos_token": model.bos_id(), "eos_token": model.eos_id()}
     named = {key: model.id_to_piece(number) for key, number in ids.items() if number >= 0}
-    return _Codec(model.vocab_size(), model.encode, model.decode, "bos_token" in named, named)
+    bos_id = model.bos_id() if "bos_token" in named else None
+    return _Codec(model.vocab_size(), model.encode, model.decode, bos_id, named)
 
 
 def _tiktoken(name: str, path: Path) -> _Codec:
@@ -149,19 +196,19 @@ def _tiktoken(name: str, path: Path) -> _Codec:
         model.n_vocab,
         lambda text: model.encode(text, allowed_special="all"),
         model.decode,
-        True,
+        len(ranks),
         named,
+        dict(enumerate(specials, len(ranks))),
     )
 
 
 def _llama2c(name: str, path: Path) -> _Codec:
     model = FlatTokenizer(read_pieces(path))
     named = {"bos_token": "<s>", "eos_token": "</s>"}
-    return _Codec(model.size, model.encode, model.decode, True, named)
+    return _Codec(model.size, model.encode, model.decode, BOS, named)
 
 
 _CODECS = {
-    "huggingface": _huggingface,
     "sentencepiece": _sentencepiece,
     "tiktoken": _tiktoken,
     "llama2c": _llama2c,

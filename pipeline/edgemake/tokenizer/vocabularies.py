@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+from edgemake.formats.discover import Files, bare
 from edgemake.formats.faults import damaged, refuse
 from edgemake.formats.json_file import parse_object, read_bytes
-from edgemake.tokenizer.files import MAX_TOKENIZER_BYTES, USE_ANOTHER, read_text
+from edgemake.tokenizer.files import MAX_TOKENIZER_BYTES, MERGES, USE_ANOTHER, Settings, read_text
 
 # A tiktoken file has only ranks. ExecuTorch's runner gives it Llama 3's pattern and these tokens.
 TIKTOKEN_PATTERN = (
@@ -30,6 +31,8 @@ _NAMED = {
 TIKTOKEN_SPECIALS = tuple(
     f"<|{_NAMED.get(i, f'reserved_special_token_{i - 9}')}|>" for i in range(256)
 )
+# vocab.json and merges.txt do not say how a text is cut into words; the tokenizer's class does.
+SPLIT_PATTERNS = {"GPT2Tokenizer": None, "Qwen2Tokenizer": TIKTOKEN_PATTERN.replace("{1,3}", "")}
 _MERGES = re.compile(r'"merges"\s*:\s*\[')
 
 
@@ -40,7 +43,41 @@ def read_document(name: str, path: Path, *, merges: bool = True) -> dict[str, An
         before = text[: found.end()]
         if '"vocab"' in before and '"added_tokens"' in before:
             text = before + "]}}"
-    document = parse_object(name, text)
+    return _checked(name, parse_object(name, text))
+
+
+def is_split(name: str) -> bool:
+    """Whether this is the half of a tokenizer that has merges.txt as its other."""
+    return bare(name) == "vocab.json"
+
+
+def read_split(files: Files, name: str, settings: Settings) -> dict[str, Any]:
+    """vocab.json and merges.txt, as the model and the special tokens of a tokenizer.json."""
+    other = next((each for each in files if bare(each) == MERGES), None)
+    if other is None:
+        raise refuse(f"{name} has no {MERGES} beside it", f"put it there, or {USE_ANOTHER}")
+    if settings.tokenizer_class not in (None, *SPLIT_PATTERNS):
+        raise refuse(
+            f"{name} belongs to a {settings.tokenizer_class}, whose rules it does not hold",
+            "save a tokenizer.json beside it, with AutoTokenizer's save_pretrained",
+        )
+    vocab, merges = parse_object(name, read_text(name, files[name])), []
+    for number, line in enumerate(re.split("\r?\n", read_text(other, files[other])), 1):
+        if line and not line.startswith("#version"):
+            pair = line.split(" ")
+            if len(pair) != 2 or not {*pair, "".join(pair)} <= vocab.keys():
+                raise damaged(other, f"line {number} does not join two tokens of {name}")
+            merges.append(pair)
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [
+        {"id": vocab[text], "content": text, **flags, "special": True}
+        for text in sorted({"<|endoftext|>", *settings.named.values()} & vocab.keys())
+    ]
+    model = {"type": "BPE", "vocab": vocab, "merges": merges}
+    return _checked(name, {"added_tokens": added, "model": model})
+
+
+def _checked(name: str, document: dict[str, Any]) -> dict[str, Any]:
     model, added = document.get("model"), document.get("added_tokens") or []
     if not isinstance(model, dict) or not isinstance(model.get("vocab"), dict | list):
         raise refuse(f"{name} is JSON, but no tokenizer: it has no model.vocab", USE_ANOTHER)
@@ -73,6 +110,17 @@ def steps(part: Any) -> list[dict[str, Any]]:
         elif isinstance(step, dict):
             found.append(step)
     return found
+
+
+def inlined_tokens(document: dict[str, Any]) -> list[dict[str, Any]]:
+    """The added tokens that became normalizer steps when a tokenizer.json was shipped."""
+    found = (step.get("added_token", {}) for step in steps(document.get("normalizer")))
+    return list(filter(_is_token, found))
+
+
+def added_tokens(document: dict[str, Any]) -> dict[int, str]:
+    tokens = (*(document.get("added_tokens") or ()), *inlined_tokens(document))
+    return {token["id"]: token["content"] for token in tokens}
 
 
 def read_sentencepiece(name: str, path: Path) -> Any:

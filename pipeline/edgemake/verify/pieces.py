@@ -16,22 +16,25 @@ from edgemake.runtime.native import load_program
 
 
 def run_in_pieces(
-    path: Path, parts: Sequence[Mapping[str, Any]], tokens: list[int], count: int, scratch: Path
+    path: Path,
+    parts: Sequence[Mapping[str, Any]],
+    feeds: Sequence[tuple[Sequence[int], int]],
+    scratch: Path,
 ) -> Floats:
-    """The logits of the last `count` tokens, all but the first of which are fed one at a time.
+    """The logits after each of `feeds`, which are tokens and their first position.
 
     Each part takes every call in turn, and its outputs are kept for the parts after it.
     """
     program = read_program(path)
     forward, constants = program.method(), read_constants(program)
     chunk = forward["values"][forward["inputs"][0]]["val"]["sizes"][1]
-    prefilled = len(tokens) - count + 1
-    starts = [*range(0, prefilled, chunk), *range(prefilled, len(tokens) + 1)]
     (vocab_size,) = constants["get_vocab_size"]
-    calls = [
-        dict(zip(forward["inputs"], (torch.tensor([tokens[a:b]]), torch.tensor([a])), strict=True))
-        for a, b in zip(starts, starts[1:], strict=False)
-    ]
+    calls, lasts = [], []
+    for tokens, position in feeds:
+        for at in range(0, len(tokens), chunk):
+            arguments = torch.tensor([tokens[at : at + chunk]]), torch.tensor([position + at])
+            calls.append(dict(zip(forward["inputs"], arguments, strict=True)))
+        lasts.append(calls[-1])
     for done, part in enumerate(parts, 1):
         wanted = {*forward["outputs"], *(i for later in parts[done:] for i in later["inputs"])}
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
@@ -44,5 +47,5 @@ def run_in_pieces(
                 for index in known.keys() - wanted:
                     del known[index]
             del module
-    rows = [known[forward["outputs"][0]].reshape(-1, vocab_size)[-1] for known in calls[-count:]]
+    rows = [known[forward["outputs"][0]].reshape(-1, vocab_size)[-1] for known in lasts]
     return np.stack([row.float().numpy() for row in rows])

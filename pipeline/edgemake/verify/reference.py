@@ -1,14 +1,17 @@
 """The reference stage: what an artifact's weights compute in PyTorch, one layer at a time."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
+from edgemake.formats.discover import Files
 from edgemake.interpreter import reference
 from edgemake.tokenizer.load import load_tokenizer
 from edgemake.verify.distance import relative_errors
@@ -20,22 +23,27 @@ def _round_second(x: Tensor) -> Tensor:
     return torch.stack([x[0], reference.round_activations(x[1])])
 
 
+def probe_tokens(files: Mapping[str, Files], vocab_size: int, count: int) -> NDArray[np.int64]:
+    """Plain English, or random ids if a job's `files` have no tokenizer."""
+    if "tokenizer" not in files:
+        return np.random.default_rng(0).integers(0, vocab_size, count)
+    text = load_tokenizer(files["tokenizer"]).encode(PLAIN_ENGLISH)
+    return np.resize(np.array(text, np.int64), count)
+
+
 @torch.no_grad()
 def compute(job: Job[Expectation]) -> dict[str, Any]:
     params, spec = job.params, job.params.spec
     has_text = "tokenizer" in job.files
-    if has_text:
-        text = load_tokenizer(job.files["tokenizer"]).encode(PLAIN_ENGLISH)
-        tokens = np.resize(np.array(text, np.int64), params.positions)
-    else:
-        tokens = np.random.default_rng(0).integers(0, spec.vocab_size, params.positions)
+    tokens = probe_tokens(job.files, spec.vocab_size, params.positions)
+    text = np.resize(tokens, max(params.positions, *params.prompts))
     weights = open_tensors(job.files["tensors"], spec)
     rounded = set(params.rounded)
 
     def linear(name: str, x: Tensor, weight: Tensor) -> Tensor:
         return reference.plain_linear(name, _round_second(x) if name in rounded else x, weight)
 
-    ids = torch.from_numpy(tokens).expand(2 if rounded or params.int8_cache else 1, -1)
+    ids = torch.from_numpy(text).expand(2 if rounded or params.int8_cache else 1, -1)
     attended = _round_second if params.int8_cache else None
     hidden = reference.hidden_states(
         spec,
@@ -47,8 +55,12 @@ def compute(job: Job[Expectation]) -> dict[str, Any]:
         together=2,
         progress=job.progress,
     )
-    both = reference.logits(spec, weights, hidden[:, -DECODED - 1 :], linear=linear).numpy()
-    logits, noise = both[0], relative_errors(both[-1], both[0])
+    decoded = range(params.positions)[-DECODED - 1 :]
+    rows = [*decoded, *(length - 1 for length in params.prompts)]
+    both = reference.logits(spec, weights, hidden[:, rows], linear=linear).numpy()
+    logits, prompts = np.split(both[0], [len(decoded)])
+    noise, prompt_noise = np.split(relative_errors(both[-1], both[0]), [len(decoded)])
+    np.save(job.out / "prompts.npy", prompts)
     np.save(job.out / "tokens.npy", tokens)
     np.save(job.out / "logits.npy", logits)
     following = torch.from_numpy(tokens[len(tokens) - len(logits) + 1 :])
@@ -57,5 +69,7 @@ def compute(job: Job[Expectation]) -> dict[str, Any]:
         "finite": bool(np.isfinite(logits).all()),
         "noise": float(np.nan_to_num(np.median(noise))),
         "worst_noise": float(np.nan_to_num(noise.max())),
+        "prompts": params.prompts,
+        "prompt_noise": np.nan_to_num(prompt_noise).tolist(),
         "english_loss": loss if has_text and math.isfinite(loss) else None,
     }

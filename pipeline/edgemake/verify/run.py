@@ -1,7 +1,7 @@
 """The verify stage: the real runtime runs the file, and the real text runner reads a prompt."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,7 +19,9 @@ from edgemake.tokenizer.load import load_tokenizer
 from edgemake.verify.distance import relative_errors
 from edgemake.verify.tasks import Verification
 
-_PROMPT = "Hello, world! It's 2024: what is the capital of France?"
+Feeds = list[tuple[list[int], int]]  # tokens, and the position of their first
+
+_PROMPT = "Hello! It's 2024:  où est 東京? 🙂\nYes"
 _REPORT = "try export.link=false, and report this as a fault in edgemake with the recipe"
 # The runtime's rounding is not the reference's, but is as large. These leave room for chance.
 _TYPICAL, _WORST = 1.4, 4.0
@@ -27,13 +29,6 @@ _TYPICAL, _WORST = 1.4, 4.0
 
 def fail(message: str, fix: str = _REPORT, detail: str | None = None) -> NoReturn:
     raise VerificationError(Problem(f"verification failed: {message}", fix, detail))
-
-
-def _run(path: Path, tokens: list[int], count: int) -> Floats:
-    runner, prefilled = open_runner(path), len(tokens) - count + 1
-    rows = [runner.feed(tokens[:prefilled], 0)]
-    rows += [runner.feed([tokens[i]], i) for i in range(prefilled, len(tokens))]
-    return np.concatenate(rows)
 
 
 def compare(
@@ -69,24 +64,20 @@ def check_contents(path: Path, params: Verification) -> None:
     for name, expected in params.metadata.items():
         if found.get(name, []) != expected:
             fail(f"{name} returns {found.get(name)}, not {expected}")
-    for key, blob in program.named_data.items():
-        digest = key.removeprefix("scale_")
-        if len(digest) == 64 and blob.digest != digest:
-            fail(f"the weight {key} does not have the digest that it is named after")
 
 
 def check_text_runner(path: Path, files: Mapping[str, Path], name: str, context: int) -> None:
+    """The runner has a tokenizer of its own build, and tells only how many ids it gave."""
     tokenizer, prompt = load_tokenizer(files), _PROMPT
-    while len(tokenizer.encode(prompt)) > context - 2:
+    while len(ids := tokenizer.opened(tokenizer.encode(prompt))) > max(context - 2, 1):
         prompt = prompt[:-1]
     if not prompt:
         fail("the context holds no prompt", "raise export.context_length")
-    fix = "give another form of this tokenizer as source.tokenizer"
-    counted = TextRunner(path, files[name]).generate(prompt, max_new_tokens=2).prompt_tokens
-    # Whether the C++ tokenizer adds a BOS of its own depends on the tokenizer's form.
-    plain = len(tokenizer.encode(prompt))
-    if counted not in (plain, plain + tokenizer.adds_bos):
-        fail(f"the text runner splits a prompt into {counted} tokens, and {name} into {plain}", fix)
+    runner = TextRunner(path, files[name])
+    counted = runner.generate(prompt, max_new_tokens=2, bos=tokenizer.adds_bos).prompt_tokens
+    if counted != len(ids):
+        fix = "give another form of this tokenizer as source.tokenizer"
+        fail(f"the text runner splits a prompt into {counted} tokens, not {len(ids)}", fix)
 
 
 def noise_warnings(reference: Mapping[str, Any], vocab_size: int) -> list[str]:
@@ -101,41 +92,85 @@ def noise_warnings(reference: Mapping[str, Any], vocab_size: int) -> list[str]:
     ]
 
 
+def _feeds(tokens: list[int], decoded: int, prompts: Sequence[int], long: int) -> dict[str, Feeds]:
+    """What the one loaded file is fed, in this order. Each text starts at position 0."""
+    text, prefilled = np.resize(tokens, max(long, *prompts)).tolist(), len(tokens) - decoded
+    other = tokens[::-1][:4]
+    second = [(other[:-1], 0), (other[-1:], len(other) - 1)]
+    steps = [([tokens[i]], i) for i in range(prefilled, len(tokens))]
+    return {
+        "fresh": second,
+        "text": [(tokens[:prefilled], 0), *steps],
+        "prompts": [(text[:length], 0) for length in prompts],
+        # Too long for the reference: its last token is fed again alone, which takes other code.
+        "long": [(text[:long], 0), (text[long - 1 : long], long - 1)] if long else [],
+        "again": second,
+    }
+
+
+def _run(job: Job[Verification], path: Path, feeds: Mapping[str, Feeds]) -> dict[str, Floats]:
+    calls = [call for group in feeds.values() for call in group]
+    with native_output():
+        if job.params.in_pieces:
+            from edgemake.verify.pieces import run_in_pieces  # with torch
+
+            rows = run_in_pieces(path, job.results["model"]["parts"], calls, job.out)
+        else:
+            do_without_torch()
+            runner = open_runner(path)
+            rows = np.concatenate([runner.feed(*call) for call in calls])
+    ends = np.cumsum([len(group) for group in feeds.values()])
+    return dict(zip(feeds, np.split(rows, ends[:-1]), strict=True))
+
+
+def _check_prompts(job: Job[Verification], got: Mapping[str, Floats], long: int) -> None:
+    reference, precision = job.results["reference"], job.params.precision
+    expected = np.load(job.files["reference"]["prompts.npy"])
+    errors = relative_errors(got["prompts"], expected)
+    found = [*zip(reference["prompts"], errors, reference["prompt_noise"], strict=True)]
+    found += [(long, relative_errors(*got["long"]), 0)] if long else []
+    for length, error, noise in found:
+        if not error <= (limit := _WORST * (max(noise, reference["worst_noise"]) + precision)):
+            fail(
+                f"the runtime's logits are wrong after a prompt of {length} tokens",
+                detail=f"The relative error is {error:.3g}; rounding explains at most {limit:.3g}.",
+            )
+
+
 def verify(job: Job[Verification]) -> dict[str, Any]:
     path, params, reference = job.files["model"]["model.pte"], job.params, job.results["reference"]
     tokens = np.load(job.files["reference"]["tokens.npy"]).tolist()
     expected = np.load(job.files["reference"]["logits.npy"])
-    decoded = len(expected) - 1
+    decoded, prompts = len(expected) - 1, reference["prompts"]
+    (context,) = params.metadata["get_max_context_len"]
+    long = params.long_prompt if params.long_prompt > max(prompts) else 0
     checks = [
         f"prefilled {len(tokens) - decoded} tokens and decoded {decoded}; the logits match the "
         "same weights in PyTorch",
+        f"so do those after prompts of {', '.join(map(str, prompts))} tokens",
+        *[f"a prompt of {long} tokens ends in the logits that decoding gives there"] * bool(long),
+        "a second text gets the same logits after the first as on a fresh file",
         "the file returns the recipe's ids and context length",
     ]
     not_checked = ["running on a phone"]
+    if (reached := max(len(tokens), long, *prompts)) < context:
+        not_checked.append(f"prompts and positions past {reached} tokens, which take too long")
     try:
-        with native_output():
-            if params.in_pieces:
-                from edgemake.verify.pieces import run_in_pieces  # with torch
-
-                parts = job.results["model"]["parts"]
-                got = run_in_pieces(path, parts, tokens, len(expected), job.out)
-            else:
-                do_without_torch()
-                got = _run(path, tokens, len(expected))
-        figures = compare(got, expected, reference, params)
+        got = _run(job, path, _feeds(tokens, decoded, prompts, long))
+        if (leak := relative_errors(got["again"], got["fresh"]).max()) > params.precision:
+            detail = f"Its logits move by {leak:.3g} of their spread."
+            fail("a second text from position 0 sees the state of the first", detail=detail)
+        figures = compare(got["text"], expected, reference, params)
+        _check_prompts(job, got, long)
         check_contents(path, params)
         if params.in_pieces:
             checks[0] = f"ran part by part: {checks[0]}"
-            not_checked.append("the file as a whole and the C++ text runner, for lack of memory")
+            not_checked.append("the file as a whole and the C++ text runner, to save memory")
         elif "tokenizer" in job.files:
-            (context,) = params.metadata["get_max_context_len"]
             check_text_runner(
                 path, job.files["tokenizer"], job.results["tokenizer"]["file"], context
             )
-            checks.append(
-                "the C++ text runner loads it with its tokenizer, and splits a prompt "
-                "as the reference tokenizer does"
-            )
+            checks.append("the C++ text runner loads it with its tokenizer, and generates")
         else:
             not_checked.append("the C++ text runner and plain English, as there is no tokenizer")
     except RuntimeError as error:

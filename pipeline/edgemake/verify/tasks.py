@@ -2,27 +2,40 @@
 
 The reference stage computes what the quantized weights should give, and how far rounding the
 activations moves that. The verify stage holds the real runtime to it. They are apart so that a
-change of metadata repeats only the second.
+change of metadata repeats only the second. Two more stages, which serve every backend, hold the
+quantized weights and the shipped tokenizer to the checkpoint's.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from edgemake.engine.task import Input, Stage, Task
+from edgemake.graph.layout import Layout
 from edgemake.graph.spec import ModelSpec
+from edgemake.linker.contract import most_tokens
 from edgemake.linker.target import Target, Upstream
 from edgemake.quant.schemes import SCHEMES
 
 DECODED = 64  # positions fed one at a time, after the prefill
 _PREFILLED = 32
+_SHORT_PROMPTS = (1, 2, 3)
+# Multiplications that may go into one long prompt: in PyTorch and any runtime, and in XNNPACK.
+_CHEAP, _AFFORDABLE = 1e9, 1.5e12
 _RUNTIME = 600 << 20  # what torch and the runtime take before a file is loaded
+_TOKENIZERS = ("tokenizers", "sentencepiece", "tiktoken", "jinja2")
 _REFERENCE = Stage(
     "reference",
     "edgemake.verify.reference:compute",
-    ("torch", "numpy", "tokenizers"),
+    ("torch", "numpy", *_TOKENIZERS),
 )
-_VERIFY = Stage("verify", "edgemake.verify.run:verify", ("executorch", "torch", "tokenizers"))
+_VERIFY = Stage(
+    "verify", "edgemake.verify.run:verify", ("executorch", "torch", "numpy", *_TOKENIZERS)
+)
+_IDS = Stage("verify-ids", "edgemake.verify.ids:verify", ("pytorch-tokenizers", *_TOKENIZERS))
+_ROUNDED = Stage("verify-weights", "edgemake.verify.rounding:verify", ("numpy",), light=True)
+_CALIBRATED = Stage("verify-weights", "edgemake.verify.calibrated:verify", _REFERENCE.libraries)
 # Relative error of the logits that arithmetic in each type may cause.
 _PRECISION = {"fp32": 1e-3, "fp16": 3e-2, "bf16": 1e-1}
 
@@ -43,6 +56,14 @@ class Expectation:
     positions: int
     rounded: tuple[str, ...]  # layers whose input the runtime quantizes
     int8_cache: bool
+    prompts: tuple[int, ...]  # lengths, after each of which the logits are wanted too
+
+
+@dataclass(frozen=True)
+class Quantization:
+    spec: ModelSpec
+    layout: Layout
+    rounded: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -51,38 +72,85 @@ class Verification:
     metadata: dict[str, Any]  # constant method -> its outputs
     dtype: str
     in_pieces: bool = False
+    long_prompt: int = 0  # tokens, if a prompt of a full chunk or the whole context is affordable
+
+
+def _work(spec: ModelSpec, tokens: int) -> int:
+    layers = sum(math.prod(s) for name, s in spec.shapes().items() if name.startswith("layers."))
+    return tokens * (layers + spec.n_layers * spec.dim * tokens)
+
+
+def _rounded(target: Target) -> tuple[str, ...]:
+    return tuple(target.layout) if SCHEMES[target.scheme].activations == "dynamic int8" else ()
+
+
+def _layer_memory(spec: ModelSpec) -> int:
+    return 6 * max(math.prod(s) for name, s in spec.shapes().items() if name.startswith("layers."))
 
 
 def reference_task(target: Target, tensors: Input, tokenizer: Task | None) -> Task:
-    """Gives tokens.npy, and logits.npy for the last DECODED + 1 of them. Its "noise" is the
-    typical relative error from int8 activations."""
+    """Gives tokens.npy, logits.npy for the last DECODED + 1 of them, and prompts.npy for prompts
+    that repeat them. Its "noise" is the typical relative error from int8 activations."""
     spec, context = target.spec, target.export.context_length
     window = min((w for w in spec.windows if w and w < context), default=0)
     positions = min(context, max(_PREFILLED, window) + DECODED)  # decoding passes the window
-    dynamic = SCHEMES[target.scheme].activations == "dynamic int8"
+    prompts = {min(length, context) for length in _SHORT_PROMPTS}
+    prompts |= {context} if _work(spec, context) <= _CHEAP else set()
     params = Expectation(
-        spec, context, positions, tuple(target.layout) if dynamic else (), target.int8_cache
+        spec, context, positions, _rounded(target), target.int8_cache, tuple(sorted(prompts))
     )
     inputs = {"tensors": tensors} | ({"tokenizer": tokenizer} if tokenizer else {})
-    matrix = 6 * max(map(math.prod, spec.linear_shapes().values()))
-    return Task(_REFERENCE, params, inputs, memory=_RUNTIME + matrix)
+    return Task(_REFERENCE, params, inputs, memory=_RUNTIME + _layer_memory(spec))
 
 
 def verify_task(
     target: Target, upstream: Upstream, link: Task, *, memory: int = 0, divisible: bool = False
 ) -> Task:
     """Verification of a model.pte that this machine's runtime can run, in `memory` bytes. If that
-    is more than the machine has, a `divisible` file is run part by part."""
+    is more than `target.memory`, a `divisible` file is run part by part."""
     metadata = {
         "get_bos_id": [] if target.bos_id is None else [target.bos_id],
         "get_eos_ids": list(target.eos_ids),
         "get_max_context_len": [target.export.context_length],
     }
     in_pieces = divisible and target.memory is not None and _RUNTIME + memory > target.memory
-    params = Verification(_PRECISION[target.export.dtype], metadata, target.export.dtype, in_pieces)
+    export, chunk = target.export, most_tokens(target.export)
+    quick = target.options.name == "xnnpack" and chunk > 1 and not in_pieces
+    lengths = (export.context_length, chunk) if quick else ()
+    long = next((n for n in lengths if _work(target.spec, n) <= _AFFORDABLE), 0)
+    params = Verification(_PRECISION[export.dtype], metadata, export.dtype, in_pieces, long)
     if in_pieces:
         memory = 4 * memory // (target.spec.n_layers + 2)
     inputs = {"model": link, "reference": upstream.reference}
     if upstream.tokenizer:
         inputs["tokenizer"] = upstream.tokenizer
     return Task(_VERIFY, params, inputs, memory=_RUNTIME + memory)
+
+
+def with_source_checks(
+    verify: Task, target: Target, upstream: Upstream, *, calibrated: bool, pte: bool
+) -> Task:
+    """`verify`, which now waits for the weights and the tokenizer to be held to their source."""
+    spec, shipped, checks = target.spec, upstream.tokenizer, {}
+    inputs = {"weights": upstream.weights, "tensors": upstream.tensors}
+    if calibrated:
+        params = Quantization(spec, target.layout, _rounded(target))
+        inputs |= {"tokenizer": shipped} if shipped else {}
+        memory = _RUNTIME + 3 * _layer_memory(spec)
+        checks[_CALIBRATED.name] = Task(_CALIBRATED, params, inputs, memory=memory)
+    elif target.layout:
+        checks[_ROUNDED.name] = Task(_ROUNDED, Quantization(spec, target.layout), inputs)
+    if shipped and pte:
+        inputs = {"source": shipped.inputs["tokenizer"], "shipped": shipped}
+        checks[_IDS.name] = Task(_IDS, shipped.params, inputs, memory=300 << 20)
+    return replace(verify, inputs={**verify.inputs, **checks})
+
+
+def proof(verify: Task, result: Callable[[Task], Mapping[str, Any]]) -> dict[str, Any]:
+    """The manifest's `verified`. It has no figures, which may differ between CPUs."""
+    found = {key: value for key, value in result(verify).items() if key != "figures"}
+    for name, task in verify.inputs.items():
+        for key in ("checks", "not_checked", "warnings"):
+            if name.startswith("verify-") and isinstance(task, Task):
+                found[key] = [*found[key], *result(task).get(key, ())]
+    return found

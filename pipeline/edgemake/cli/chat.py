@@ -1,0 +1,73 @@
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from edgemake.cli.output import prints
+from edgemake.cli.run import generation_options, streaming
+from edgemake.commands.run import conversation
+from edgemake.errors import InputError, Problem
+from edgemake.runtime.session import ContextFullError, Generated, Message, Session
+
+_RESET = "/reset"
+
+
+@dataclass(frozen=True)
+class Chatted:
+    messages: list[Message]
+    turns: list[Generated]
+
+
+def _lines() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from (line.removeprefix("\ufeff").rstrip("\r\n") for line in sys.stdin)
+        return
+    click.echo(f"[{_RESET} starts again; Ctrl-C stops an answer; Ctrl-D ends]", err=True)
+    with suppress(click.Abort):
+        while True:
+            yield click.prompt(">", "", prompt_suffix=" ", show_default=False, err=True)
+
+
+def _answer(session: Session, line: str) -> list[Generated]:
+    """On a terminal the conversation goes on after a full context, or an answer that is stopped."""
+    write, done = streaming(), []
+    try:
+        for piece in session.say(line):
+            write(piece)
+        done = [session.last] if session.last else []
+    except ContextFullError as error:
+        message = f"the context is full: {error.problems[0].message}"
+        fix = f"start again with {_RESET}, or build with a larger export.context_length"
+        if not sys.stdin.isatty():
+            raise InputError(Problem(message, fix)) from None
+        click.echo(Problem(message, fix), err=True)
+    except KeyboardInterrupt:
+        if not sys.stdin.isatty():
+            raise
+    write("\n")
+    if done and done[0].stop == "length":
+        why = f"the context is full; {_RESET} starts again" if done[0].context_full else None
+        click.echo(f"[{why or 'cut at --max-new-tokens'}]", err=True)
+    return done
+
+
+@click.command("chat")
+@click.argument("artifact")
+@generation_options(max_new_tokens=512)
+@prints(lambda done: None)
+def command(artifact: str, system: str | None, messages: Path | None, **options: Any) -> Chatted:
+    """Hold a conversation with an artifact: one turn a line, from the terminal or a pipe."""
+    start, turns = conversation(system, messages), []
+    session = Session(artifact, **options)
+    session.messages = start
+    session.prompt_ids([*start, {"role": "user", "content": "?"}])  # a mistake shows before typing
+    for line in filter(str.strip, _lines()):
+        if line.strip() == _RESET:
+            session.messages = start
+        else:
+            turns += _answer(session, line)
+    return Chatted(session.messages, turns)

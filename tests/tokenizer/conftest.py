@@ -1,0 +1,1 @@
+from checkpoint.conftest import build, check, copy, edit  # noqa: F401
