@@ -17,6 +17,8 @@ from edgemake.errors import EdgemakeError, InputError
 
 UNMEASURED = ("eval=none", "sweep.speed_runs=0", "sweep.best=size_mb")
 
+QUANTIZED_ONCE = {"quantize": 1, "verify-weights": 1}
+
 
 @pytest.fixture
 def store(tmp_path):
@@ -62,7 +64,7 @@ def test_shared_stages_run_once_and_an_added_value_builds_only_its_points(run, c
     assert events[-8:] == [("speed", "started"), ("speed", "done")] * 4
 
     more = run("quant.group_size=16,32,64", "export.context_length=64,128", base=measured)
-    assert more.stages == {"quantize": 1, "link": 2, "verify": 2, "eval": 2, "speed": 2}
+    assert more.stages == QUANTIZED_ONCE | {"link": 2, "verify": 2, "eval": 2, "speed": 2}
     assert [point.sha256 for point in more.points[:4]] == [point.sha256 for point in first.points]
 
 
@@ -85,7 +87,7 @@ def test_a_killed_point_stops_no_other_and_is_built_next_time(run, tmp_path, mon
     assert "was killed" in (tmp_path / "out" / "results.csv").read_text()
 
     again = run("quant.group_size=16,32,64")
-    assert (again.exit_status, again.stages) == (0, {"quantize": 1, "link": 1, "verify": 1})
+    assert (again.exit_status, again.stages) == (0, QUANTIZED_ONCE | {"link": 1, "verify": 1})
 
 
 def test_an_interrupted_sweep_resumes(run, tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from edgemake.commands.sweep.results import Point
 from edgemake.engine.task import Failure, Output, Stage, Task
 from edgemake.errors import EdgemakeError, Problem
 from edgemake.evaluate.gates import check_gates
+from edgemake.verify.tasks import proof
 
 _SENSITIVITY = Stage(
     "sensitivity", "edgemake.commands.sweep.sensitivity:measure", ("torch", "numpy")
@@ -79,7 +80,8 @@ class Measuring:
         metrics = stages.measure_plan(plan, outputs)
         gates = check_gates(plan.checked.composed.recipe.gates, model.path, metrics)
         unverified = ["verify.enabled is false, so this artifact was not verified"]
-        warnings = outputs[plan.verify].result["warnings"] if plan.verify else unverified
+        verified = plan.verify and proof(plan.verify, lambda task: outputs[task].result)
+        warnings = verified["warnings"] if verified else unverified
         said = (
             *(replace(problem, severity="warning") for problem in gates),
             *(Problem(text, severity="warning") for text in warnings),
