@@ -9,6 +9,7 @@ from edgemake.commands.importer.run import Imported, import_recipe
 from edgemake.commands.release.create import Released, release
 from edgemake.commands.release.diff import Diff, diff
 from edgemake.commands.release.get import Got, get
+from edgemake.commands.release.hub import Published, publish
 from edgemake.commands.release.lock import Locked, lock, move_pins
 from edgemake.commands.release.project import Initialized, init
 from edgemake.commands.release.push import Pushed, push_releases, verify_releases
@@ -43,6 +44,7 @@ __all__ = [
     "Listed",
     "Locked",
     "Problem",
+    "Published",
     "Pushed",
     "Released",
     "Reproduced",
@@ -65,6 +67,7 @@ __all__ = [
     "list_releases",
     "lock",
     "move_pins",
+    "publish",
     "push_releases",
     "release",
     "reproduce",

@@ -160,6 +160,9 @@ def check_recipe(composed: Composed, model: Model) -> Checked:
     recipe, checkpoint = composed.recipe, model.checkpoint
     spec, packing = checkpoint.spec, checkpoint.packing
     problems = [*composed.notes, *model.fetched.notes, *checkpoint.problems]
+    if recipe.targets:
+        message = "a sweep or multirun leaves the recipe's targets out"
+        problems.append(Problem(message, key="targets", severity="warning"))
     bos_id, eos_ids, of_ids = resolve_ids(
         checkpoint, recipe.metadata.bos_id, recipe.metadata.eos_ids
     )

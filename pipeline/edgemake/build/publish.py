@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NoReturn
 
+from edgemake.build import usage
 from edgemake.engine.disk import read_note
 from edgemake.engine.locks import hold
 from edgemake.engine.store import Store
@@ -19,19 +20,34 @@ from edgemake.errors import EdgemakeError, InputError, Problem
 from edgemake.formats import manifest
 
 Owned = Callable[[Path], Collection[str]]  # the files in a folder that an earlier run wrote
+_LISTS = (manifest.FILE_NAME, "results.json")
 
 
 def artifact_files(out: Path) -> set[str]:
     """What the manifest in `out` lists, and the files that come with every manifest."""
+    if manifest.read_targets(out):
+        return {manifest.FILE_NAME, manifest.METRICS_NAME}
     try:
-        listed = list(manifest.read_manifest(out)["outputs"])
+        found = manifest.read_manifest(out)
+        listed, has_usage = list(found["outputs"]), found.get("usage_file") == usage.FILE_NAME
     except (InputError, IsADirectoryError):
         text = read_note(out / manifest.FILE_NAME)
         if not re.match(r'\{\s*"format": 1,\s*"recipe": \{', text):
             return set()
         # Ours, but damaged. Building again mends it, and what it still lists.
         listed = re.findall(r'"(\w[\w.-]*)": \{\s*"sha256"', text.partition('"outputs"')[2])
-    return {*listed, manifest.FILE_NAME, manifest.METRICS_NAME}
+        has_usage = '"usage_file"' in text
+    return {*listed, *[usage.FILE_NAME] * has_usage, manifest.FILE_NAME, manifest.METRICS_NAME}
+
+
+def with_targets(targets: Iterable[str], owned: Owned = artifact_files) -> Owned:
+    """`owned`, in the folder itself and in those of its earlier targets and of `targets`."""
+    coming = ["", *targets]
+    return lambda out: {
+        str(Path(target, name))
+        for target in (*coming, *manifest.read_targets(out))
+        for name in owned(out / target)
+    }
 
 
 def _folders(names: Iterable[str]) -> set[str]:
@@ -116,7 +132,7 @@ def _move_in(draft: Path, out: Path, new: Collection[str], stale: Collection[str
     for name in sorted(_folders(stale), reverse=True):
         with suppress(OSError):
             (out / name).rmdir()
-    for name in new:
+    for name in sorted(new, key=lambda name: Path(name).name not in _LISTS):
         (out / name).parent.mkdir(parents=True, exist_ok=True)
         (draft / name).replace(out / name)
 
@@ -145,7 +161,7 @@ def publish(
 ) -> None:
     """Write those files and texts that differ. Other `owned` files go, and any others stay.
 
-    The file that lists the rest comes first in `contents`. A name may have a folder in it.
+    A name may have a folder in it.
     """
     _check_writable(out)
     out = out.resolve()

@@ -1,13 +1,15 @@
 """The one place that wires the stages into a build: compose, fetch, check, plan, run, publish."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from edgemake.backends.protocol import Steps
+from edgemake.build import targets, usage
 from edgemake.build.checking import Checked, Model, check_recipe, file_size, load_model, located
-from edgemake.build.publish import check_destination, publish
+from edgemake.build.publish import check_destination, publish, with_targets
+from edgemake.build.targets import Contents
 from edgemake.engine.graph import in_order
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
@@ -22,12 +24,14 @@ from edgemake.quant import budget, calibrated, passthrough
 from edgemake.quant.stage import METHODS, rounding_task
 from edgemake.recipe.compose import compose
 from edgemake.recipe.composed import Composed
+from edgemake.recipe.targets import each_target
 from edgemake.tokenizer.load import ship_task
 from edgemake.verify.tasks import proof, reference_task, with_source_checks
 
 __all__ = ["Checked", "Model", "check_recipe", "load_model"]
 
 Outputs = Mapping[Task, Output | Failure]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,10 @@ class StageReport:
 
 @dataclass(frozen=True)
 class Built:
-    """A dry run has no manifest and no metrics."""
+    """A dry run has no manifest and no metrics.
+
+    With `targets`, the metrics are by target, `stages` are those of all, and `model` is the first.
+    """
 
     name: str
     out: Path
@@ -73,10 +80,13 @@ class Built:
     metrics: Mapping[str, Any] | None
     stages: tuple[StageReport, ...]
     problems: tuple[Problem, ...]
+    targets: Mapping[str, "Built"] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class CheckReport:
+    """With `targets`, the other fields are the first one's, and `problems` those of all."""
+
     name: str
     family: str
     model: Mapping[str, Any]
@@ -86,6 +96,7 @@ class CheckReport:
     file_bytes: int
     runtime_memory_bytes: int
     problems: tuple[Problem, ...]
+    targets: Mapping[str, "CheckReport"] = field(default_factory=dict)
 
 
 def _sources(checked: Checked) -> tuple[Input, Task | None, Task]:
@@ -196,6 +207,8 @@ def _manifest(plan: Plan, outputs: Outputs, files: Mapping[str, Any]) -> dict[st
         "model_file": checked.backend.file_name,
         "tokenizer_file": _done(outputs, tokenizer).result["file"] if tokenizer else None,
         "prompt": _done(outputs, tokenizer).result["prompt"] if tokenizer else None,
+        "usage_file": usage.FILE_NAME,
+        "memory_bytes": checked.estimate.runtime_memory_bytes,
         "stages": list(stages.values()),
         "toolchain": manifest.toolchain(libraries),
         "runtime": _done(outputs, plan.steps.link).result["runtime"],
@@ -212,8 +225,8 @@ def measure_plan(plan: Plan, outputs: Outputs) -> dict[str, Any]:
     return metrics
 
 
-def publish_plan(plan: Plan, outputs: Outputs, out: Path) -> Built:
-    """Hold the finished plan to its gates, then write its folder. A failure writes nothing."""
+def finish_plan(plan: Plan, outputs: Outputs, out: Path) -> tuple[Built, Contents]:
+    """Hold the finished plan to its gates, and say what goes into its folder."""
     checked, outputs = plan.checked, {**plan.earlier, **outputs}
     files = dict(_done(outputs, plan.upstream.tokenizer).files) if plan.upstream.tokenizer else {}
     files |= _done(outputs, plan.steps.link).files
@@ -229,8 +242,8 @@ def publish_plan(plan: Plan, outputs: Outputs, out: Path) -> Built:
     texts = {
         manifest.FILE_NAME: manifest.dump(described),
         manifest.METRICS_NAME: manifest.dump(metrics),
+        usage.FILE_NAME: usage.usage(described),
     }
-    publish(checked.model.store, out, {**texts, **files})
     unverified = {"warnings": ["verify.enabled is false, so this artifact has never been run"]}
     warnings = [
         Problem(text, severity="warning")
@@ -244,7 +257,7 @@ def publish_plan(plan: Plan, outputs: Outputs, out: Path) -> Built:
         for output in [_done(outputs, t)]
     }
     stages, problems = tuple(reports.values())[::-1], (*checked.problems, *gates, *warnings)
-    return Built(
+    built = Built(
         composed.name,
         out,
         out / name,
@@ -253,6 +266,14 @@ def publish_plan(plan: Plan, outputs: Outputs, out: Path) -> Built:
         stages,
         problems,
     )
+    return built, {**texts, **files}
+
+
+def publish_plan(plan: Plan, outputs: Outputs, out: Path) -> Built:
+    """Finish the plan and write its folder. A failure writes nothing."""
+    built, contents = finish_plan(plan, outputs, out)
+    publish(plan.checked.model.store, out, contents, with_targets(()))
+    return built
 
 
 def engine_for(composed: Composed, store: Store) -> Engine:
@@ -287,17 +308,16 @@ def foresee(checked: Checked, engine: Engine, out: Path) -> Built:
 
 
 def check_out(checked: Checked, out: Path) -> None:
-    names = (manifest.FILE_NAME, manifest.METRICS_NAME, checked.backend.file_name)
-    check_destination(out, names, checked.model.fetched.files.values())
+    names = (manifest.FILE_NAME, manifest.METRICS_NAME, usage.FILE_NAME, checked.backend.file_name)
+    check_destination(out, names, checked.model.fetched.files.values(), with_targets(()))
 
 
 def _checked(
     recipe: str | Path | None, overrides: Sequence[str], root: Path | None, store: Store | None
-) -> Checked:
+) -> tuple[Composed, Store, dict[str, Checked]]:
     composed = compose(recipe, overrides, root=root)
-    return check_recipe(
-        composed, load_model(composed, store or Store(shared=composed.recipe.store.shared))
-    )
+    store = store or Store(shared=composed.recipe.store.shared)
+    return composed, store, targets.check_targets(composed, store)
 
 
 def check(
@@ -308,7 +328,15 @@ def check(
     store: Store | None = None,
 ) -> CheckReport:
     """Find every mistake that can be found without building. Errors raise one InputError."""
-    checked = _checked(recipe, overrides, root, store)
+    composed, _, each = _checked(recipe, overrides, root, store)
+    reports = {name: _report(checked) for name, checked in each.items()}
+    if not composed.targets:
+        return reports[""]
+    problems = targets.gathered({name: report.problems for name, report in reports.items()})
+    return replace(next(iter(reports.values())), problems=problems, targets=reports)
+
+
+def _report(checked: Checked) -> CheckReport:
     target, estimate = checked.target, checked.estimate
     return CheckReport(
         checked.composed.name,
@@ -335,14 +363,45 @@ def build(
     """Build a recipe, given by name or path, into `out` (by default artifacts/NAME).
 
     Raises InputError for a bad recipe or input, and VerificationError for a failed verification
-    or gate. In both cases `out` stays as it was.
+    or gate. In both cases `out` stays as it was. Targets go into folders of `out`, all or none.
     """
-    checked = _checked(recipe, overrides, root, store)
-    composed = checked.composed
+    composed, store, each = _checked(recipe, overrides, root, store)
     folder = Path(out).absolute() if out else composed.root / "artifacts" / composed.name
-    check_out(checked, folder)
-    with located(composed), engine_for(composed, checked.model.store) as engine:
+    owned = with_targets(composed.targets)
+    for name, checked in each.items():
+        check_out(checked, folder / name)
+    check_destination(folder, (manifest.FILE_NAME, manifest.METRICS_NAME), owned=owned)
+    with located(composed), engine_for(composed, store) as engine:
         if dry_run:
-            return foresee(checked, engine, folder)
-        planned = plan(checked, engine)
-        return publish_plan(planned, engine.run(planned.tasks), folder)
+            return _as_one(_for_each(each, lambda n: foresee(each[n], engine, folder / n)), folder)
+        plans = _for_each(each, lambda name: plan(each[name], engine))
+        tasks = [task for planned in plans.values() for task in planned.tasks]
+        outputs = engine.run(tasks, keep_going=len(plans) > 1)
+        done = _for_each(each, lambda name: finish_plan(plans[name], outputs, folder / name))
+    built = _as_one({name: pair[0] for name, pair in done.items()}, folder)
+    contents = {name: pair[1] for name, pair in done.items()}
+    publish(store, folder, targets.joined(contents, built.metrics), owned)
+    return built
+
+
+def _for_each(each: Mapping[str, Checked], work: Callable[[str], T]) -> dict[str, T]:
+    def located_work(name: str, checked: Checked) -> T:
+        with located(checked.composed):
+            return work(name)
+
+    return each_target(each, located_work)
+
+
+def _as_one(each: Mapping[str, Built], out: Path) -> Built:
+    first = next(iter(each.values()))
+    if "" in each:
+        return first
+    return replace(
+        first,
+        out=out,
+        manifest=first.manifest and targets.described(each),
+        metrics=first.metrics and {name: built.metrics for name, built in each.items()},
+        stages=tuple(report for built in each.values() for report in built.stages),
+        problems=targets.gathered({name: built.problems for name, built in each.items()}),
+        targets=each,
+    )

@@ -16,6 +16,14 @@ if TYPE_CHECKING:
 
 def show(built: stages.Built) -> None:
     print_problems(built.problems)
+    for name, target in built.targets.items():
+        click.echo(f"target {name}:")
+        _show_artifact(target)
+    if not built.targets:
+        _show_artifact(built)
+
+
+def _show_artifact(built: stages.Built) -> None:
     if built.manifest is None or built.metrics is None:
         for report in built.stages:
             title = f"{report.stage} {report.label}"

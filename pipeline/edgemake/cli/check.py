@@ -8,12 +8,20 @@ from edgemake.engine.disk import format_size
 
 def _show(report: stages.CheckReport) -> None:
     print_problems(report.problems)
-    model, recipe = report.model, report.recipe
+    model = report.model
     click.echo(
         f"{report.name} can be built\n"
         f"  model   {report.family}, {model['n_layers']} layers of width {model['dim']}, "
-        f"{model['vocab_size']} tokens; bos {report.bos_id}, eos {list(report.eos_ids)}\n"
-        f"  target  {recipe['backend']['name']}, quant {recipe['quant']['scheme']}, "
+        f"{model['vocab_size']} tokens; bos {report.bos_id}, eos {list(report.eos_ids)}"
+    )
+    for name, target in (report.targets or {"": report}).items():
+        _show_target(f"{name}: " if name else "", target)
+
+
+def _show_target(title: str, report: stages.CheckReport) -> None:
+    recipe = report.recipe
+    click.echo(
+        f"  target  {title}{recipe['backend']['name']}, quant {recipe['quant']['scheme']}, "
         f"{recipe['export']['dtype']}, context {recipe['export']['context_length']}\n"
         f"  expect  a file of {format_size(report.file_bytes)}, and about "
         f"{format_size(report.runtime_memory_bytes)} of memory to run it"

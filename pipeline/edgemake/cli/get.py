@@ -14,7 +14,8 @@ def _show(result: Got) -> None:
 @click.argument("release", metavar="NAME@VERSION")
 @click.option("--repo", metavar="URL", help="The git repository; by default, the one here.")
 @click.option("--out", metavar="DIR", help="Where to put it; by default, artifacts/NAME@VERSION.")
+@click.option("--target", metavar="NAME", help="Fetch only this target's files.")
 @prints(_show)
-def command(release: str, repo: str | None, out: str | None) -> Got:
+def command(release: str, repo: str | None, out: str | None, target: str | None) -> Got:
     """Fetch a release and check its files."""
-    return get(release, repo=repo, out=out)
+    return get(release, repo=repo, out=out, target=target)

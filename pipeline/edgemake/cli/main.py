@@ -24,6 +24,7 @@ _MODULES = {
     "lock": "lock",
     "release": "release",
     "get": "get",
+    "publish": "publish",
     "reproduce": "reproduce",
     "diff": "diff",
     "cache": "cache",

@@ -33,7 +33,12 @@ def _show(result: Result) -> None:
     else:
         width = max(len(f"{each.name}@{each.version}") for each in result)
         for each in result:
-            figures = (f"{n} {each.metrics[n]:.4g}" for n in _LISTED_METRICS if n in each.metrics)
+            parts = {
+                n: m for n, m in each.metrics.items() if isinstance(m, dict) and "size_mb" in m
+            }
+            figures = [f"{target} {m['size_mb']:.4g} MB" for target, m in parts.items()] or [
+                f"{n} {each.metrics[n]:.4g}" for n in _LISTED_METRICS if n in each.metrics
+            ]
             title = f"{each.name}@{each.version}".ljust(width)
             click.echo("  ".join([title, each.date, each.commit[:12], *figures]))
 

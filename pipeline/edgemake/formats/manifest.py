@@ -8,8 +8,10 @@ from edgemake import __version__
 from edgemake.engine.versions import library_version
 from edgemake.errors import InputError, Problem
 from edgemake.recipe.project import find_root
+from edgemake.recipe.targets import TARGET_NAME
 
 FORMAT = 1
+TARGETS_FORMAT = 2  # of the manifest above a recipe's targets, which only names their folders
 FILE_NAME = "manifest.json"
 METRICS_NAME = "metrics.json"
 _SHAPE = {
@@ -38,6 +40,16 @@ def toolchain(libraries: set[str]) -> dict[str, str]:
     return {"edgemake": __version__} | versions
 
 
+def read_targets(folder: Path) -> list[str]:
+    """The folders of the targets that were built into `folder`, if any were."""
+    try:
+        found = json.loads((folder / FILE_NAME).read_bytes())
+        names = list(found["targets"]) if found["format"] == TARGETS_FORMAT else []
+        return names if all(map(TARGET_NAME.fullmatch, names)) else []
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        return []
+
+
 def read_manifest(folder: Path) -> dict[str, Any]:
     """The manifest of an artifact folder. File names in it are known to stay inside the folder."""
     path = Path(folder) / FILE_NAME
@@ -56,6 +68,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise refuse(f"{FILE_NAME} is not valid JSON: {error}") from None
     if not isinstance(found, dict) or not isinstance(found.get("format"), int):
         raise refuse(f"this {FILE_NAME} was not written by edgemake")
+    if found["format"] > FORMAT and (targets := read_targets(path.parent)):
+        message = f"{folder} holds the targets {', '.join(targets)}"
+        raise refuse(message, f"name one, such as {path.parent / targets[0]}")
     if found["format"] > FORMAT:
         message = (
             f"{FILE_NAME} has format {found['format']}, and this edgemake reads up to {FORMAT}"

@@ -59,6 +59,8 @@ def load_findings(package: Package, profile: Profile) -> Iterator[Finding]:
 
 
 def _how_to_link(library: Library, profile: Profile) -> str:
+    if profile.react_native:
+        return "choose react-native-android or react-native-ios as the runtime, if that one has it"
     if profile.platform == "android" and library.android:
         return f"depend on org.pytorch:{library.android}, or link {library.cmake} yourself"
     if profile.platform == "ios" and library.ios:

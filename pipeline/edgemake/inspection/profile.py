@@ -21,6 +21,7 @@ class Profile:
     soc: str | None = None
     ios: int | None = None
     memory_mb: float | None = None
+    react_native: bool = False
 
     def has_backend(self, backend: str) -> bool:
         return backend in self.backends
@@ -56,4 +57,25 @@ _IOS = Profile(
     frozenset(name for name, library in BACKENDS.items() if library.ios),
     frozenset(name for name, library in KERNELS.items() if library.ios),
 )
-STOCK = {each.name: each for each in (_android(), _android("-qnn"), _android("-vulkan"), _IOS)}
+
+
+def _react_native(platform: str | None, *backends: str) -> Profile:
+    """Without a platform, what it has on both."""
+    return Profile(
+        "-".join(filter(None, ("react-native", platform))),
+        "react-native-executorch 0.10 with its default backends, read from its source, not run",
+        platform,
+        frozenset({"XnnpackBackend", *backends}),
+        frozenset({"optimized", "quantized", "llm"}),
+        react_native=True,
+    )
+
+
+_PROFILES = (
+    *map(_android, ("", "-qnn", "-vulkan")),
+    _IOS,
+    _react_native(None),
+    _react_native("android", "VulkanBackend"),
+    _react_native("ios", "CoreMLBackend", "MLXBackend"),
+)
+STOCK = {each.name: each for each in _PROFILES}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from edgemake.errors import Problem
 from edgemake.formats.pte.outline import BadProgram
+from edgemake.inspection import react_native
 from edgemake.inspection.codes import Code, Failure
 from edgemake.inspection.loading import Finding, load_findings
 from edgemake.inspection.package import Package, read_package
@@ -37,6 +38,8 @@ def judge(
         failure = Failure(Code(error.code), problem.message, problem.fix or "")
         return None, _verdict(profile, tokenizer, [failure])
     findings = [*(runner_findings(package, tokenizer) if tokenizer else ())]
+    if profile.react_native:
+        findings += react_native.findings(package, tokenizer)
     return package, _verdict(profile, tokenizer, [*findings, *load_findings(package, profile)])
 
 

@@ -1,6 +1,6 @@
 """A recipe, its groups and the command line become one typed `Recipe`.
 
-Later wins: a group's file, the recipe, a group named on the command line, KEY=VALUE.
+Later wins: a group's file, the recipe, its target, a group named on the command line, KEY=VALUE.
 """
 
 import re
@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, raise_errors
 from edgemake.recipe.composed import KIND_KEYS, Composed
 from edgemake.recipe.files import Choice, Files, Layer, option_name
 from edgemake.recipe.keys import entries, entry_at, is_url, suggest
@@ -18,6 +18,7 @@ from edgemake.recipe.project import SUFFIXES, bundled_folder, find_root, list_re
 from edgemake.recipe.references import resolve_references
 from edgemake.recipe.schema import Recipe
 from edgemake.recipe.settings import DELETE, Origin, Setting, leaves
+from edgemake.recipe.targets import each_target, mistakes, own_settings
 from edgemake.recipe.traced import trace
 from edgemake.recipe.validate import build_recipe
 
@@ -160,7 +161,21 @@ class Composer:
                     implied[section] = Choice(setting.value, setting.origin.where)
         return implied
 
-    def _select(self, overrides: Sequence[str | Word]) -> _Selection:
+    def _of_target(
+        self, settings: list[Setting], target: str
+    ) -> tuple[dict[str, Choice], list[Setting]]:
+        """The groups that a target chooses, and its keys. Another backend drops this one's keys."""
+        choices, own = {}, []
+        for setting in own_settings(settings, target):
+            key, value = setting.key, setting.value
+            is_named = key == ("backend", "name") and value in self.files.options("backend")
+            if is_named or (key[0] in entries(Recipe) and len(key) == 1 and isinstance(value, str)):
+                choices[key[0]] = Choice(option_name(value), setting.origin.where)
+            else:
+                own.append(setting)
+        return choices, own
+
+    def _select(self, overrides: Sequence[str | Word], target: str) -> _Selection:
         problems: list[Problem] = []
         layers, named, typed = self._command_line(overrides, problems)
         try:
@@ -190,7 +205,12 @@ class Composer:
 
         for layer in layers:
             choose(layer.choices, layer.settings, always=False)
+        if target:
+            choose(*self._of_target(kept, target), always=False)
         choose(named, typed, always=True)
+        if target:
+            choose(*self._of_target(typed, target), always=False)
+            kept[:] = [setting for setting in kept if setting.key[0] != "targets"]
 
         # A backend's file may name the scheme that it needs when the recipe names none.
         for section, choice in (defaults | chosen).items():
@@ -205,11 +225,11 @@ class Composer:
         options = {section: choice.option for section, choice in (defaults | chosen).items()}
         return _Selection(base + groups + layers, settings, chosen, options, notes, problems)
 
-    def _settled(self, overrides: Sequence[str | Word]) -> _Selection:
+    def _settled(self, overrides: Sequence[str | Word], target: str) -> _Selection:
         """`${backend}` in a defaults list waits for the backend, and may choose a group in turn."""
         self.files.known = None
         for _ in range(MAX_ROUNDS):
-            selection = self._select(overrides)
+            selection = self._select(overrides, target)
             if not self.files.interpolates or self.files.known == selection.options:
                 return selection
             self.files.known = selection.options
@@ -218,7 +238,18 @@ class Composer:
         raise InputError(Problem(message, "state one of the options", where=where))
 
     def compose(self, overrides: Sequence[str | Word] = ()) -> Composed:
-        selection = self._settled(overrides)
+        selection = self._settled(overrides, "")
+        base = self._composed(selection)
+        if not base.recipe.targets:
+            return base
+        raise_errors(map(base.locate, mistakes(base.recipe.targets, selection.settings)))
+        targets = each_target(
+            base.recipe.targets, lambda name, _: self._composed(self._settled(overrides, name))
+        )
+        files = dict.fromkeys(path for each in (base, *targets.values()) for path in each.files)
+        return replace(base, files=tuple(files), targets=targets)
+
+    def _composed(self, selection: _Selection) -> Composed:
         traced = trace(selection.settings)
         traced.problems[:0] = selection.problems
         values, references = resolve_references(traced)

@@ -42,6 +42,12 @@ class Composed:
     references: Mapping[Key, Reference] = dataclasses.field(
         default_factory=dict, repr=False, compare=False
     )
+    targets: Mapping[str, "Composed"] = dataclasses.field(default_factory=dict, repr=False)
+
+    @property
+    def by_target(self) -> Mapping[str, "Composed"]:
+        """What is to be built: each target, or the recipe itself under the name ""."""
+        return self.targets or {"": self}
 
     def stated(self, key: str) -> bool:
         """Whether a recipe or the command line sets `key` or a key under it."""
@@ -125,4 +131,5 @@ class Composed:
             return escape(value)
 
         sections = plain(self.recipe).items()
+        left_out = (*left_out, *([] if self.recipe.targets else ["targets"]))
         return {name: write(keys, (name,)) for name, keys in sections if name not in left_out}

@@ -66,12 +66,12 @@ class Tokenizer:
             self._codec = _huggingface(files, main, converted)
         else:
             self._codec = _CODECS[kind](main, files[main])
-        self._named = {**self._codec.named, **settings.named}
+        self.named = {**self._codec.named, **settings.named}
         self.template = settings.template
         self.size, self.added = self._codec.size, self._codec.added
         self.bos_id = None if settings.adds_bos is False else self._codec.bos_id
         if settings.adds_bos and self.bos_id is None:
-            named = self.encode(self._named.get("bos_token", ""))
+            named = self.encode(self.named.get("bos_token", ""))
             self.bos_id = named[0] if len(named) == 1 else None
         self.adds_bos = self.bos_id is not None
 
@@ -126,7 +126,7 @@ class Tokenizer:
         return render(
             self.template,
             messages,
-            self._named,
+            self.named,
             prompt=add_generation_prompt,
             arguments=arguments,
             now=now,

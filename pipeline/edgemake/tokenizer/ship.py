@@ -14,6 +14,7 @@ from edgemake.formats.discover import TOKENIZER_EXTRAS, bare
 from edgemake.tokenizer import vocabularies
 from edgemake.tokenizer.convert import convert
 from edgemake.tokenizer.files import MERGES, kind_of
+from edgemake.tokenizer.for_apps import chat_formats, complete_config
 from edgemake.tokenizer.load import Shipment, Tokenizer
 from edgemake.tokenizer.runner_form import for_runner
 
@@ -47,7 +48,8 @@ def ship(job: Job[Shipment]) -> dict[str, Any]:
         (out / _JSON).write_bytes(text.encode())
         demoted, form = done.demoted, done.unicode_form
     shipped = Tokenizer(files, name, converted)
+    complete_config(out, shipped)
     # A template writes the BOS itself, if the model's chats have one.
     num_bos = {"plain": int(shipped.adds_bos), "chat": 0 if shipped.template else None}
-    prompt = {"num_bos": num_bos, "unicode_form": form}
+    prompt = {"num_bos": num_bos, "unicode_form": form, "formats": chat_formats(shipped)}
     return {"file": _JSON if text else _MODEL, "prompt": prompt, "demoted": demoted}

@@ -17,9 +17,10 @@ def walked(tmp_path_factory, tiny_llama):
     """The folder that the walk-through ran in, and what its second part printed."""
     folder = tmp_path_factory.mktemp("walk")
     run(folder, "git", "init", "--quiet", "--bare", "origin.git")
-    env = {"CHECKPOINT": tiny_llama, "STORAGE": folder / "storage", "ORIGIN": folder / "origin.git"}
-    first, second = re.findall(r"```sh\n(.*?)```", PAGE.read_text(), re.DOTALL)
-    for script, more in ((first, {}), (second, {"EDGEMAKE_CACHE": folder / "empty"})):
+    origin = (folder / "origin.git").as_uri()
+    env = {"CHECKPOINT": tiny_llama, "STORAGE": folder / "storage", "ORIGIN": origin}
+    first, second, app = re.findall(r"```sh\n(.*?)```", PAGE.read_text(), re.DOTALL)
+    for script, more in ((first, {}), (app, {}), (second, {"EDGEMAKE_CACHE": folder / "empty"})):
         done = subprocess.run(
             ["bash", "-euc", script],
             cwd=folder,

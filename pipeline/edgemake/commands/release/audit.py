@@ -6,12 +6,17 @@ from typing import Any, NoReturn
 
 from edgemake.build import stages
 from edgemake.build.checking import Checked
+from edgemake.build.targets import check_targets
 from edgemake.commands.release import dvc_file
 from edgemake.commands.release.changes import changes
 from edgemake.commands.release.trace import Trace, trace
+from edgemake.engine.disk import read_note
+from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem, VerificationError
-from edgemake.formats.manifest import FILE_NAME, METRICS_NAME, read_manifest
+from edgemake.formats.manifest import FILE_NAME, METRICS_NAME, read_manifest, read_targets
+from edgemake.recipe.composed import Composed
+from edgemake.recipe.targets import each_target
 from edgemake.sources.records import read_record
 from edgemake.version import code_in
 
@@ -30,12 +35,12 @@ def _stale(name: str, why: str, detail: Iterable[object] = ()) -> NoReturn:
     raise InputError(Problem(message, fix, _lines(detail) or None))
 
 
-def _require_whole(folder: Path, outputs: Mapping[str, Any], store: Store) -> None:
+def _require_whole(folder: Path, outputs: Mapping[str, Any], recipe: str, store: Store) -> None:
     for name, file in outputs.items():
         path = folder / name
         if not path.is_file() or store.file(path).digest != file["sha256"]:
             message = f"{name} is missing, or is not the file that was built and verified"
-            fix = f"run `edgemake build {folder.name}` to restore it"
+            fix = f"run `edgemake build {recipe}` to restore it"
             raise VerificationError(Problem(message, fix, where=str(path)))
 
 
@@ -67,24 +72,33 @@ def _comparable(manifest: Mapping[str, Any], metrics: Mapping[str, Any]) -> dict
     return {**manifest, "stages": made, "toolchain": used, "metrics": metrics}
 
 
-def audit(checked: Checked, *, allow_unrun: bool) -> Trace:
-    """Raise unless the artifact is whole, verified, within its gates, and what a build gives now.
-
-    The proof is a build, whose stages are all cached on the machine that made the artifact.
-    """
-    name, store = checked.composed.name, checked.model.store
-    folder = checked.composed.root / dvc_file.artifact_path(name)
-    if not (folder / FILE_NAME).exists():
-        fix = f"run `dvc repro {dvc_file.stage_name(name)}` or `dvc pull`"
-        raise InputError(Problem(f"{name} has not been built", fix, where=str(folder)))
-    manifest = read_manifest(folder)
+def _audit(checked: Checked, folder: Path, engine: Engine, allow_unrun: bool) -> Trace:
+    name, manifest = checked.composed.name, read_manifest(folder)
     _require_verified(name, manifest.get("verified"), allow_unrun)
     _plainly_stale(checked, manifest)
-    _require_whole(folder, manifest["outputs"], store)
-    traced = trace(checked)
-    with store.scratch() as scratch:
-        now = stages.publish_plan(traced.plan, traced.outputs, scratch / name)
+    _require_whole(folder, manifest["outputs"], name, engine.store)
+    traced = trace(checked, engine)
+    now, contents = stages.finish_plan(traced.plan, traced.outputs, folder)
     before = _comparable(manifest, read_record(folder / METRICS_NAME))
     if found := changes(before, _comparable(now.manifest or {}, now.metrics or {})):
         _stale(name, "a build describes it differently now", found)
+    for file in contents.keys() - {FILE_NAME, METRICS_NAME, *manifest["outputs"]}:
+        if read_note(folder / file) != contents[file]:
+            _stale(name, f"{file} is not what a build writes")
     return traced
+
+
+def audit(composed: Composed, store: Store, *, allow_unrun: bool) -> dict[str, Trace]:
+    """Raise unless each target is whole, verified, within its gates, and what a build gives now.
+
+    The proof is a build, whose stages are all cached on the machine that made the artifact.
+    """
+    name, targets = composed.name, check_targets(composed, store)
+    folder = composed.root / dvc_file.artifact_path(name)
+    if not (folder / FILE_NAME).exists():
+        fix = f"run `dvc repro {dvc_file.stage_name(name)}` or `dvc pull`"
+        raise InputError(Problem(f"{name} has not been built", fix, where=str(folder)))
+    if (built := read_targets(folder)) != list(composed.targets):
+        _stale(name, f"it was built with other targets ({', '.join(built) or 'none'})")
+    with stages.engine_for(composed, store) as engine:
+        return each_target(targets, lambda t, each: _audit(each, folder / t, engine, allow_unrun))

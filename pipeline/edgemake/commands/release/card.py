@@ -6,6 +6,9 @@ from typing import Any
 
 import yaml
 
+from edgemake.build.usage import usage
+from edgemake.commands.release.registry import by_target
+
 
 def _text(value: Any) -> str:
     """`value` as Markdown that shows it literally."""
@@ -35,6 +38,12 @@ def _verification(verified: Mapping[str, Any]) -> str:
 
 
 def model_card(record: Mapping[str, Any]) -> str:
+    """With targets, one after another."""
+    return "\n".join(_card(part, target) for target, part in by_target(record).items())
+
+
+def _card(record: Mapping[str, Any], target: str) -> str:
+    option, suffix = (f" --target {target}", f": {_text(target)}") if target else ("", "")
     manifest, title = record["manifest"], f"{record['name']}@{record['version']}"
     recipe, source = manifest["recipe"], manifest["recipe"]["source"]
     summary = [
@@ -45,14 +54,15 @@ def model_card(record: Mapping[str, Any]) -> str:
     ]
     files = ((name, file["bytes"], file["sha256"]) for name, file in record["files"].items())
     sections = [
-        f"# {_text(record['name'])} {record['version']}",
+        f"# {_text(record['name'])} {record['version']}{suffix}",
         "Built with edgemake. The checkpoint's licence and limitations apply to this file too.",
         _table(("Property", "Value"), summary),
-        f"```sh\nedgemake get {title}\nedgemake reproduce {title}\n```",
+        f"```sh\nedgemake get {title}{option}\nedgemake reproduce {title}\n```",
         "## Files",
         _table(("File", "Bytes", "SHA-256"), files),
         "## Metrics",
         _table(("Metric", "Value"), record["metrics"].items()),
+        re.sub(r"(?m)^#+ ", r"#\g<0>", usage(record["manifest"]).rstrip()),
         "## Verification",
         _verification(manifest["verified"]),
         "## What the runtime must provide",

@@ -1,12 +1,12 @@
 """Making a release: audit, record, commit, push the data, tag, push the tag."""
 
-import json
 import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from edgemake.build.publish import with_targets
 from edgemake.commands.release import (
     audit,
     card,
@@ -21,16 +21,16 @@ from edgemake.commands.release import (
 )
 from edgemake.commands.release import push as pushing
 from edgemake.commands.release.project import project_root
-from edgemake.commands.release.trace import Trace, check
+from edgemake.commands.release.trace import Trace
 from edgemake.commands.release.track import write_metrics
 from edgemake.engine.store import Store
 from edgemake.engine.task import File
 from edgemake.errors import EdgemakeError, InputError, Problem
-from edgemake.formats.manifest import read_manifest
+from edgemake.formats.manifest import METRICS_NAME, read_manifest
 from edgemake.recipe.compose import compose
 from edgemake.recipe.composed import Composed
 from edgemake.sources import Fetched
-from edgemake.sources.records import write_record, write_text
+from edgemake.sources.records import read_record, write_record, write_text
 
 
 @dataclass(frozen=True)
@@ -112,26 +112,37 @@ def _give_to_dvc(
         }
 
 
-def _record(traced: Trace, version: str, locked: Mapping[str, str]) -> dict[str, Any]:
-    composed, model = traced.plan.checked.composed, traced.plan.checked.model
-    root, name, fetched, store = composed.root, composed.name, model.fetched, model.store
+def _record(
+    composed: Composed, traces: Mapping[str, Trace], version: str, locked: Mapping[str, str]
+) -> dict[str, Any]:
+    root, name = composed.root, composed.name
+    model = next(iter(traces.values())).plan.checked.model
     artifact, folder = root / dvc_file.artifact_path(name), root / registry.release_folder(name)
-    manifest = read_manifest(artifact)
-    names = dict.fromkeys([*manifest["outputs"], "metrics.json", "manifest.json"])
-    held, paths = kept.choose(composed, fetched, traced, store)
+    held: dict[str, File] = {}
+    used: dict[str, str] = {}
+    parts = {}
+    for target, traced in traces.items():
+        files, paths = kept.choose(traced, target)
+        held |= files
+        parts[target] = {
+            "paths": paths,
+            "metrics": read_record(artifact / target / METRICS_NAME),
+            "manifest": read_manifest(artifact / target),
+            "stages": kept.stage_records(traced),
+        }
+        used |= read_manifest(artifact / target)["toolchain"]
     write_text(folder / ".gitignore", "/kept\n")
-    kept.lay_out(held, folder / "kept", store)
+    kept.lay_out(held, folder / "kept", model.store)
+    shipped = {n: model.store.file(artifact / n) for n in sorted(with_targets(())(artifact))}
+    metrics = {target: part["metrics"] for target, part in parts.items()}
     return {
-        "format": registry.FORMAT,
+        "format": registry.TARGETS_FORMAT if composed.targets else registry.FORMAT,
         "name": name,
         "version": version,
-        "toolchain": toolchain.of_release(locked, manifest["toolchain"]),
+        "toolchain": toolchain.of_release(locked, used),
         "machine": machine(),
-        **_give_to_dvc(composed, fetched, {n: store.file(artifact / n) for n in names}, held),
-        "paths": paths,
-        "metrics": json.loads((artifact / "metrics.json").read_bytes()),
-        "manifest": manifest,
-        "stages": kept.stage_records(traced),
+        **_give_to_dvc(composed, model.fetched, shipped, held),
+        **({"metrics": metrics, "targets": parts} if composed.targets else parts[""]),
     }
 
 
@@ -195,11 +206,11 @@ def release(
 
     locked = toolchain.require_locked(root)
     warnings = (*toolchain.warnings(root), *links.warnings(root))
-    checked = check(composed, store or Store(shared=composed.recipe.store.shared))
-    traced = audit.audit(checked, allow_unrun=allow_unrun)
+    store = store or Store(shared=composed.recipe.store.shared)
+    traces = audit.audit(composed, store, allow_unrun=allow_unrun)
     committing.require_clean(root, name)  # a first use of a source has made a pin
     with committing.undone_on_failure(root, name, version):
-        record = _record(traced, version, locked)
+        record = _record(composed, traces, version, locked)
         _commit(root, record)
     commit = git.run(root, "rev-parse", "HEAD")
     uploaded, earlier = _push_first(root, record, shared) if push else (0, [])

@@ -1,5 +1,6 @@
 """How two releases or artifact folders differ. A release's data is not needed for it."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from edgemake.commands.release import registry
 from edgemake.commands.release.changes import Change, changes
 from edgemake.engine.digests import digest_file
 from edgemake.errors import InputError, Problem
-from edgemake.formats.manifest import find_artifact, read_manifest
+from edgemake.formats.manifest import find_artifact, read_manifest, read_targets
 from edgemake.sources.records import read_record
 
 Side = tuple[dict[str, Any], dict[str, Any]]  # a manifest and its metrics
@@ -59,6 +60,16 @@ def _sections(side: Side) -> dict[str, dict[str, Any]]:
     }
 
 
+def _joined(targets: Mapping[str, Side]) -> dict[str, dict[str, Any]]:
+    """The sections of all targets, each key as TARGET/KEY. The name "" adds nothing."""
+    joined: dict[str, dict[str, Any]] = {}
+    for target, side in targets.items():
+        for section, values in _sections(side).items():
+            prefix = f"{target}/" if target else ""
+            joined.setdefault(section, {}).update({prefix + k: v for k, v in values.items()})
+    return joined
+
+
 def diff(before: str | Path, after: str | Path, *, repo: str | Path | None = None) -> Diff:
     """Each side is NAME@VERSION or an artifact's folder."""
     sides, root = [], None
@@ -67,8 +78,12 @@ def diff(before: str | Path, after: str | Path, *, repo: str | Path | None = Non
             if "@" in side and "/" not in side and not Path(side).exists():
                 root = root or stack.enter_context(registry.repository(repo))
                 record = registry.read_record(root, registry.find(root, side))
-                sides.append(_sections((record["manifest"], record["metrics"])))
+                parts = registry.by_target(record).items()
+                sides.append(_joined({t: (part["manifest"], part["metrics"]) for t, part in parts}))
             else:
-                sides.append(_sections(_folder_side(find_artifact(side))))
+                folder = find_artifact(side)
+                sides.append(
+                    _joined({t: _folder_side(folder / t) for t in read_targets(folder) or [""]})
+                )
     found = {section: changes(sides[0][section], sides[1][section]) for section in sides[0]}
     return Diff(str(before), str(after), not found["outputs"], **found)

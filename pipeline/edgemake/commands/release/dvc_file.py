@@ -92,7 +92,7 @@ def _entries(composed: Composed, fetched: Fetched) -> dict[str, Any]:
             if pins.moving_name(address)
         ),
         *local_sources(composed, fetched),
-        *other_files(composed).values(),
+        *(path for each in composed.by_target.values() for path in other_files(each).values()),
     ]
     return {
         "cmd": f"edgemake track {name} --build",

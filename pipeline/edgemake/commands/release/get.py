@@ -1,5 +1,6 @@
 """Fetching a release."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,14 @@ from edgemake.commands.release import card, objects, registry
 from edgemake.engine.disk import read_note
 from edgemake.engine.store import Store
 from edgemake.engine.task import File
-from edgemake.formats import manifest
+from edgemake.errors import InputError, Problem
+from edgemake.recipe.keys import suggest
 from edgemake.recipe.project import find_root
 
 
 @dataclass(frozen=True)
 class Got:
-    """`files` maps each name in `out` to its checked SHA-256."""
+    """`files` maps each name in `out` to its checked SHA-256. `model` is the first target's."""
 
     name: str
     version: str
@@ -34,28 +36,43 @@ def _earlier_files(out: Path) -> set[str]:
     return ours
 
 
+def _chosen(record: Mapping[str, Any], target: str | None) -> Mapping[str, Any]:
+    if target is None:
+        return record
+    if target not in (known := record.get("targets", {})):
+        message = f"{record['name']}@{record['version']} has no target {target}"
+        fix = suggest(target, known) if known else "leave --target out: it is one artifact"
+        raise InputError(Problem(message, fix))
+    return registry.by_target(record)[target]
+
+
 def get(
     release: str,
     *,
     repo: str | Path | None = None,
     out: str | Path | None = None,
+    target: str | None = None,
     store: Store | None = None,
 ) -> Got:
-    """Fetch NAME@VERSION with its card and checksums. `out` changes only if all files are sound."""
+    """Fetch NAME@VERSION with its card and checksums. `out` changes only if all files are sound.
+
+    With a `target`, only that one's files are fetched, and lie in `out` itself.
+    """
     store = store or Store()
     with registry.repository(repo) as root, store.scratch() as draft:
         found = registry.find(root, release)
-        record = registry.read_record(root, found)
-        folder = Path(out or find_root() / "artifacts" / str(found)).absolute()
+        record = _chosen(registry.read_record(root, found), target)
+        folder = Path(out or find_root() / "artifacts" / str(found) / (target or "")).absolute()
         texts = {
             registry.CARD: registry.read_text(root, found, registry.CARD) or "",
             registry.CHECKSUMS: card.checksums(record),
         }
-        publish.check_destination(folder, [*record["files"], *texts], owned=_earlier_files)
+        owned = publish.with_targets(record.get("targets", ()), _earlier_files)
+        publish.check_destination(folder, [*record["files"], *texts], owned=owned)
         objects.download(registry.project_of(root, found), record["files"], draft, str(found))
         files = {n: File(draft / n, f["sha256"], f["bytes"]) for n, f in record["files"].items()}
-        first = {manifest.FILE_NAME: files[manifest.FILE_NAME]}
-        publish.publish(store, folder, {**first, **texts, **files}, _earlier_files)
+        publish.publish(store, folder, {**texts, **files}, owned)
     digests = {name: file.digest for name, file in files.items()}
-    model = folder / record["manifest"]["model_file"]
+    first, part = next(iter(registry.by_target(record).items()))
+    model = folder / first / part["manifest"]["model_file"]
     return Got(found.name, found.version, found.commit, folder, model, digests, record["metrics"])

@@ -16,17 +16,15 @@ from edgemake.commands.release.trace import Trace
 from edgemake.engine import disk
 from edgemake.engine.store import Store
 from edgemake.engine.task import File, Task
-from edgemake.recipe.composed import Composed
-from edgemake.sources import Fetched
 from edgemake.sources.address import addresses
 
 MEASURING = ("eval", "gates", "verify")  # sections that cannot change the shipped bytes
 
 
-def choose(
-    composed: Composed, fetched: Fetched, traced: Trace, store: Store
-) -> tuple[dict[str, File], dict[str, str]]:
+def choose(traced: Trace, target: str) -> tuple[dict[str, File], dict[str, str]]:
     """The files by their names in kept/, and each recipe key's path there."""
+    composed, model = traced.plan.checked.composed, traced.plan.checked.model
+    fetched, store = model.fetched, model.store
     files: dict[str, File] = {}
     paths = {}
     for address in addresses(composed.recipe.source):
@@ -41,7 +39,7 @@ def choose(
         files |= own
     for key, path in other_files(composed).items():
         if not key.startswith(MEASURING):
-            paths[key] = f"{key}/{path.name}"
+            paths[key] = str(Path(key, target, path.name))
             files[paths[key]] = store.file(path)
     for place, output in traced.calibrated().items():
         files |= {f"stages/{place}/{name}": file for name, file in output.files.items()}

@@ -3,7 +3,7 @@
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,14 +16,16 @@ from edgemake.commands.release import git
 from edgemake.errors import InputError, Problem
 from edgemake.recipe.project import find_root
 from edgemake.recipe.schema.source import without_secrets
+from edgemake.recipe.targets import TARGET_NAME
 
-FORMAT = 1
+FORMAT, TARGETS_FORMAT = 1, 2
 RECORD, CARD, CHECKSUMS = "release.json", "MODEL_CARD.md", "SHA256SUMS"
 # GTO names a project below the repository's top FOLDER=NAME, and may count its tags with #N.
 _TAG = re.compile(
     r"(?:(?P<folder>[^=]+)=)?(?P<name>[\w-]+)@v(?P<version>[0-9A-Za-z.+-]+)(?:#[0-9]+)?"
 )
-_SECTIONS = ("toolchain", "machine", "manifest", "metrics", "files", "kept", "paths", "objects")
+_SECTIONS = ("toolchain", "machine", "metrics", "files", "kept", "objects")
+_OF_A_TARGET = {"manifest": dict, "metrics": dict, "paths": dict, "stages": list}
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,13 @@ def _is_sound(record: dict[str, Any]) -> bool:
     """Whole, and naming no file outside the folder that it is fetched into."""
     return (
         all(isinstance(record.get(section), dict) for section in _SECTIONS)
-        and isinstance(record.get("stages"), list)
+        and isinstance(parts := record.get("targets", {"": record}), dict)
+        and all(map(TARGET_NAME.fullmatch, record.get("targets", ())))
+        and all(
+            isinstance(part, dict) and isinstance(part.get(section), kind)
+            for part in list(parts.values()) or [None]
+            for section, kind in _OF_A_TARGET.items()
+        )
         and all(
             not {"", ".", ".."} & set(re.split(r"[/\\]", name))
             and isinstance(file, dict)
@@ -151,14 +159,26 @@ def read_record(root: Path, release: Release) -> dict[str, Any]:
         version, stated = record["format"], record["version"]
     except (ValueError, TypeError, KeyError):
         version, stated = FORMAT, None
-    if version != FORMAT:
-        message = f"{release} has release format {version}, and this edgemake reads {FORMAT}"
+    if version not in (FORMAT, TARGETS_FORMAT):
+        message = f"{release} has release format {version}, and this edgemake reads 1 and 2"
         raise InputError(Problem(message, "upgrade edgemake"))
     if stated != release.version or not _is_sound(record):
         message = f"the tag {release.tag} marks no sound {RECORD} of that version"
         fix = "if `edgemake release` did not make it, fetch it with `dvc artifacts get`"
         raise InputError(Problem(message, fix))
     return record
+
+
+def by_target(record: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """Each target as if it were the whole release. A release without targets has one, named ""."""
+    parts: dict[str, Mapping[str, Any]] = {}
+    for target, part in record.get("targets", {}).items():
+        names = {name: name.partition("/") for name in record["files"]}
+        files = {rest: record["files"][n] for n, (top, _, rest) in names.items() if top == target}
+        parts[target] = (
+            {k: v for k, v in record.items() if k != "targets"} | part | {"files": files}
+        )
+    return parts or {"": record}
 
 
 @contextmanager

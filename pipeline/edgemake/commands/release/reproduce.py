@@ -6,23 +6,25 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from edgemake import __version__
+from edgemake.build.targets import check_targets
 from edgemake.commands.release import kept, objects, registry, toolchain
 from edgemake.commands.release.changes import changes
 from edgemake.commands.release.create import machine
 from edgemake.commands.release.relink import Relinker
-from edgemake.commands.release.trace import check, trace
+from edgemake.commands.release.trace import trace
 from edgemake.engine import keys
 from edgemake.engine.digests import digest_text
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem, VerificationError
 from edgemake.recipe.compose import compose
 from edgemake.recipe.references import escape
+from edgemake.recipe.targets import each_target
 from edgemake.recipe.yaml_file import dump_yaml
 from edgemake.sources.records import write_text
 from edgemake.version import UNNAMED
@@ -134,22 +136,38 @@ def _write_recipe(record: Mapping[str, Any], project: Path) -> Path:
     return file
 
 
-def _rebuild(record: Mapping[str, Any], project: Path) -> Reproduced:
+def _rebuild_target(record: Mapping[str, Any], project: Path) -> tuple[Stages, Collection[str]]:
+    """Its stages, and the places of those that were taken from the release."""
     empty = Store(project / "store")
     restores = kept.restores(record, project / "kept")
-    checked = check(compose(_write_recipe(record, project), root=project), empty)
-    traced = trace(checked, Relinker(empty, restores))
+    checked = check_targets(compose(_write_recipe(record, project), root=project), empty)[""]
+    with Relinker(empty, restores) as engine:
+        traced = trace(checked, engine)
     files = {name: file.digest for name, file in traced.shipped().items()}
-    promised = {name: file["sha256"] for name, file in record["manifest"]["outputs"].items()}
-    rebuilt = traced.described()
-    if differing := [name for name, digest in promised.items() if files.get(name) != digest]:
+    promised, rebuilt = record["manifest"]["outputs"], traced.described()
+    if differing := [name for name, file in promised.items() if files.get(name) != file["sha256"]]:
         raise VerificationError(_mismatch(record, rebuilt, differing))
+    return rebuilt, restores
+
+
+def _rebuild(record: Mapping[str, Any], project: Path) -> Reproduced:
+    parts = registry.by_target(record)
+    done = each_target(parts, lambda _, part: _rebuild_target(part, project))
+    stages = {
+        stage["place"]: (_title(stage), stage["place"] in restored)
+        for rebuilt, restored in done.values()
+        for stage in rebuilt
+    }
     return Reproduced(
         record["name"],
         record["version"],
-        promised,
-        [_title(stage) for stage in rebuilt if stage["place"] not in restores],
-        [_title(stage) for stage in rebuilt if stage["place"] in restores],
+        {
+            str(Path(target, name)): file["sha256"]
+            for target, part in parts.items()
+            for name, file in part["manifest"]["outputs"].items()
+        },
+        [title for title, is_kept in stages.values() if not is_kept],
+        [title for title, is_kept in stages.values() if is_kept],
     )
 
 

@@ -9,10 +9,9 @@ from edgemake.build.checking import Checked, located
 from edgemake.commands.release.relink import Relinker, places
 from edgemake.engine.graph import needs
 from edgemake.engine.keys import describe
+from edgemake.engine.scheduler import Engine
 from edgemake.engine.sources import Sources
-from edgemake.engine.store import Store
 from edgemake.engine.task import File, Output, Task
-from edgemake.recipe.composed import Composed
 
 
 @dataclass(frozen=True)
@@ -55,18 +54,12 @@ class Trace:
         return list(by_place.values())
 
 
-def trace(checked: Checked, relinker: Relinker | None = None) -> Trace:
-    """Build into the store, and publish nothing. A `relinker` leaves out verify and eval."""
-    with (
-        located(checked.composed),
-        relinker or stages.engine_for(checked.composed, checked.model.store) as engine,
-    ):
+def trace(checked: Checked, engine: Engine) -> Trace:
+    """Build into the store, and publish nothing. A `Relinker` leaves out verify and eval."""
+    with located(checked.composed):
         plan = stages.plan(checked, engine)
         shipped = [task for task in (plan.steps.link, plan.upstream.tokenizer) if task]
-        outcomes = {**plan.earlier, **engine.run(shipped if relinker else plan.tasks)}
+        wanted = shipped if isinstance(engine, Relinker) else plan.tasks
+        outcomes = {**plan.earlier, **engine.run(wanted)}
     outputs = {task: done for task, done in outcomes.items() if isinstance(done, Output)}
     return Trace(plan, outputs, places([*plan.earlier, *shipped]))
-
-
-def check(composed: Composed, store: Store) -> Checked:
-    return stages.check_recipe(composed, stages.load_model(composed, store))

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgemake.build import stages
+from edgemake.build.targets import check_targets
 from edgemake.commands.release import dvc_file, git, links, toolchain
 from edgemake.commands.release.project import project_root
-from edgemake.commands.release.trace import check
 from edgemake.engine.disk import read_note, replacing
 from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem
@@ -88,23 +88,25 @@ def track(name: str, *, root: str | Path | None = None, store: Store | None = No
         built = root / dvc_file.artifact_path(name) / "metrics.json"
         if not metrics.is_file() or read_note(metrics) != read_note(built):
             raise InputError(Problem(f"{metrics} is in the way of the stage's metrics", "move it"))
-    checked = check(composed, store)
-    fetched = checked.model.fetched
+    targets = check_targets(composed, store).values()
+    fetched = next(iter(targets)).model.fetched
     if copied := _copy_shipped(composed):
         composed = compose(name, root=root)
     sources = dvc_file.local_sources(composed, fetched)
+    others = [p for each in targets for p in dvc_file.other_files(each.composed).values()]
     notes = [
         Problem(
             f"{path} is outside the project, so `dvc repro` will not find it on another machine",
             "move it into the project and track again; a release keeps its own copy either way",
             severity="warning",
         )
-        for path in (*sources, *dvc_file.other_files(composed).values())
+        for path in dict.fromkeys((*sources, *others))
         if not path.is_relative_to(root)
     ]
     changed = dvc_file.write_stage(composed, fetched)
     added = _add_to_dvc(root, [path for path in sources if path.is_relative_to(root)])
-    problems = (*checked.problems, *notes, *toolchain.warnings(root), *links.warnings(root))
+    found = dict.fromkeys(problem for each in targets for problem in each.problems)
+    problems = (*found, *notes, *toolchain.warnings(root), *links.warnings(root))
     return Tracked(name, dvc_file.stage_name(name), changed, tuple(added), tuple(copied), problems)
 
 

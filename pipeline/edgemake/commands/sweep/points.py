@@ -13,6 +13,7 @@ from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem
 from edgemake.recipe.compose import Composed, Composer
 from edgemake.recipe.composed import OUTSIDE_THE_ARTIFACT
+from edgemake.recipe.keys import entry_at
 from edgemake.recipe.overrides import Word
 from edgemake.recipe.schema.source import without_secrets
 
@@ -77,13 +78,32 @@ def check_points(
             raise InputError(*model)
         return check_recipe(composed, model)
 
+    def check_for_its_backend(words: list[Word], swept: Word) -> Checked:
+        """The point leaves out other backends' keys, and a scheme that its backend cannot take."""
+        own = Composer(None, root=composer.root).compose([swept])
+        keys = [word for word in words if word.key[0] == "backend" and word.key[1:]]
+        alien = [w for w in keys if entry_at(w.key) and not hasattr(own.recipe.backend, w.key[1])]
+        notes = [f"backend={swept.text} has no {'.'.join(word.key)}" for word in alien]
+        words = [word for word in words if word not in alien]
+        try:
+            checked = check(words)
+        except InputError as error:
+            is_stated = any(word.key in (("quant",), ("quant", "scheme")) for word in words)
+            if is_stated or all(problem.key != "quant.scheme" for problem in error.problems):
+                raise
+            notes.append(f"backend={swept.text} takes its own quant={own.groups['quant']}")
+            checked = check([Word(("quant",), own.groups["quant"], swept.where), *words])
+        said = (Problem(note, severity="note") for note in notes)
+        return replace(checked, problems=(*checked.problems, *said))
+
     candidates = []
     for number, (values, swept) in enumerate(grid.points(), 1):
         words = [replace(word, where=_public(word.where)) for word in (*grid.fixed, *swept)]
         shown = {name: _public(value) for name, value in values.items()}
         point = Point(number, shown, _overrides(words), "planned")
         try:
-            checked = check(words)
+            backend = next((word for word in swept if word.key == ("backend",)), None)
+            checked = check_for_its_backend(words, backend) if backend else check(words)
             candidates.append(Candidate(replace(point, problems=checked.problems), checked))
         except InputError as error:
             invalid = replace(point, status="invalid", problems=error.problems)

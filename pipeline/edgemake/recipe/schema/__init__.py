@@ -50,6 +50,7 @@ class Recipe:
     verify: Verify = doc("The run that proves the artifact.", Verify)
     eval: Eval = doc("Measuring quality during the build.", Eval)
     gates: Gates = doc("Limits that fail the build.", Gates)
+    targets: dict[str, Any] = doc("Several files, each with the keys in which it differs.", dict)
     launcher: Launcher = doc("Where stages run.", Launcher)
     store: Store = doc("A store shared with other machines.", Store)
     sweep: Sweep = doc("What `edgemake sweep` varies, and how it chooses.", Sweep)

@@ -5,6 +5,17 @@ from typing import Literal
 
 from edgemake.recipe.schema.fields import doc
 
+_Runtime = Literal[
+    "host",
+    "android",
+    "android-qnn",
+    "android-vulkan",
+    "ios",
+    "react-native",
+    "react-native-android",
+    "react-native-ios",
+]
+
 
 @dataclass(frozen=True)
 class Eval:
@@ -19,7 +30,7 @@ class Gates:
     max_size_mb: float | None = doc("Largest model file, in 10^6 bytes.", None, minimum=0)
     max_kl: float | None = doc("Largest KL from the float model, in nats.", None, minimum=0)
     max_perplexity: float | None = doc("Largest perplexity.", None, minimum=0)
-    runtime: Literal["host", "android", "android-qnn", "android-vulkan", "ios"] | str | None = doc(
+    runtime: _Runtime | str | None = doc(
         "A runtime that must load the file: a name, a YAML profile, an .aar, .apk or .so.",
         None,
         path=True,

@@ -1,0 +1,111 @@
+"""How an app uses an artifact, written from its manifest alone."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from edgemake.engine.disk import format_size
+from edgemake.inspection.libraries import Library, needed_libraries
+from edgemake.inspection.profile import STOCK
+
+FILE_NAME = "USAGE.md"
+Manifest = Mapping[str, Any]
+_EXAMPLES = Path(__file__).with_name("usage_examples.md")
+_QUESTION, _OPENING = "Why is the sky blue?", "Once upon a time"
+
+
+def _code(value: Any) -> str:
+    """In a table's cell, as JSON, so that every space and line break shows."""
+    text = json.dumps(value, ensure_ascii=False).replace("|", "\\|")
+    return f"`{text.replace('`', chr(92) + 'u0060')}`"
+
+
+def _literal(text: str, language: str) -> str:
+    """`text` as a string of that language. No token of a template can end it, or its fence."""
+
+    def escaped(found: re.Match[str]) -> str:
+        number = ord(found[0])
+        forms = {"swift": f"\\u{{{number:x}}}", "cpp": f"\\{number:03o}"}
+        return {"\n": "\\n"}.get(found[0]) or forms.get(language, f"\\u{number:04x}")
+
+    plain = re.sub(r'["\\]', r"\\\g<0>", text)
+    return '"' + re.sub(r"[\x00-\x1f`$]", escaped, plain) + '"'
+
+
+def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    prompt, ids = manifest.get("prompt") or {}, manifest["metadata"]
+    yield "Files", ", ".join(map(_code, manifest["outputs"]))
+    yield "Memory to run it", f"about {format_size(manifest['memory_bytes'])}, estimated"
+    yield "Context", f"{manifest['recipe']['export']['context_length']} tokens, the reply included"
+    yield "Stop ids", _code(list(ids["eos_ids"]))
+    for kind, count in prompt.get("num_bos", {}).items():
+        if count is not None:
+            which = f" (id {ids['bos_id']})" if count else ""
+            yield f"BOS tokens to add to a {kind} prompt", f"{count}{which}"
+    for kind, text in prompt.get("formats", {}).items():
+        yield f"Chat format, {kind}", _code(text)
+    if prompt.get("unicode_form"):
+        yield "Normalize each prompt to", prompt["unicode_form"]
+
+
+def _linked(libraries: Mapping[str, Library], platform: str) -> list[str] | None:
+    """None if the platform's stock package lacks one of them."""
+    names = [getattr(library, platform) for library in libraries.values()]
+    return list(dict.fromkeys(names)) if all(names) else None
+
+
+def _examples(manifest: Manifest) -> Iterator[str]:
+    runtime, prompt = manifest["runtime"], manifest["prompt"]
+    backends, chat = set(runtime["backends"]), prompt["formats"].get("user")
+    libraries = needed_libraries(backends, runtime["operators"])
+    android, ios, cmake = (_linked(libraries, each) for each in ("android", "ios", "cmake"))
+    data = next((name for name in manifest["outputs"] if name.endswith(".ptd")), None)
+    text = chat.replace("{user}", _QUESTION) if chat else _OPENING
+    bos = prompt["num_bos"]["chat" if chat else "plain"]
+    is_json = manifest["tokenizer_file"] == "tokenizer.json"
+    phones = [n for n in ("android", "ios") if backends <= STOCK[f"react-native-{n}"].backends]
+    usable = {
+        "kotlin": android is not None,
+        "swift": ios is not None and not data,  # its TextRunner takes no .ptd
+        "tsx": phones and chat and is_json and not data,
+        "cpp": cmake is not None,
+        "python": backends <= {"XnnpackBackend"},
+    }
+    values = {
+        "model": manifest["model_file"],
+        "tokenizer": manifest["tokenizer_file"],
+        "version": runtime.get("min_executorch") or runtime["executorch"],
+        "built": runtime["executorch"],
+        "maven": max(android or ["executorch-android"], key=len),
+        "products": ", ".join(f"`{name}`" for name in ios or ()),
+        "targets": ", ".join(f"`{name}`" for name in cmake or ()),
+        "phones": " and ".join(phones).replace("android", "Android").replace("ios", "iOS"),
+        "bos": bos,
+        "kotlin_bos": f".numBos({bos}) /* since 1.2 */" if bos else "",
+        "kotlin_data": f', "$dir/{data}"' if data else "",
+        "data": f', "{data}"' if data else "",
+        "question": _QUESTION,
+    }
+    for section in re.split(r"(?m)^(?=## )", _EXAMPLES.read_text(encoding="utf-8"))[1:]:
+        language = re.findall(r"```(\w+)", section)[0]
+        if usable[language]:
+            yield Template(section.strip()).substitute(values, prompt=_literal(text, language))
+
+
+def usage(manifest: Manifest) -> str:
+    """Markdown, with an example for each platform whose stock package can load the model."""
+    rows = [("What", "Value"), ("---", "---"), *_facts(manifest)]
+    sections = ["# How to use it", "\n".join(f"| {name} | {value} |" for name, value in rows)]
+    if manifest["model_file"].endswith(".pte") and manifest.get("prompt"):
+        sections += [
+            "Feed the model exactly this format. The runner adds only the BOS tokens that it is "
+            "asked for, and stops at the stop ids by itself. `runtime` in `manifest.json` lists "
+            "every operator, and any vendor's library that the app must also ship.",
+            *_examples(manifest),
+        ]
+    else:
+        sections.append("`runtime` in `manifest.json` says what must load it.")
+    return "\n\n".join(sections) + "\n"

@@ -1,0 +1,29 @@
+"""What React Native ExecuTorch 0.10 asks of a model, beyond ExecuTorch's own text runner."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from edgemake.errors import Problem
+from edgemake.inspection.codes import Code, Failure
+from edgemake.inspection.loading import Finding
+from edgemake.inspection.package import Package
+from edgemake.sources.records import read_record
+
+_CONFIG = "tokenizer_config.json"
+
+
+def findings(package: Package, tokenizer: Path | None) -> Iterator[Finding]:
+    if package.external:
+        cause = "React Native's runner takes no .ptd, and the program's weights are in one"
+        yield Failure(Code.NotFound, cause, "build with export.external_weights=false")
+    if not package.outline.method("get_eos_ids"):
+        message = "the program has no get_eos_ids, so React Native's legacy API will refuse it"
+        yield Problem(message, "set metadata.eos_ids", severity="warning")
+    if tokenizer is None:
+        message = f"React Native's chat also needs {_CONFIG}, which was not checked"
+        yield Problem(message, "inspect the artifact's folder", severity="note")
+        return
+    config = read_record(tokenizer.with_name(_CONFIG))
+    if missing := [key for key in ("chat_template", "eos_token") if not config.get(key)]:
+        cause = f"React Native's chat session is not created: {_CONFIG} has no {missing[0]}"
+        yield Failure(None, cause, "build it with edgemake, from a tokenizer with a chat template")
