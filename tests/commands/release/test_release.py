@@ -242,7 +242,7 @@ def test_other_code_is_recognised_and_told_which_edgemake_to_install(project, tm
     copy = shutil.copytree(source, tmp_path / "other/pipeline/edgemake")
     shutil.copytree(source.parents[1] / "conf", tmp_path / "other/conf")
     with (copy / "quant/rounding.py").open("a") as file:
-        file.write("\n_round = round_rows\nround_rows = lambda w, *rest: _round(w * 2, *rest)\n")
+        file.write("# Other code.\n")
     other = {"cwd": project, "env": {"PYTHONPATH": copy.parent}}
     said = edgemake("reproduce", "chat@1.0.0", status=2, **other).stderr
     assert f"edgemake: {package.__version__} is locked" in said
