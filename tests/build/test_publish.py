@@ -12,9 +12,9 @@ import pytest
 from edgemake import api
 from edgemake.commands.sweep.compare import compare
 from edgemake.commands.sweep.goal import Goal
-from edgemake.commands.sweep.metrics import KL
 from edgemake.commands.sweep.output import _MARK, write_results
 from edgemake.commands.sweep.results import Swept
+from edgemake.evaluate.metrics import KL
 
 
 def contents(folder):

@@ -15,6 +15,7 @@ from edgemake.engine.store import Store
 from edgemake.engine.task import File
 from edgemake.errors import EdgemakeError, Problem, VerificationError, raise_errors
 from edgemake.evaluate.gates import foresee_size
+from edgemake.evaluate.own_task_checks import Wanted, check_own_task
 from edgemake.evaluate.tasks import check_eval, wants_score
 from edgemake.inspection.gate import check_profile, foresee_gate
 from edgemake.linker.target import Target
@@ -52,6 +53,7 @@ class Checked:
     route: str
     texts: Mapping[str, File]
     problems: tuple[Problem, ...]
+    wanted: Wanted = Wanted()
 
     @property
     def estimate(self) -> Estimate:
@@ -200,9 +202,12 @@ def check_recipe(composed: Composed, model: Model) -> Checked:
     problems += calibrated.check_calibration(spec, quant, route)
     problems += _check_export(recipe.export, checkpoint)
     problems += check_profile(recipe.gates.runtime, backend.file_name)
-    texts = _read_texts(recipe, model, problems)
+    paths = {name: file.path for name, file in model.fetched.files.items()}
+    wanted, of_wanted = check_own_task(recipe, composed.root, paths if kind else None, model.store)
+    texts = _read_texts(recipe, model, problems) | wanted.files
+    problems += of_wanted
     with located(composed):
         notes = tuple(map(composed.locate, raise_errors(problems)))
         if doomed := foresee_gate(recipe.gates.runtime, recipe.backend.name):
             raise VerificationError(*doomed)
-    return Checked(composed, model, target, backend, quant, route, texts, notes)
+    return Checked(composed, model, target, backend, quant, route, texts, notes, wanted)

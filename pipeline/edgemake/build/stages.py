@@ -16,6 +16,7 @@ from edgemake.engine.store import Store
 from edgemake.engine.task import Failure, Input, Output, Task
 from edgemake.errors import Problem, VerificationError
 from edgemake.evaluate.gates import check_gates, size_mb
+from edgemake.evaluate.own_task import OwnTask, cut_short, plan_own_task
 from edgemake.evaluate.tasks import score_task, wants_score
 from edgemake.formats import manifest
 from edgemake.graph.layout import Layout
@@ -44,6 +45,7 @@ class Plan:
     evaluation: Task | None
     requantizing: Task | None
     earlier: Outputs
+    own_task: OwnTask = OwnTask()
 
     @property
     def verify(self) -> Task | None:
@@ -52,7 +54,7 @@ class Plan:
     @property
     def tasks(self) -> tuple[Task, ...]:
         wanted = (self.steps.link, self.upstream.tokenizer, self.verify, self.evaluation)
-        return tuple(task for task in (*wanted, self.requantizing) if task)
+        return tuple(task for task in (*wanted, self.requantizing, *self.own_task) if task)
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,12 @@ def plan(checked: Checked, engine: Engine) -> Plan:
         )
     if by_weight and (packing := checked.model.checkpoint.packing):
         cost = passthrough.cost_task(target.spec, target.layout, packing, weights, tensors)
-    return Plan(checked, upstream, steps, evaluation, cost, earlier)
+    own = OwnTask()
+    if recipe.eval.examples or recipe.eval.tasks:
+        like = score_task(target, upstream, replace(steps, twin=None), recipe.eval, None)
+        context = target.export.context_length
+        own = plan_own_task(like, recipe.eval, checked.wanted, context, target.eos_ids)
+    return Plan(checked, upstream, steps, evaluation, cost, earlier, own)
 
 
 def _manifest(plan: Plan, outputs: Outputs, files: Mapping[str, Any]) -> dict[str, Any]:
@@ -222,7 +229,7 @@ def measure_plan(plan: Plan, outputs: Outputs) -> dict[str, Any]:
     metrics: dict[str, Any] = {"size_mb": size_mb(model.path)}
     for task in filter(None, (plan.evaluation, plan.requantizing)):
         metrics |= _done(outputs, task).result
-    return metrics
+    return metrics | plan.own_task.metrics({t: _done(outputs, t) for t in plan.own_task})
 
 
 def finish_plan(plan: Plan, outputs: Outputs, out: Path) -> tuple[Built, Contents]:
@@ -233,6 +240,7 @@ def finish_plan(plan: Plan, outputs: Outputs, out: Path) -> tuple[Built, Content
     described, metrics = _manifest(plan, outputs, files), measure_plan(plan, outputs)
     name, composed = checked.backend.file_name, checked.composed
     gates = [*map(composed.locate, check_gates(composed.recipe.gates, files[name].path, metrics))]
+    gates += cut_short(metrics)
     if (limit := checked.quant.budget_mb) and metrics["size_mb"] > limit:
         message = f"the model has {metrics['size_mb']:g} MB, more than quant.budget_mb={limit:g}"
         fix = "lower the budget by the difference, and report this as a fault in edgemake"

@@ -7,6 +7,7 @@ from edgemake.build import stages
 from edgemake.cli.completion import complete_override, complete_recipe
 from edgemake.cli.output import print_problems, prints, short_path
 from edgemake.errors import InputError, Problem
+from edgemake.evaluate.metrics import KL, PERPLEXITY, of_own_task
 from edgemake.recipe.compose import compose
 from edgemake.recipe.yaml_file import dump_yaml
 
@@ -31,10 +32,11 @@ def _show_artifact(built: stages.Built) -> None:
         return
     verified = built.manifest["verified"]
     facts = [f"{built.metrics['size_mb']:.1f} MB"]
+    titles = {each: each.name for each in of_own_task(built.metrics)}
     facts += [
-        f"{name} {built.metrics[key]:.4g}"
-        for key, name in (("kl", "KL"), ("perplexity", "perplexity"))
-        if key in built.metrics
+        f"{title} {metric.text(built.metrics)}"
+        for metric, title in (titles | {KL: "KL", PERPLEXITY: "perplexity"}).items()
+        if metric.name in built.metrics
     ]
     if verified:
         facts.append(

@@ -13,11 +13,19 @@ def _ratio(change: Change) -> str:
 def _show(result: Diff) -> None:
     verdict = "the same bytes" if result.same_bytes else "other bytes"
     click.echo(f"{result.before} -> {result.after}: {verdict}")
-    for section in ("recipe", "inputs", "toolchain", "outputs", "size", "metrics"):
+    for section in ("recipe", "inputs", "toolchain", "outputs", "size"):
         found = getattr(result, section)
         click.echo(f"{section}:" if found else f"{section}: same")
         for change in found:
-            click.echo(f"  {change}{_ratio(change) if section in ('size', 'metrics') else ''}")
+            click.echo(f"  {change}{_ratio(change) if section == 'size' else ''}")
+    figures = [change for change in result.metrics if not change.key.endswith("_error")]
+    if not figures:
+        click.echo("metrics: same")
+    for title, tie in (("metrics:", False), ("metrics that are the same within the error:", True)):
+        if found := [change for change in figures if change.within_error == tie]:
+            click.echo(title)
+        for change in found:
+            click.echo(f"  {change}{'' if tie else _ratio(change)}")
 
 
 @click.command()

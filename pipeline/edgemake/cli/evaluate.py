@@ -6,32 +6,53 @@ import click
 
 from edgemake.cli.output import print_problems, prints, short_path
 from edgemake.commands.evaluate import Evaluated, evaluate
+from edgemake.evaluate.grading import MATCHES
+from edgemake.evaluate.metrics import (
+    AGREEMENT,
+    ANSWER_KL,
+    EXACT_MATCH,
+    KL,
+    MEMORY,
+    PERPLEXITY,
+    PREFILL,
+    SIZE,
+    SPEED,
+    TOP1,
+    Metric,
+)
 from edgemake.recipe.schema.evaluation import Eval
 
-
-def _figure(value: Any, error: Any = None, unit: str = "") -> str:
-    text = f"{value:.4g}" if isinstance(value, float) and value < 1e4 else f"{value:.0f}"
-    return text + (f" ± {float(f'{error:.2g}'):g}" if error is not None else "") + unit
+_MOST_WRONG = 10
+_ROWS = (
+    ("size", SIZE, " MB"),
+    ("exact match", EXACT_MATCH, ""),
+    ("agreement", AGREEMENT, ""),
+    ("answer KL", ANSWER_KL, " nats a token"),
+    ("perplexity", PERPLEXITY, ""),
+    ("KL", KL, " nats a token"),
+    ("top-1 agreement", TOP1, ""),
+    ("load", Metric("load_seconds", "Load", 2), " s"),
+    ("prefill", PREFILL, " tokens a second"),
+    ("decode", SPEED, " tokens a second"),
+    ("peak memory", MEMORY, " MB"),
+)
 
 
 def _rows(done: Evaluated) -> Iterator[tuple[str, str]]:
     quality, speed = done.quality, done.speed
-    yield "size", _figure(done.size_mb, unit=" MB")
-    yield "perplexity", _figure(quality.perplexity, quality.perplexity_error)
-    if quality.kl is not None:
-        yield "float perplexity", _figure(quality.float_perplexity, quality.float_perplexity_error)
-        yield "KL", _figure(quality.kl, quality.kl_error, " nats a token")
-        yield "top-1 agreement", _figure(quality.top1, quality.top1_error)
-    if speed and speed.load_seconds is not None:
-        rate = " tokens a second"
-        yield "load", _figure(speed.load_seconds, unit=" s")
-        yield "prefill", _figure(speed.prefill_tokens_per_s, speed.prefill_tokens_per_s_error, rate)
-        yield "decode", _figure(speed.decode_tokens_per_s, speed.decode_tokens_per_s_error, rate)
-        yield "peak memory", _figure(speed.peak_memory_mb, unit=" MB")
+    found = {"size_mb": done.size_mb, **vars(quality), **(vars(speed) if speed else {})}
+    found = {name: value for name, value in found.items() if value is not None}
+    for title, metric, unit in _ROWS:
+        if metric.name in found:
+            yield title, metric.beside_float(found) + unit
     for task, figures in done.tasks.items():
+        both = {**figures, **{f"float_{k}": v for k, v in done.float_tasks.get(task, {}).items()}}
         for name, value in figures.items():
             if not name.endswith("_error"):
-                yield f"{task} {name}", _figure(value, figures.get(f"{name}_error"))
+                text = Metric(name, name, 3).beside_float(both)
+                yield f"{task} {name}", str(value) if name == "examples" else text
+    if done.examples:
+        yield "examples", f"{done.examples}: {quality.examples}, by {quality.match} match"
     yield "text", f"{done.text or 'the bundled one'}: {done.method}"
     yield "scored on", quality.scored_on
     if speed:
@@ -45,10 +66,24 @@ def _show(done: Evaluated) -> None:
     width = max(len(name) for name, _ in rows)
     for name, value in rows:
         click.echo(f"  {name:{width}}  {value}")
+    wrong = sorted((a for a in done.answers if not a.right), key=lambda a: not a.float_right)
+    for each in wrong[:_MOST_WRONG]:
+        lost = " (the float model is right)" * bool(each.float_right)
+        click.echo(
+            f"{done.examples}:{each.line}: {each.answer!r:.70}, not {each.wanted!r:.70}{lost}"
+        )
+    if len(wrong) > _MOST_WRONG:
+        click.echo(f"and {len(wrong) - _MOST_WRONG} more wrong answers; --json has them all")
 
 
 @click.command("eval")
 @click.argument("artifact")
+@click.option("--examples", type=Path, metavar="FILE", help="JSONL of questions and answers.")
+@click.option(
+    "--match", type=click.Choice(list(MATCHES)), default=Eval.match, help="What is a right answer."
+)
+@click.option("--template/--no-template", default=True, help='Make each "prompt" a user\'s turn.')
+@click.option("--max-new-tokens", type=int, metavar="N", help="The most tokens of an answer.")
 @click.option("--text", type=Path, metavar="FILE", help="Plain text or JSONL. [default: bundled]")
 @click.option("--tokens", default=Eval.tokens, show_default=True, help="How much of it to score.")
 @click.option("--window", default=Eval.window, show_default=True, help="Tokens in each window.")

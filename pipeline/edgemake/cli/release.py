@@ -8,7 +8,7 @@ from edgemake.commands.release.registry import Listed, list_releases
 from edgemake.recipe.project import shown
 
 Result = Released | Pushed | tuple[Listed, ...]
-_LISTED_METRICS = ("size_mb", "kl", "perplexity")
+_LISTED_METRICS = ("size_mb", "exact_match", "kl", "perplexity")
 
 
 def _show_pushed(pushed: Pushed) -> None:

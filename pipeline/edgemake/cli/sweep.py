@@ -23,10 +23,10 @@ def show(swept: Swept) -> None:
         counts = ", ".join(f"{count} {stage}" for stage, count in swept.stages.items())
         click.echo(f"\nStages that may run: {counts or 'none'}")
         return
-    click.echo("\n* is on the Pareto front of size, KL and decode speed. ± is a 95% interval.")
+    click.echo("\n* is on the Pareto front of size, quality and speed. ± is one standard error.")
     click.echo("A rank with = is a tie: the difference is within the error.")
     for sentence in methods(swept):
-        click.echo(sentence)
+        click.echo(_printable(sentence))
     click.echo(f"\n{_printable(verdict(swept))}")
     if swept.recipe_file:
         click.echo(f"Recipe: {short_path(swept.recipe_file)}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +13,26 @@ from edgemake.engine.store import Store
 from edgemake.engine.task import File, Input, Output, Task
 from edgemake.errors import InputError, Problem
 from edgemake.evaluate import tasks as planning
+from edgemake.evaluate.examples import read_examples
 from edgemake.evaluate.gates import size_mb
-from edgemake.evaluate.harness_tasks import load_tasks, run_tasks
+from edgemake.evaluate.grading import MATCHES, Answer, read_answers
+from edgemake.evaluate.own_task import cut_short, plan_own_task
+from edgemake.evaluate.own_task_checks import Wanted
 from edgemake.evaluate.scoring_params import FloatModel, Scoring
 from edgemake.evaluate.speed import Speed
 from edgemake.evaluate.subject import Subject, find_subject, tokenizer_files
+from edgemake.evaluate.task_files import find_suite
 from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, is_quantized
 from edgemake.recipe.schema.evaluation import Eval
 from edgemake.runtime.open import why_unrunnable
 from edgemake.tokenizer.info import read_tokenizer
-from edgemake.tokenizer.load import load_tokenizer, ship_task
+from edgemake.tokenizer.load import ship_task
 from edgemake.tokenizer.text import check_text
 
 
 @dataclass(frozen=True)
 class Quality:
-    """Each `_error` is a standard error. Those from `kl` on need the float model."""
+    """Each `_error` is a standard error. Those from `kl` on need the float model or examples."""
 
     scored_on: str
     scored_tokens: int
@@ -41,6 +45,18 @@ class Quality:
     top1_error: float | None = None
     float_perplexity: float | None = None
     float_perplexity_error: float | None = None
+    exact_match: float | None = None
+    exact_match_error: float | None = None
+    float_exact_match: float | None = None
+    float_exact_match_error: float | None = None
+    agreement: float | None = None
+    agreement_error: float | None = None
+    answer_kl: float | None = None
+    answer_kl_error: float | None = None
+    examples: int | None = None
+    cut_answers: int | None = None
+    match: str | None = None
+    answered_on: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,16 +72,30 @@ class Evaluated:
     speed: Speed | None
     tasks: Mapping[str, Mapping[str, Any]]
     problems: tuple[Problem, ...]
+    float_tasks: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    examples: Path | None = None
+    answers: tuple[Answer, ...] = ()
 
 
-def _check_arguments(settings: Eval, tasks: Sequence[str], limit: int | None) -> None:
-    least = {"--tokens": (settings.tokens, 2), "--window": (settings.window, 2)}
+def _check_arguments(settings: Eval) -> None:
+    least = {
+        "--tokens": (settings.tokens, 2),
+        "--window": (settings.window, 2),
+        "--limit": (settings.limit, 1),
+        "--max-new-tokens": (settings.max_new_tokens, 1),
+    }
     problems = [
         Problem(f"{name} is {value}", f"give {lowest} or more")
-        for name, (value, lowest) in (least | {"--limit": (limit, 1)}).items()
+        for name, (value, lowest) in least.items()
         if value is not None and value < lowest
     ]
-    if limit is not None and not tasks:
+    if settings.match not in MATCHES:
+        problems.append(Problem(f"--match is {settings.match}", f"give {', '.join(MATCHES)}"))
+    asking = settings.match, settings.template, settings.max_new_tokens
+    if not settings.examples and asking != (Eval.match, Eval.template, None):
+        message = "--match, --no-template and --max-new-tokens are for examples, and none are named"
+        problems.append(Problem(message, "name them with --examples"))
+    if settings.limit is not None and not settings.tasks:
         fix = "name tasks with --tasks; to score less of a text, use --tokens"
         problems.append(Problem("--limit counts the examples of a task, and none is named", fix))
     if problems:
@@ -91,7 +121,7 @@ def _float_model(
     else:
         model = provenance.own_model(subject, store)
     if isinstance(model, str):
-        message = f"KL and top-1 agreement are not measured: {model}"
+        message = f"KL and agreement are not measured: {model}"
         problems.append(Problem(message, "name the checkpoint with --reference", severity="note"))
         return None
     if (size := model.checkpoint.spec.vocab_size) != subject.vocab_size:
@@ -139,10 +169,6 @@ def _method(subject: Subject, count: int, window: int) -> str:
     return f"the first {count} tokens, in independent windows of {window}{whole}; {rule}"
 
 
-def _paths(files: Mapping[str, File]) -> dict[str, Path]:
-    return {name: file.path for name, file in files.items()}
-
-
 def evaluate(
     artifact: str | Path,
     *,
@@ -154,22 +180,40 @@ def evaluate(
     speed: bool = True,
     tasks: Sequence[str] = (),
     limit: int | None = None,
+    examples: str | Path | None = None,
+    match: Any = Eval.match,
+    template: bool = Eval.template,
+    max_new_tokens: int | None = None,
     engine: Engine | None = None,
 ) -> Evaluated:
     """Score the first `tokens` of `text` in independent windows, and time the file.
 
     `artifact` is an artifact's folder or name, or any language model's .pte or .bin. `reference`
     is the float checkpoint, by default the one that the manifest names. `tasks` are lm-eval's, by
-    name, file or folder, each cut to `limit` examples. Scores are cached; speed and tasks are not.
+    name, file or folder, each cut to `limit` examples. The file answers each of the `examples`, a
+    JSONL file, with the three settings after it as in a recipe's `eval`. All but speed is cached.
     Pass an `engine` to keep its workers warm over several calls.
     """
-    settings, problems = Eval(tokens=tokens, window=window), list[Problem]()
-    _check_arguments(settings, tasks, limit)
+    settings = Eval(
+        tokens=tokens,
+        window=window,
+        examples=None if examples is None else str(examples),
+        match=match,
+        template=template,
+        max_new_tokens=max_new_tokens,
+        tasks=tuple(map(str, tasks)),
+        limit=limit,
+    )
+    _check_arguments(settings)
+    problems = list[Problem]()
     subject = find_subject(artifact)
     if text:
         check_text(Path(text))
-    suite = load_tasks(tasks) if tasks else None
+    if examples is not None:
+        read_examples(Path(examples), match)
     store = engine.store if engine else Store()
+    asked = None if examples is None else store.file(Path(examples))
+    wanted = Wanted(asked, find_suite(settings.tasks, Path.cwd(), store) if tasks else None)
     files = {name: store.file(path) for name, path in subject.files.items()}
     subject = _unchanged(subject, files, problems)
     model = _float_model(subject, reference, store, problems)
@@ -189,17 +233,15 @@ def evaluate(
         weights: Input | None = provenance.weights_of(model) if model else None
         score = planning.scoring_task(params, {kind: scored}, cut, weights)
         timing = planning.fresh_speed_task(files, codec, subject.constants) if speed else None
-        outputs = running.run([score, *filter(None, [timing])])
+        own = plan_own_task(score, settings, wanted, subject.context_length, subject.eos_ids)
+        outputs = running.run([*own, score, *filter(None, [timing])])
     done = {task: output for task, output in outputs.items() if isinstance(output, Output)}
-    quality, count = Quality(**done[score].result), done[cut].result["tokens"]
+    results = {task: output.result for task, output in done.items()}
+    quality = Quality(**results[score], **(results[own.graded] if own.graded else {}))
+    count = results[cut]["tokens"]
     if count < tokens:
         message = f"the text has {count} tokens, fewer than the {tokens} asked for"
         problems.append(Problem(message, severity="note"))
-    figures = {}
-    if suite:
-        ids = replace(subject, bos_id=bos_id)
-        loaded = load_tokenizer(_paths(done[codec].files))
-        figures = run_tasks(suite, limit, ids, loaded, params, {kind: _paths(scored)})
     return Evaluated(
         subject.path,
         subject.form,
@@ -208,6 +250,9 @@ def evaluate(
         _method(subject, count, quality.window),
         quality,
         Speed(**done[timing].result) if timing else None,
-        figures,
-        tuple(problems),
+        results[own.tasks]["tasks"] if own.tasks else {},
+        (*problems, *cut_short(vars(quality))),
+        results[own.float_tasks]["tasks"] if own.float_tasks else {},
+        None if examples is None else Path(examples),
+        read_answers(done[own.graded].files) if own.graded else (),
     )

@@ -5,15 +5,69 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.errors import Problem
+from edgemake.evaluate.metrics import (
+    AGREEMENT,
+    ANSWERED,
+    CONSTRAINT_FORM,
+    EXACT_MATCH,
+    METRICS,
+    SCORED,
+    SIZE,
+    TIMED,
+    Constraint,
+    is_task_metric,
+    metric_named,
+    of_own_task,
+    parse_constraint,
+)
 from edgemake.inspection.gate import run_gate
-from edgemake.recipe.schema.evaluation import Gates
+from edgemake.recipe.keys import suggest
+from edgemake.recipe.schema.evaluation import Eval, Gates
 
 _MORE_BITS = "give the model more bits, or a calibrated method such as quant=best"
-_LIMITS = (
-    ("max_size_mb", "size_mb", "the model's size", " MB", "quantize more of the model"),
-    ("max_kl", "kl", "KL from the float model", "", _MORE_BITS),
-    ("max_perplexity", "perplexity", "perplexity", "", _MORE_BITS),
-)
+_SUBJECTS = {"size_mb": "the model's size", "kl": "KL from the float model"}
+
+
+def limits(gates: Gates) -> list[tuple[str, Constraint]]:
+    """Each with its key. The key max_kl limits the metric kl."""
+    found = [
+        (f"gates.{key}", Constraint(key[4:], {"max_": "<=", "min_": ">="}[key[:4]], limit))
+        for key, limit in vars(gates).items()
+        if key.startswith(("max_", "min_")) and limit is not None
+    ]
+    return found + [("gates.require", c) for c in map(parse_constraint, gates.require) if c]
+
+
+def why_unmeasured(name: str, settings: Eval) -> tuple[str, str] | None:
+    """Why no build with these settings has the metric, and the fix."""
+    if is_task_metric(name):
+        fix = "name the task in eval.tasks"
+        return None if settings.tasks else (f"{name} is a metric of an lm-eval task", fix)
+    if name not in METRICS:
+        return f"{name} is not a metric", suggest(name, METRICS)
+    if METRICS[name] in ANSWERED and not settings.examples:
+        return f"{name} is measured on your examples", "set eval.examples to a JSONL file"
+    return None
+
+
+def check_limits(gates: Gates, settings: Eval) -> list[Problem]:
+    """The gates that no build could pass, as nothing would measure their metric."""
+    problems = [
+        Problem(f"{text!r} is not a constraint", CONSTRAINT_FORM, key="gates.require")
+        for text in gates.require
+        if not parse_constraint(text)
+    ]
+    for key, limit in limits(gates):
+        metric = METRICS.get(limit.metric)
+        if fault := why_unmeasured(limit.metric, settings):
+            problems.append(Problem(*fault, key=key))
+        elif metric in TIMED:
+            message = f"a build does not measure {limit.metric}, which depends on the machine"
+            problems.append(Problem(message, "limit it in a sweep, with --where", key=key))
+        elif metric in (EXACT_MATCH, AGREEMENT) and limit.limit > 1:
+            message = f"{limit.metric} is a share from 0 to 1, and {key} has {limit.limit:g}"
+            problems.append(Problem(message, "write 90% as 0.9", key=key))
+    return problems
 
 
 def size_mb(model_path: Path) -> float:
@@ -32,23 +86,34 @@ def foresee_size(gates: Gates, estimate: int) -> list[Problem]:
     return [Problem(message, fix, key=key, severity="warning")]
 
 
+def _failure(key: str, limit: Constraint, metrics: Mapping[str, Any]) -> Problem:
+    name, subject = limit.metric, _SUBJECTS.get(limit.metric, limit.metric)
+    if name not in metrics:
+        fix = suggest(name, [each.name for each in of_own_task(metrics)])
+        return Problem(f"{key} is set, but {subject} was not measured", fix, key=key)
+    metric, is_ceiling = metric_named(name), limit.relation.startswith("<")
+    message = (
+        f"{subject} is {metrics[name]:.9g}{' MB' * (metric == SIZE)}, "
+        f"{'over' if is_ceiling else 'under'} {key} of {limit.limit:g}"
+    )
+    fix, detail = "quantize more of the model", None
+    if metric != SIZE:
+        fix, detail = _MORE_BITS, f"{metric.title} is {metric.beside_float(metrics)}"
+        if metric in SCORED:
+            detail += f", over {metrics['scored_tokens']} tokens; scored on {metrics['scored_on']}"
+        elif metric in ANSWERED:
+            detail += f", over {metrics['examples']} examples"
+    if (exact := metrics.get(metric.of_float.name)) is not None and not limit.holds({name: exact}):
+        fix = "the float model misses it too, so train that further"
+    return Problem(
+        message, f"{fix}; or {'raise' if is_ceiling else 'lower'} the limit", detail, key
+    )
+
+
 def check_gates(gates: Gates, model_path: Path, metrics: Mapping[str, Any]) -> list[Problem]:
     """Every gate that the model fails. A gate whose figure was not measured fails too."""
     figures = {**metrics, "size_mb": size_mb(model_path)}
-    problems = []
-    for gate, name, subject, unit, fix in _LIMITS:
-        limit, value, key = getattr(gates, gate), figures.get(name), f"gates.{gate}"
-        if limit is None or (value is not None and value <= limit):
-            continue
-        if value is None:
-            problems.append(Problem(f"{key} is set, but {subject} was not measured", key=key))
-            continue
-        message = f"{subject} is {value:.9g}{unit}, over {key} of {limit:g}"
-        detail = None
-        if f"{name}_error" in metrics:
-            detail = (
-                f"Standard error {metrics[f'{name}_error']:g}, over {metrics['scored_tokens']} "
-                f"tokens; scored on {metrics.get('scored_on', 'the artifact')}."
-            )
-        problems.append(Problem(message, f"{fix}; or raise the limit", detail, key))
-    return problems + run_gate(gates.runtime, model_path)
+    failed = [
+        _failure(key, each, figures) for key, each in limits(gates) if not each.holds(figures)
+    ]
+    return failed + run_gate(gates.runtime, model_path)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -124,8 +123,7 @@ def _score(job: Job[Scoring]) -> dict[str, Any]:
     vocab_size, model = job.params.vocab_size, job.params.model
     windows, count = _windows(job, vocab_size), job.results["tokens"]["tokens"]
     length = windows.shape[1]
-    built = job.results.get("model", {}).get("runtime", {})
-    params = replace(job.params, constants=job.params.constants or built.get("constants"))
+    params = job.params.built(job.results)
     runner, label = open_scored(params, job.files, length, job.threads)
     weights = open_tensors(job.files["weights"], model.spec) if model else None
     step = max(32, _LOGITS_AT_ONCE // vocab_size // 32 * 32)

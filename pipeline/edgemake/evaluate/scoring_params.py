@@ -1,6 +1,7 @@
 """The arguments of the scoring stages, apart from them so that planning imports no torch."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from edgemake.graph.spec import ModelSpec
@@ -24,6 +25,31 @@ class Scoring:
     constants: dict[str, Any] | None = None  # of a .bin that is not a link stage's output
     int8_activations: tuple[str, ...] = ()  # when tensors are scored in place of a file
     last_only: bool = False  # each whole window gives one score, for its last token
+
+    def built(self, results: Mapping[str, Mapping[str, Any]]) -> Self:
+        """With the constants that the link stage among a job's inputs gave."""
+        runtime = results.get("model", {}).get("runtime", {})
+        return replace(self, constants=self.constants or runtime.get("constants"))
+
+
+@dataclass(frozen=True)
+class Answering:
+    scoring: Scoring
+    eos_ids: tuple[int, ...]
+    context_length: int  # 0 for the float model, which takes what the examples need
+
+
+@dataclass(frozen=True)
+class Harness:
+    """`wanted` and `folder` are a `Suite`'s."""
+
+    scoring: Scoring
+    wanted: tuple[str, ...]
+    folder: str
+    limit: int | None
+    context_length: int
+    bos_id: int | None
+    eos_ids: tuple[int, ...]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Means of per-token figures, with standard errors."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,3 +25,11 @@ def mean_and_error(values: NDArray[Any]) -> tuple[float, float]:
 def rounded(value: float, digits: int = 5) -> float:
     """Significant digits. Later ones change with the order of a sum."""
     return float(f"{value:.{digits}g}")
+
+
+def ratio_and_error(sums: Sequence[float], counts: Sequence[int]) -> tuple[float, float]:
+    """The mean over all tokens of some examples. Each example counts as one observation."""
+    totals, sizes, count = np.array(sums, np.float64), np.array(counts), len(sums)
+    mean = float(totals.sum() / sizes.sum())
+    squares = float(np.square(totals - mean * sizes).sum())
+    return mean, math.sqrt(squares * count / max(count - 1, 1)) / float(sizes.sum())

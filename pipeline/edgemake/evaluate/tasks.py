@@ -13,6 +13,8 @@ from typing import Any
 from edgemake.backends.protocol import Steps
 from edgemake.engine.task import File, Input, Stage, Task
 from edgemake.errors import InputError, Problem
+from edgemake.evaluate.gates import limits
+from edgemake.evaluate.metrics import METRICS, SCORED
 from edgemake.evaluate.scoring_params import FloatModel, Scoring, Timing
 from edgemake.evaluate.windows import Cutting
 from edgemake.graph.layout import Layout
@@ -34,8 +36,8 @@ _WORKING_MEMORY = 900 << 20  # torch, and two blocks of logits
 
 
 def wants_score(recipe: Recipe) -> bool:
-    gates = recipe.gates
-    return recipe.eval.enabled or gates.max_kl is not None or gates.max_perplexity is not None
+    gated = (METRICS.get(limit.metric) for _, limit in limits(recipe.gates))
+    return recipe.eval.enabled or any(metric in SCORED for metric in gated)
 
 
 def check_eval(recipe: Recipe, has_tokenizer: bool) -> list[Problem]:

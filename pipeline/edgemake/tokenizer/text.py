@@ -160,3 +160,14 @@ def read_tokens(
                 return tokens[:count]
             enough = 2 * length
     return tokenizer.encode("".join(parts))[:count]
+
+
+def read_start(path: Path, characters: int) -> str:
+    """About that much of a text, with each message of a conversation on lines of its own."""
+    parts = []
+    for piece in _pieces(path, is_jsonl(path)):
+        turns = [piece] if isinstance(piece, str) else [f"{m.get('content')}\n" for m in piece]
+        parts += turns
+        if (characters := characters - sum(map(len, turns))) <= 0:
+            break
+    return "".join(parts)

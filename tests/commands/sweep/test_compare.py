@@ -2,9 +2,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgemake.commands.sweep.compare import compare, dominates, pareto_front
-from edgemake.commands.sweep.goal import Goal, parse_constraint
-from edgemake.commands.sweep.metrics import KL, SIZE, SPEED
+from edgemake.commands.sweep.goal import Goal
 from edgemake.commands.sweep.results import Point
+from edgemake.evaluate.metrics import KL, SIZE, SPEED, parse_constraint
 
 
 def points(*rows, error=0.0):

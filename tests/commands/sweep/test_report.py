@@ -2,8 +2,10 @@
 
 import csv
 import io
+import itertools
 import json
 import os
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -14,10 +16,11 @@ from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from edgemake.commands.sweep.compare import compare
 from edgemake.commands.sweep.goal import Goal
-from edgemake.commands.sweep.metrics import KL, SIZE, SPEED
 from edgemake.commands.sweep.output import render_csv, write_results
 from edgemake.commands.sweep.results import Choice, Point, Swept
 from edgemake.errors import Problem
+from edgemake.evaluate.grading import Answer
+from edgemake.evaluate.metrics import KL, SIZE, SPEED, parse_constraint
 from system import system_program
 
 MARKUP = (
@@ -107,7 +110,8 @@ def test_a_real_report_draws_offline_with_no_console_error(swept, show):
     find = show(swept.out)
     for chart in ("#by-size", "#by-speed"):
         assert len(find(f"{chart} .scatterlayer .errorbar .yerror")) == 2
-        assert len(find(f"{chart} .scatterlayer .point")) == 3  # and the chosen one's ring
+        drawn = find(f"{chart} .scatterlayer .point:not([style*='opacity: 0;'])")
+        assert len(drawn) == 3  # and the chosen one's ring
     assert len(find("#by-speed .errorbar .xerror")) == 2
     assert len(find("#by-layer .barlayer .point")) == 5
     assert len(find("#points tbody tr")) == 4
@@ -156,3 +160,58 @@ def test_no_cell_of_the_csv_is_a_formula_and_none_is_lost(text):
     for cell in (titles[1], row[1], row[-1]):
         assert not cell.lstrip().startswith(("=", "+", "-", "@", "＝"))
         assert not cell.startswith(("\t", "\r"))
+
+
+def with_examples(folder):
+    """Eight points in a tight cluster, far from both limits. Point 2 loses an example."""
+    lost = Answer(7, MARKUP[0], MARKUP[1], MARKUP[2], False, False, MARKUP[1], True)
+    points = [
+        Point(
+            number,
+            {"a": number},
+            (),
+            "built",
+            metrics={SIZE.name: 90 + number / 2, KL.name: 0.5 - number / 20}
+            | {"exact_match": 0.95, "float_exact_match": 1, "lost_examples": int(number == 2)},
+            sha256=str(number),
+            scored_text="254 tokens of held-out.txt",
+            prompt=lost.prompt,
+            sample=lost.answer,
+            answers=(lost, replace(lost, prompt="Next?")),
+            lost=(lost,) * (number == 2),
+        )
+        for number in range(1, 9)
+    ]
+    goal = Goal(SIZE, tuple(map(parse_constraint, ("exact_match>=0.5", "size_mb<=200", "kl<=2"))))
+    write_results(folder, Swept("s", ("a",), *compare(points, goal)))
+    return folder
+
+
+def test_every_limit_is_a_line_inside_its_chart_and_no_labels_overlap(show, browser, tmp_path):
+    find = show(with_examples(tmp_path))
+
+    def boxes(selector):
+        script = "return arguments[0].map((each) => each.getBoundingClientRect().toJSON())"
+        return browser.execute_script(script, find(f"#by-size {selector}"))
+
+    for quality, limit in (("Exact match", "exact_match>=0.5"), ("KL", "kl<=2")):
+        Select(find("#quality")[0]).select_by_visible_text(quality)
+        WebDriverWait(browser, 60).until(lambda _: find("#by-size .annotation"))
+        assert {"size_mb<=200", limit} <= set(texts(find("#by-size .shape-label-text")))
+        (area,), (upright, level, *_) = boxes(".nsewdrag"), boxes(".shapelayer path")
+        assert area["left"] + 10 < upright["left"] < area["right"] - 10
+        assert area["top"] + 10 < level["top"] < area["bottom"] - 10
+        labels = boxes(".annotation-text")
+        assert len(labels) >= 3
+        for a, b in itertools.combinations(labels, 2):
+            beside = a["right"] <= b["left"] or b["right"] <= a["left"]
+            assert beside or a["bottom"] <= b["top"] or b["bottom"] <= a["top"]
+
+
+def test_the_report_lists_lost_examples_and_names_the_scored_text(show, tmp_path):
+    find = show(with_examples(tmp_path))
+    assert texts(find("#lost-examples td")) == ["7", *MARKUP]
+    assert texts(find("#samples .prompt"))[:2] == [f"{MARKUP[0]}\n", "Next?\n"]
+    assert "Text: 254 tokens of held-out.txt." in texts(find("#methods"))[0]
+    Select(find("#lost select")[0]).select_by_index(0)
+    assert not find("#lost-examples td") and not find("#ran, img")

@@ -1,7 +1,7 @@
 import pytest
 
-from edgemake.commands.sweep.metrics import SPEED
 from edgemake.commands.sweep.timing import combine
+from edgemake.evaluate.metrics import SPEED
 
 
 def run(rate, error=1.0):

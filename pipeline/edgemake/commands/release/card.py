@@ -8,6 +8,7 @@ import yaml
 
 from edgemake.build.usage import usage
 from edgemake.commands.release.registry import by_target
+from edgemake.evaluate.metrics import METRICS, metric_named, of_own_task
 
 
 def _text(value: Any) -> str:
@@ -37,6 +38,23 @@ def _verification(verified: Mapping[str, Any]) -> str:
     return "\n\n".join([first, "\n".join(items)])
 
 
+def _metrics(metrics: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
+    """The figures beside the float model's, then what they were measured on."""
+    names = [each.name for each in (*of_own_task(metrics), *METRICS.values())]
+    figures = [metric_named(name) for name in dict.fromkeys(names) if name in metrics]
+    rows = [(each.name, each.text(metrics), each.of_float.text(metrics)) for each in figures]
+    told = {n for each in figures for m in (each, each.of_float) for n in (m.name, m.error)}
+    notes = {
+        "text": "scored_tokens" in metrics and (settings.get("text") or "edgemake's bundled one"),
+        "examples file": settings.get("examples"),
+    }
+    notes = {name: value for name, value in notes.items() if value}
+    notes |= {k: v for k, v in metrics.items() if k not in told and k != "lower_is_better"}
+    table = _table(("Metric", "Value ± one standard error", "Float model"), rows)
+    items = "\n".join(f"- {_text(name)}: {_text(value)}" for name, value in notes.items())
+    return f"{table}\n\n{items}".rstrip()
+
+
 def model_card(record: Mapping[str, Any]) -> str:
     """With targets, one after another."""
     return "\n".join(_card(part, target) for target, part in by_target(record).items())
@@ -48,6 +66,8 @@ def _card(record: Mapping[str, Any], target: str) -> str:
     recipe, source = manifest["recipe"], manifest["recipe"]["source"]
     summary = [
         ("Checkpoint", " at ".join(filter(None, (source["uri"], source["revision"])))),
+        *([("Adapter, merged", source["adapter"])] if source.get("adapter") else []),
+        *((f"Adapter {name}", uri) for name, uri in (source.get("adapters") or {}).items()),
         ("Backend", recipe["backend"]["name"]),
         ("Quantization", recipe["quant"]["scheme"]),
         ("Context length", recipe["export"]["context_length"]),
@@ -61,7 +81,7 @@ def _card(record: Mapping[str, Any], target: str) -> str:
         "## Files",
         _table(("File", "Bytes", "SHA-256"), files),
         "## Metrics",
-        _table(("Metric", "Value"), record["metrics"].items()),
+        _metrics(record["metrics"], recipe["eval"]),
         re.sub(r"(?m)^#+ ", r"#\g<0>", usage(record["manifest"]).rstrip()),
         "## Verification",
         _verification(manifest["verified"]),

@@ -10,10 +10,28 @@ from edgemake.commands.release import registry
 from edgemake.commands.release.changes import Change, changes
 from edgemake.engine.digests import digest_file
 from edgemake.errors import InputError, Problem
+from edgemake.evaluate.metrics import metric_named
 from edgemake.formats.manifest import find_artifact, read_manifest, read_targets
 from edgemake.sources.records import read_record
 
 Side = tuple[dict[str, Any], dict[str, Any]]  # a manifest and its metrics
+
+
+@dataclass(frozen=True)
+class MetricChange(Change):
+    """`within_error`: the figures differ by no more than chance would make them."""
+
+    before_error: float | None = None
+    after_error: float | None = None
+    within_error: bool = False
+
+    def __str__(self) -> str:
+        if self.before_error is None or self.after_error is None:
+            return super().__str__()
+        metric = metric_named(self.key.removeprefix("float_"))
+        sides = ((self.before, self.before_error), (self.after, self.after_error))
+        before, after = (metric.text({metric.name: v, metric.error: e}) for v, e in sides)
+        return f"{self.key}: {before} -> {after}"
 
 
 @dataclass(frozen=True)
@@ -28,7 +46,7 @@ class Diff:
     toolchain: tuple[Change, ...]
     outputs: tuple[Change, ...]
     size: tuple[Change, ...]
-    metrics: tuple[Change, ...]
+    metrics: tuple[MetricChange, ...]
 
 
 def _folder_side(folder: Path) -> Side:
@@ -70,6 +88,16 @@ def _joined(targets: Mapping[str, Side]) -> dict[str, dict[str, Any]]:
     return joined
 
 
+def _judged(change: Change, before: dict[str, Any], after: dict[str, Any]) -> MetricChange:
+    """An error's own change is as little of one as its figure's is."""
+    metric = metric_named(change.key.removesuffix("_error"))
+    names = (metric.name, metric.error)
+    measured = all(isinstance(side.get(n), int | float) for side in (before, after) for n in names)
+    errors = (side.get(f"{change.key}_error") if measured else None for side in (before, after))
+    tie = measured and metric.ties(before, after)
+    return MetricChange(change.key, change.before, change.after, next(errors), next(errors), tie)
+
+
 def diff(before: str | Path, after: str | Path, *, repo: str | Path | None = None) -> Diff:
     """Each side is NAME@VERSION or an artifact's folder."""
     sides, root = [], None
@@ -86,4 +114,6 @@ def diff(before: str | Path, after: str | Path, *, repo: str | Path | None = Non
                     _joined({t: _folder_side(folder / t) for t in read_targets(folder) or [""]})
                 )
     found = {section: changes(sides[0][section], sides[1][section]) for section in sides[0]}
-    return Diff(str(before), str(after), not found["outputs"], **found)
+    metrics = [side["metrics"] for side in sides]
+    judged = tuple(_judged(change, *metrics) for change in found.pop("metrics"))
+    return Diff(str(before), str(after), not found["outputs"], **found, metrics=judged)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.errors import InputError, Problem
+from edgemake.evaluate.task_files import task_paths
 from edgemake.recipe.composed import OUTSIDE_THE_ARTIFACT, Composed
 from edgemake.recipe.keys import entry_at, plain
 from edgemake.recipe.yaml_file import load_yaml
@@ -82,6 +83,7 @@ def _entries(composed: Composed, fetched: Fetched) -> dict[str, Any]:
     configs = [path for path in configs if "site-packages" not in path.relative_to(root).parts]
     params = sorted((path for path in configs if load_yaml(path)), key=lambda p: p != composed.file)
     package = root / "pipeline" / "edgemake"  # in edgemake's own repository, its code counts too
+    recipes = [each.recipe for each in composed.by_target.values()]
     deps = [
         root / pins.LOCK_NAME,
         *([package] if package.is_dir() else []),
@@ -93,6 +95,7 @@ def _entries(composed: Composed, fetched: Fetched) -> dict[str, Any]:
         ),
         *local_sources(composed, fetched),
         *(path for each in composed.by_target.values() for path in other_files(each).values()),
+        *sorted(task_paths([t for each in recipes for t in each.eval.tasks], root)),
     ]
     return {
         "cmd": f"edgemake track {name} --build",

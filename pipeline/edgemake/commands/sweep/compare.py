@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from edgemake.commands.sweep.goal import Goal
-from edgemake.commands.sweep.metrics import KL, METRICS, SIZE, SPEED, Metric
 from edgemake.commands.sweep.results import Choice, Point
+from edgemake.evaluate.metrics import KL, SIZE, SPEED, Metric
 
 _FRONT = (SIZE, KL, SPEED)
 
@@ -14,18 +14,18 @@ def _in_order(points: Sequence[Point], *metrics: Metric) -> list[Point]:
     return sorted(points, key=lambda point: [metric.cost(point.metrics) for metric in metrics])
 
 
-def dominates(one: Point, other: Point) -> bool:
-    """Better in size, KL or speed, and worse in none."""
-    return any(metric.beats(one.metrics, other.metrics) for metric in _FRONT) and not any(
-        metric.beats(other.metrics, one.metrics) for metric in _FRONT
+def dominates(one: Point, other: Point, metrics: Sequence[Metric] = _FRONT) -> bool:
+    """Better in one of the metrics, and worse in none."""
+    return any(metric.beats(one.metrics, other.metrics) for metric in metrics) and not any(
+        metric.beats(other.metrics, one.metrics) for metric in metrics
     )
 
 
-def pareto_front(points: Sequence[Point]) -> set[int]:
+def pareto_front(points: Sequence[Point], metrics: Sequence[Metric] = _FRONT) -> set[int]:
     """Only a point on the front puts another off it, or ties could chain from best to worst."""
     front: list[Point] = []
     for point in _in_order(points, *_FRONT):
-        if not any(dominates(member, point) for member in front):
+        if not any(dominates(member, point, metrics) for member in front):
             front.append(point)
     return {point.number for point in front}
 
@@ -45,7 +45,7 @@ def ranks(points: Sequence[Point], metric: Metric) -> dict[int, int]:
 def compare(points: Sequence[Point], goal: Goal) -> tuple[tuple[Point, ...], Choice]:
     """The points with their standing filled in, and the one to ship."""
     built = [point for point in points if point.status == "built"]
-    front = pareto_front(built)
+    front = pareto_front(built, (*_FRONT, *goal.own_task))
     ranked = {metric.name: ranks(built, metric) for metric in (KL, SPEED)}
     first: dict[str | None, int] = {}
 
@@ -70,10 +70,10 @@ def compare(points: Sequence[Point], goal: Goal) -> tuple[tuple[Point, ...], Cho
     return points, dataclasses.replace(choice, point=winner.number, ties=tuple(ties))
 
 
-def probing_order(points: Sequence[Point], choice: Choice) -> list[int]:
+def probing_order(points: Sequence[Point], goal: Goal) -> list[int]:
     """The distinct artifacts, best first, and those that cannot be chosen last."""
     built = [point for point in points if point.status == "built"]
-    ordered = _in_order(built, METRICS[choice.best], *_FRONT)
+    ordered = _in_order(built, goal.best, *_FRONT)
     ordered.sort(key=lambda point: bool(point.excluded))
     first: dict[str | None, int] = {}
     for point in ordered:

@@ -1,39 +1,28 @@
 """What a sweep chooses by: one metric to make best, and constraints on any."""
 
-import operator
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from edgemake.commands.sweep.metrics import METRICS, SCORED, TIMED, Metric, Metrics
 from edgemake.commands.sweep.points import is_scored
-from edgemake.commands.sweep.results import Choice
+from edgemake.commands.sweep.results import Choice, Point
 from edgemake.errors import Problem, raise_errors
+from edgemake.evaluate.gates import why_unmeasured
+from edgemake.evaluate.metrics import (
+    ANSWERED,
+    CONSTRAINT_FORM,
+    METRICS,
+    SCORED,
+    TIMED,
+    Constraint,
+    Metric,
+    is_task_metric,
+    metric_named,
+    of_own_task,
+    parse_constraint,
+)
 from edgemake.evaluate.tasks import wants_score
 from edgemake.recipe.compose import Composed
 from edgemake.recipe.keys import suggest
-
-_OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
-_CONSTRAINT = re.compile(r"\s*(\w+)\s*(<=|>=|<|>)\s*([0-9]*\.?[0-9]+(?:[eE][-+]?[0-9]+)?)\s*")
-
-
-@dataclass(frozen=True)
-class Constraint:
-    metric: str
-    relation: str
-    limit: float
-
-    def __str__(self) -> str:
-        return f"{self.metric}{self.relation}{self.limit:.12g}"
-
-    def holds(self, metrics: Metrics) -> bool:
-        compare = _OPERATORS[self.relation]
-        return self.metric in metrics and bool(compare(metrics[self.metric], self.limit))
-
-
-def parse_constraint(text: str) -> Constraint | None:
-    match = _CONSTRAINT.fullmatch(text)
-    return Constraint(match[1], match[2], float(match[3])) if match else None
 
 
 @dataclass(frozen=True)
@@ -45,15 +34,42 @@ class Goal:
         """Before any point is chosen."""
         return Choice(self.best.name, tuple(map(str, self.where)))
 
+    @property
+    def names(self) -> list[str]:
+        return [self.best.name, *(each.metric for each in self.where)]
+
+    def settled(self, lower_is_better: Collection[str]) -> "Goal":
+        """Only a task that has run tells which way its metrics point."""
+        return Goal(metric_named(self.best.name, lower_is_better), self.where)
+
+    @property
+    def own_task(self) -> list[Metric]:
+        """Its metrics of examples and of lm-eval's tasks. A limit says which way is better."""
+        limited = (
+            METRICS.get(each.metric) or Metric(each.metric, each.metric, 3, ">" in each.relation)
+            for each in self.where
+        )
+        return [m for m in (self.best, *limited) if m in ANSWERED or is_task_metric(m.name)]
+
+    def unmeasured(self, points: Sequence[Point]) -> list[Problem]:
+        """The names that turn out to be no metric of the tasks."""
+        found = {name: value for point in points for name, value in point.metrics.items()}
+        known = [metric.name for metric in of_own_task(found)]
+        return [
+            Problem(f"no task of eval.tasks gives {name}", suggest(name, known))
+            for name in dict.fromkeys(self.names)
+            if found and is_task_metric(name) and name not in found
+        ]
+
 
 def _fault(name: str, base: Composed) -> tuple[str, str] | None:
     """Why this sweep cannot choose by the metric, and the fix."""
-    if name not in METRICS:
-        return f"{name} is not a metric", suggest(name, METRICS)
-    if METRICS[name] in SCORED and not (is_scored(base) or wants_score(base.recipe)):
+    if fault := why_unmeasured(name, base.recipe.eval):
+        return fault
+    if METRICS.get(name) in SCORED and not (is_scored(base) or wants_score(base.recipe)):
         fix = "add eval=quick, or choose by another metric, as in --best size_mb"
         return f"the sweep chooses by {name}, but scoring is turned off", fix
-    if METRICS[name] in TIMED and not base.recipe.sweep.speed_runs:
+    if METRICS.get(name) in TIMED and not base.recipe.sweep.speed_runs:
         fix = "set sweep.speed_runs to 1, or choose by another metric"
         return f"the sweep chooses by {name}, but sweep.speed_runs is 0", fix
     return None
@@ -72,11 +88,10 @@ def read_goal(base: Composed, where: Sequence[str], best: str | None) -> Goal:
         complain(*fault, "best", bool(best))
     for text in where or base.recipe.sweep.where:
         if not (constraint := parse_constraint(text)):
-            fix = "write METRIC<=NUMBER or METRIC>=NUMBER with no unit, in quotes in a shell"
-            complain(f"{text!r} is not a constraint", fix, "where", bool(where))
+            complain(f"{text!r} is not a constraint", CONSTRAINT_FORM, "where", bool(where))
         elif fault := _fault(constraint.metric, base):
             complain(*fault, "where", bool(where))
         else:
             constraints.append(constraint)
     raise_errors(problems)
-    return Goal(METRICS[name], tuple(constraints))
+    return Goal(metric_named(name), tuple(constraints))

@@ -12,11 +12,14 @@ from edgemake.commands.sweep.results import Point
 from edgemake.engine.task import Failure, Output, Stage, Task
 from edgemake.errors import EdgemakeError, Problem
 from edgemake.evaluate.gates import check_gates
+from edgemake.evaluate.grading import read_answers
+from edgemake.evaluate.own_task import cut_short
 from edgemake.verify.tasks import proof
 
 _SENSITIVITY = Stage(
     "sensitivity", "edgemake.commands.sweep.sensitivity:measure", ("torch", "numpy")
 )
+_SAMPLES, _MOST_LOST = 3, 50
 _NOT_RUN = "not measured: this machine cannot run the file"
 
 
@@ -41,6 +44,7 @@ class Measuring:
         self.points = {point.number: point for point in points}
         self.plans: dict[int, Plan] = {}
         self.errors: list[EdgemakeError] = []
+        self.lower_is_better: set[str] = set()
         self._graph = graph
 
     def add(self, number: int, plan: Plan) -> None:
@@ -85,9 +89,11 @@ class Measuring:
         said = (
             *(replace(problem, severity="warning") for problem in gates),
             *(Problem(text, severity="warning") for text in warnings),
+            *cut_short(metrics),
         )
+        self.lower_is_better.update(metrics.get("lower_is_better", ()))
         missed = (each.key or "gates" for each in gates if each.severity == "error")
-        return replace(
+        point = replace(
             point,
             status="built",
             problems=(*point.problems, *said),
@@ -95,6 +101,24 @@ class Measuring:
             sha256=model.digest,
             excluded=tuple(dict.fromkeys(missed)),
             scored_on=metrics.get("scored_on"),
+        )
+        names = plan.checked.composed.portable()["eval"]
+        if plan.evaluation:
+            text = names["text"] or "edgemake's bundled text"
+            point = replace(point, scored_text=f"{metrics['scored_tokens']} tokens of {text}")
+        if not plan.own_task.graded:
+            return point
+        answers = read_answers(outputs[plan.own_task.graded].files)
+        lost = [each for each in answers if each.float_right and not each.right]
+        return replace(
+            point,
+            metrics={**point.metrics, "lost_examples": len(lost)},
+            answered_on=f"{len(answers)} of {names['examples']}, by {metrics['match']} match, "
+            f"on {metrics['answered_on']}",
+            answers=answers[:_SAMPLES],
+            lost=tuple(lost[:_MOST_LOST]),
+            prompt=answers[0].prompt,
+            sample=answers[0].answer,
         )
 
     def time(self, count: int) -> None:
@@ -120,8 +144,8 @@ class Measuring:
                 point,
                 metrics={**point.metrics, **_figures(found)},
                 timed_on=found["measured_on"],
-                prompt=found["prompt"],
-                sample=found["sample"],
+                prompt=point.prompt if point.answers else found["prompt"],
+                sample=point.sample if point.answers else found["sample"],
             )
 
     def probe(self, numbers: Sequence[int], count: int) -> None:

@@ -12,16 +12,17 @@ from typing import Any
 import yaml
 
 from edgemake.build.publish import check_destination, publish
-from edgemake.commands.sweep.metrics import KL, SIZE, SPEED, Metric
 from edgemake.commands.sweep.report import render_report
 from edgemake.commands.sweep.results import FORMAT, Point, Swept, text_of
 from edgemake.commands.sweep.table import verdict
 from edgemake.engine.disk import read_note
 from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem
-from edgemake.recipe.compose import NAME, Composed
+from edgemake.evaluate.metrics import KL, SIZE, SPEED, Metric
+from edgemake.recipe.compose import NAME
 from edgemake.recipe.project import shown
 from edgemake.recipe.yaml_file import dump_yaml
+from edgemake.sources.records import write_text
 
 RECIPE_FILE = "best.yaml"
 _PLOTS = ("kl_by_size.json", "kl_by_speed.json", "kl_by_layer.json", "dvc.yaml")
@@ -74,10 +75,13 @@ def recipe_files(out: Path, root: Path, save: str | None, own: Path | None) -> l
     return paths
 
 
-def recipe_text(swept: Swept, composed: Composed, revision: str | None) -> str:
-    recipe = composed.standalone()
-    if revision:
-        recipe["source"]["revision"] = revision
+def keep_out_of_git(folder: Path) -> None:
+    """Or the work tree would be dirty, and no release could be made. A user's own file stays."""
+    if not os.path.lexists(folder / ".gitignore"):
+        write_text(folder / ".gitignore", "# Empty this file to keep sweeps in git.\n*\n")
+
+
+def recipe_text(swept: Swept, recipe: dict[str, Any]) -> str:
     why = "".join(each if each.isprintable() else " " for each in verdict(swept))
     return f"{_MARK}# {why}\n{dump_yaml(recipe)}"
 

@@ -9,11 +9,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from edgemake.commands.sweep.goal import parse_constraint
-from edgemake.commands.sweep.metrics import KL, SIZE, SPEED, Metric
 from edgemake.commands.sweep.results import Point, Swept, text_of
-from edgemake.commands.sweep.table import methods, tabulate, verdict
+from edgemake.commands.sweep.table import asked_for, methods, shown_metrics, tabulate, verdict
 from edgemake.errors import EdgemakeError, Problem
+from edgemake.evaluate.metrics import SIZE, SPEED, TIMED, Metric, parse_constraint
 
 _PAGE = Path(__file__).with_name("page")
 
@@ -28,14 +27,14 @@ def plotly_file() -> Path:
     raise EdgemakeError(Problem("the report needs plotly.js", "install the plotly package"))
 
 
-def _drawn(point: Point) -> dict[str, Any]:
+def _drawn(point: Point, metrics: list[Metric]) -> dict[str, Any]:
     measures = {
-        name: {
+        metric.name: {
             "value": point.metrics[metric.name],
-            "margin": metric.margin(point.metrics),
+            "margin": point.metrics.get(metric.error, 0),
             "text": metric.text(point.metrics),
         }
-        for name, metric in (("size", SIZE), ("kl", KL), ("speed", SPEED))
+        for metric in metrics
         if metric.name in point.metrics
     }
     return {
@@ -48,13 +47,25 @@ def _drawn(point: Point) -> dict[str, Any]:
         "prompt": point.prompt,
         "sample": point.sample,
         "sensitivity": list(point.sensitivity.items()),
-        **measures,
+        "answers": list(map(dataclasses.asdict, point.answers)),
+        "lost": list(map(dataclasses.asdict, point.lost)),
+        "lost_count": point.metrics.get("lost_examples"),
+        "measures": measures,
     }
 
 
-def _limits(swept: Swept, metric: Metric) -> list[float]:
+def _axis(swept: Swept, metric: Metric) -> dict[str, Any]:
     constraints = filter(None, map(parse_constraint, swept.choice.where))
-    return [each.limit for each in constraints if each.metric == metric.name]
+    limits = [
+        {"at": each.limit, "text": str(each)} for each in constraints if each.metric == metric.name
+    ]
+    floats = {point.metrics.get(metric.of_float.name) for point in swept.points} - {None}
+    return {
+        "title": metric.title,
+        "sign": 1 if metric.name in swept.lower_is_better or not metric.more_is_better else -1,
+        "limits": limits,
+        "float": floats.pop() if len(floats) == 1 else None,
+    }
 
 
 def _hash(script: str) -> str:
@@ -63,15 +74,20 @@ def _hash(script: str) -> str:
 
 def render_report(swept: Swept) -> str:
     """Users' text enters only as JSON without a `<`, and the page shows it only as text."""
+    metrics = shown_metrics(swept)
+    qualities = [
+        m for m in (*asked_for(swept), *metrics) if m in metrics and m not in (SIZE, *TIMED)
+    ]
     data = {
         "name": swept.name,
         "verdict": verdict(swept),
         "axes": swept.axes,
         "choice": dataclasses.asdict(swept.choice),
-        "limits": {"size": _limits(swept, SIZE), "speed": _limits(swept, SPEED)},
+        "metrics": {m.name: _axis(swept, m) for m in (*metrics, SIZE, SPEED)},
+        "qualities": list(dict.fromkeys(metric.name for metric in qualities)),
         "notes": [problem.message for problem in swept.problems],
         "methods": methods(swept),
-        "points": [_drawn(point) for point in swept.points],
+        "points": [_drawn(point, metrics) for point in swept.points],
         "table": dataclasses.asdict(tabulate(swept)),
     }
     library = re.sub(r"<(?=/script|!--)", r"\\x3c", plotly_file().read_text(encoding="utf-8"))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from edgemake.errors import Problem
+from edgemake.evaluate.grading import Answer
 from edgemake.recipe.overrides import spell
 
 FORMAT = 1
@@ -17,7 +18,8 @@ class Point:
 
     `overrides` build it with `edgemake build`. `same_as` is an earlier point with the same bytes.
     Points that tie in a metric share a rank. `excluded` has each constraint or gate that the point
-    misses. `sensitivity` is the KL with only that part of the model quantized.
+    misses. `sensitivity` is the KL with only that part of the model quantized. With examples,
+    `answers` are to the first few, and `lost` the first that only the float model gets right.
     """
 
     number: int
@@ -36,6 +38,10 @@ class Point:
     prompt: str | None = None
     sample: str | None = None
     sensitivity: Mapping[str, float] = field(default_factory=dict)
+    scored_text: str | None = None
+    answered_on: str | None = None
+    answers: tuple[Answer, ...] = ()
+    lost: tuple[Answer, ...] = ()
 
     @property
     def label(self) -> str:
@@ -66,6 +72,7 @@ class Swept:
     disk_bytes: int = 0
     out: Path | None = None
     recipe_file: Path | None = None
+    lower_is_better: tuple[str, ...] = ()  # of the metrics of lm-eval's tasks
 
 
 def named(numbers: Sequence[int]) -> str:

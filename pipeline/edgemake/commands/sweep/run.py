@@ -13,10 +13,17 @@ from edgemake.commands.sweep.goal import read_goal
 from edgemake.commands.sweep.graph import Forecast, Graph
 from edgemake.commands.sweep.grid import read_grid
 from edgemake.commands.sweep.measure import Measuring
-from edgemake.commands.sweep.output import check_folder, recipe_files, recipe_text, write_results
+from edgemake.commands.sweep.output import (
+    check_folder,
+    keep_out_of_git,
+    recipe_files,
+    recipe_text,
+    write_results,
+)
 from edgemake.commands.sweep.points import Candidate, check_points
 from edgemake.commands.sweep.report import plotly_file
 from edgemake.commands.sweep.results import Choice, Point, Swept, named
+from edgemake.commands.sweep.saving import chosen_recipe
 from edgemake.commands.sweep.timing import watching_load
 from edgemake.engine.disk import format_size
 from edgemake.engine.scheduler import Engine
@@ -126,30 +133,32 @@ def sweep(
             status = EdgemakeError.exit_status if work.errors else 0
             return replace(swept, problems=_gathered(swept.points), exit_status=status)
         work.build()
+        goal = goal.settled(work.lower_is_better)
         with watching_load(_say):
             work.time(settings.speed_runs)
-        points, choice = compare(list(work.points.values()), goal)
-        work.probe(probing_order(points, choice), settings.sensitivity)
+        points, _ = compare(list(work.points.values()), goal)
+        work.probe(probing_order(points, goal), settings.sensitivity)
 
     points, choice = compare(list(work.points.values()), goal)
     swept = replace(
         swept,
         points=points,
         choice=choice,
-        problems=_gathered(points),
+        problems=(*_gathered(points), *goal.unmeasured(points)),
         exit_status=_exit_status(work.errors, choice),
         stages=graph.ran,
         out=folder,
+        lower_is_better=tuple(sorted(work.lower_is_better)),
         recipe_file=None if choice.point is None else recipes[-1],
     )
     known = {problem for each in candidates for problem in each.point.problems}
-    for problem in _gathered(
-        replace(point, problems=tuple(each for each in point.problems if each not in known))
-        for point in points
-    ):
+    later = (replace(p, problems=tuple(x for x in p.problems if x not in known)) for p in points)
+    for problem in (*_gathered(later), *goal.unmeasured(points)):
         _say(problem)
     chosen = None if choice.point is None else work.plans[choice.point].checked
-    text = recipe_text(swept, chosen.composed, chosen.model.fetched.revision) if chosen else None
+    text = recipe_text(swept, chosen_recipe(composer, chosen, recipes)) if chosen else None
+    if out is None:
+        keep_out_of_git(folder.parent)
     write_results(folder, swept, text)
     if text and save:
         write_text(recipes[-1], text)

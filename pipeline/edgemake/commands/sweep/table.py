@@ -1,11 +1,20 @@
 """The points as rows of text, for the terminal and the report alike."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from edgemake.commands.sweep.goal import parse_constraint
-from edgemake.commands.sweep.metrics import KL, METRICS, PERPLEXITY, SIZE, SPEED
 from edgemake.commands.sweep.results import Point, Swept, named, text_of
+from edgemake.evaluate.metrics import (
+    KL,
+    PERPLEXITY,
+    SIZE,
+    SPEED,
+    Metric,
+    metric_named,
+    of_own_task,
+    parse_constraint,
+)
 
 
 @dataclass(frozen=True)
@@ -35,14 +44,21 @@ def _remark(point: Point, swept: Swept) -> str:
     return ", ".join(remarks)
 
 
+def asked_for(swept: Swept) -> list[Metric]:
+    limits = filter(None, map(parse_constraint, swept.choice.where))
+    return [*map(metric_named, (swept.choice.best, *(each.metric for each in limits)))]
+
+
+def shown_metrics(swept: Swept) -> list[Metric]:
+    """Those of the user's own task take perplexity's place."""
+    measured = {name: value for point in swept.points for name, value in point.metrics.items()}
+    own = of_own_task(measured)
+    metrics = (SIZE, *own, KL, *([] if own else [PERPLEXITY]), SPEED, *asked_for(swept))
+    return [metric for metric in dict.fromkeys(metrics) if metric.name in measured]
+
+
 def tabulate(swept: Swept) -> Table:
-    asked = (swept.choice.best, *swept.choice.where)
-    metrics = [
-        metric
-        for metric in METRICS.values()
-        if metric in (SIZE, KL, PERPLEXITY, SPEED) or any(t.startswith(metric.name) for t in asked)
-        if any(metric.name in point.metrics for point in swept.points)
-    ]
+    metrics = shown_metrics(swept)
     shared = Counter(rank for point in swept.points for rank in point.ranks.items())
     ranked = {KL: "KL rank", SPEED: "Speed rank"}
     titles = ["#", "Front", *swept.axes]
@@ -91,13 +107,27 @@ def verdict(swept: Swept) -> str:
     return f"{sentence} It ties with {named(choice.ties)}."
 
 
+def _of_float(point: Point) -> str:
+    figures = (
+        (each.name, each.of_float.text(point.metrics)) for each in of_own_task(point.metrics)
+    )
+    return ", ".join(f"{name} {text}" for name, text in figures if text)
+
+
 def methods(swept: Swept) -> list[str]:
-    """What computed the figures. Points are named where that differs among them."""
+    """What the figures are of, and what computed them. Points are named where that differs."""
+    subjects: dict[str, Callable[[Point], str | None]] = {
+        "Examples": lambda point: point.answered_on,
+        "The float model": _of_float,
+        "Text": lambda point: point.scored_text,
+        "Quality": lambda point: point.scored_on,
+        "Speed": lambda point: point.timed_on,
+    }
     sentences = []
-    for subject, field in (("Quality", "scored_on"), ("Speed", "timed_on")):
+    for subject, describe in subjects.items():
         having: dict[str, list[int]] = {}
         for point in swept.points:
-            if method := getattr(point, field):
+            if method := describe(point):
                 having.setdefault(method, []).append(point.number)
         for method, numbers in having.items():
             scope = f" of {named(numbers)}" if len(having) > 1 else ""

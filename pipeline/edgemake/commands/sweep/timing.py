@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from edgemake.build.stages import Plan
-from edgemake.commands.sweep.metrics import PREFILL, SPEED, Metric
 from edgemake.engine.task import Task
 from edgemake.errors import Problem
+from edgemake.evaluate.metrics import PREFILL, SPEED, Metric
 from edgemake.evaluate.tasks import speed_task
 
 Timing = Mapping[str, Any]  # the result of a speed task
@@ -57,7 +57,7 @@ def combine(runs: Mapping[int, Sequence[Timing]], kinds: Mapping[int, str]) -> d
             groups[kinds[number]].update(_rates(own, metric))
         spread = _spread(list(groups.values()))
         for number, own in runs.items():
-            if metric.error and (rates := _rates(own, metric)):
+            if rates := _rates(own, metric):
                 rate = statistics.median(rates)
                 within = statistics.median(run.get(metric.error) or 0 for run in own)
                 error = max(within, spread * rate) / math.sqrt(len(rates))

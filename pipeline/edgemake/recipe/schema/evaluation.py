@@ -23,6 +23,14 @@ class Eval:
     text: str | None = doc("Plain text or JSONL; null takes the bundled text.", None, path=True)
     tokens: int = doc("How many tokens of the text to score.", 2048, minimum=2)
     window: int = doc("Tokens in each independent window.", 512, minimum=2)
+    examples: str | None = doc("JSONL of questions and their wanted answers.", None, path=True)
+    match: Literal["exact", "contains", "json"] = doc("When an answer is right.", "exact")
+    template: bool = doc("Put an example's bare prompt through the chat template.", True)
+    max_new_tokens: int | None = doc(
+        "Most tokens of an answer; null is twice the wanted answer's, and 32.", None, minimum=1
+    )
+    tasks: tuple[str, ...] = doc("lm-eval's tasks: names, or the project's task files.", ())
+    limit: int | None = doc("Most examples of each lm-eval task.", None, minimum=1)
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,10 @@ class Gates:
     max_size_mb: float | None = doc("Largest model file, in 10^6 bytes.", None, minimum=0)
     max_kl: float | None = doc("Largest KL from the float model, in nats.", None, minimum=0)
     max_perplexity: float | None = doc("Largest perplexity.", None, minimum=0)
+    min_exact_match: float | None = doc("Least share of right answers.", None, minimum=0)
+    min_agreement: float | None = doc("Least share of the float model's answers.", None, minimum=0)
+    max_answer_kl: float | None = doc("Largest KL on the answers' tokens.", None, minimum=0)
+    require: tuple[str, ...] = doc("Limits on any metric, such as arc_easy.acc>=0.5.", ())
     runtime: _Runtime | str | None = doc(
         "A runtime that must load the file: a name, a YAML profile, an .aar, .apk or .so.",
         None,

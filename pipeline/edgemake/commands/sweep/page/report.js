@@ -8,6 +8,8 @@ const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9
 const SYMBOLS = ["circle", "diamond", "square", "triangle-up", "triangle-down", "pentagon"];
 const INK = "#1c2430";
 const RED = "#b3261e";
+const GREY = "#5b6675";
+const [SIZE, SPEED] = ["size_mb", "decode_tokens_per_s"];
 const SHORT = { embedding: "emb", classifier: "cls" };
 const CONFIG = {
   responsive: true,
@@ -53,51 +55,90 @@ function drawHeader() {
   for (const note of data.notes) add(byId("notes"), "li", note);
 }
 
-// The points of the front that no other beats in both of a chart's measures. `sign` is -1 where more is better.
-function leaders(points, x, sign) {
+// The points of the front that no other beats in both of a chart's measures.
+function leaders(points, x, y) {
+  const cost = (point, name) => data.metrics[name].sign * point.measures[name].value;
   const ordered = points
     .filter((point) => point.front)
-    .sort((a, b) => sign * (a[x].value - b[x].value) || a.kl.value - b.kl.value);
+    .sort((a, b) => cost(a, x) - cost(b, x) || cost(a, y) - cost(b, y));
   let lowest = Infinity;
-  return ordered.filter((point) => point.kl.value < lowest && ((lowest = point.kl.value), true));
+  return ordered.filter((point) => cost(point, y) < lowest && ((lowest = cost(point, y)), true));
 }
 
+const figure = (point, name) => `${data.metrics[name].title}: ${point.measures[name].text}`;
+
 function hover(point) {
-  const measures = [["size", "MB"], ["kl", "KL"], ["speed", "tok/s"]].filter(([name]) => point[name]);
-  return [
-    `<b>Point ${point.number}</b>`,
-    ...data.axes.map((axis, i) => plain(`${axis}=${point.values[i]}`)),
-    ...measures.map(([name, unit]) => `${point[name].text} ${unit}`),
-  ].join("<br>");
+  const values = data.axes.map((axis, i) => `${axis}=${point.values[i]}`);
+  const figures = Object.keys(point.measures).map((name) => figure(point, name));
+  return [`<b>Point ${point.number}</b>`, ...[...values, ...figures].map(plain)].join("<br>");
+}
+
+// A line across the chart for each limit, and for the float model. The axis grows to hold them.
+function rules(name, axis, isLog) {
+  const { limits, float } = data.metrics[name];
+  const marks = limits.map((limit) => ({ ...limit, color: RED }));
+  if (float !== null) marks.push({ at: float, text: "float model", color: GREY });
+  const across = axis === "x" ? "y" : "x";
+  return marks.map(({ at, text, color }) => ({
+    type: "line", [`${axis}0`]: at, [`${axis}1`]: at,
+    [`${across}ref`]: "paper", [`${across}0`]: 0, [`${across}1`]: 1,
+    line: { color, width: 1.5, dash: color === RED ? "dash" : "dot" },
+    label: {
+      text: plain(text), font: { color, size: 11 },
+      textposition: color === RED ? "end" : "middle", yanchor: color === RED ? "top" : "bottom",
+    },
+  })).filter((shape) => !isLog || shape.y0 > 0);
+}
+
+// Each number goes to the first free corner of its point. With none free, hovering still tells it.
+function placeLabels(id, points, x, y) {
+  const { xaxis, yaxis } = byId(id)._fullLayout;
+  const spot = (point) => [xaxis.d2p(point.measures[x].value), yaxis.d2p(point.measures[y].value)];
+  const reach = (point) => (point === chosen ? 13 : 7);
+  const taken = points.map((point) => [...spot(point), reach(point), reach(point)]);
+  const clash = (a, b) => Math.abs(a[0] - b[0]) < a[2] + b[2] && Math.abs(a[1] - b[1]) < a[3] + b[3];
+  const named = points.filter((point) => point === chosen || point.front || points.length <= 12);
+  const annotations = named.sort((a, b) => (b === chosen) - (a === chosen)).slice(0, 100).flatMap((point) => {
+    const [text, [px, py]] = [`${point.number}`, spot(point)];
+    const [w, h] = [4 * text.length + 2, 8];
+    const box = [[1, -1], [1, 1], [-1, -1], [-1, 1], [1, 0], [-1, 0], [0, -1], [0, 1]]
+      .map(([right, down]) => [px + right * (w + reach(point) + 1), py + down * (h + reach(point) + 1), w, h])
+      .find((each) => !taken.some((other) => clash(each, other)));
+    if (!box) return [];
+    taken.push(box);
+    const place = { xref: "paper", yref: "paper", x: box[0] / xaxis._length, y: 1 - box[1] / yaxis._length };
+    return { ...place, text, xanchor: "center", yanchor: "middle", showarrow: false, borderpad: 0, font: { size: 11 } };
+  });
+  return Plotly.relayout(id, { annotations });
 }
 
 // The first axis gives a point its colour, and the second its shape.
-function drawScatter(id, x, xTitle, sign) {
-  const points = built.filter((point) => point.kl && point[x]);
-  if (!points.length) return byId(id).replaceWith("No point has both measures.");
+async function drawScatter(id, x, y) {
+  const points = built.filter((point) => point.measures[x] && point.measures[y]);
+  Plotly.purge(id);
+  byId(id).textContent = points.length ? "" : "No point has both measures.";
+  if (!points.length) return;
   const distinct = (axis) => [...new Set(built.map((point) => point.values[axis]))];
   const [colours, shapes] = [distinct(0), distinct(1)];
   const shape = (value) => SYMBOLS[shapes.indexOf(value) % SYMBOLS.length];
-  const at = (some) => ({ x: some.map((p) => p[x].value), y: some.map((p) => p.kl.value) });
+  const of = (some, name) => some.map((point) => point.measures[name].value);
+  const at = (some) => ({ x: of(some, x), y: of(some, y) });
   const quiet = { hoverinfo: "skip", showlegend: false };
   const line = { color: "#8b95a3", width: 1.5, dash: "dot" };
-  const traces = [{ ...at(leaders(points, x, sign)), ...quiet, name: "front", mode: "lines", line }];
+  const traces = [{ ...at(leaders(points, x, y)), ...quiet, name: "front", mode: "lines", line }];
   const key = (name, marker, legend) => ({ x: [null], y: [null], mode: "markers", name: plain(name), marker, legend });
 
   colours.forEach((value, i) => {
     const own = points.filter((point) => point.values[0] === value);
     const color = COLOURS[i % COLOURS.length];
-    const bars = (name) => ({ array: own.map((p) => p[name].margin), color: `${color}66`, thickness: 1, width: 0 });
+    const bars = (name) => ({ array: own.map((p) => p.measures[name].margin), color: `${color}66`, thickness: 1, width: 0 });
     traces.push({
       ...at(own),
-      mode: "markers+text",
-      text: own.map((point) => (point.front && points.length <= 100 ? ` ${point.number} ` : "")),
-      textposition: "top right",
-      textfont: { size: 11, color },
+      mode: "markers",
       hovertext: own.map(hover),
       hoverinfo: "text",
       error_x: bars(x),
-      error_y: bars("kl"),
+      error_y: bars(y),
       marker: {
         color,
         size: own.map((point) => (point.front ? 11 : 8)),
@@ -122,20 +163,53 @@ function drawScatter(id, x, xTitle, sign) {
     traces.push({ ...at([chosen]), ...quiet, name: "chosen", mode: "markers", marker, cliponaxis: false });
   }
 
-  const frame = layout(xTitle, "KL, nats a token");
+  const frame = layout(...[x, y].map((name) => plain(data.metrics[name].title)));
   const titled = (axis, y) => ({ ...frame.legend, y, title: { text: plain(data.axes[axis] ?? "") } });
-  Object.assign(frame, { showlegend: true, legend2: titled(0, data.axes.length > 1 ? 1.09 : 1.01), legend: titled(1, 1.01) });
-  const kls = points.map((point) => point.kl.value);
-  if (Math.min(...kls) > 1e-4 && Math.max(...kls) > 20 * Math.min(...kls)) frame.yaxis.type = "log";
-  frame.shapes = data.limits[x].map((limit) => ({
-    type: "line", x0: limit, x1: limit, yref: "paper", y0: 0, y1: 1, layer: "below",
-    line: { color: RED, width: 1, dash: "dash" },
-  }));
-  frame.annotations = data.limits[x].map((limit) => ({
-    text: "limit", x: limit, xanchor: "left", yref: "paper", y: 1, yanchor: "top",
-    showarrow: false, font: { color: RED, size: 11 },
-  }));
-  return Plotly.newPlot(id, traces, frame, CONFIG);
+  Object.assign(frame, { showlegend: true, legend2: titled(0, data.axes.length > 1 ? 1.11 : 1.01), legend: titled(1, 1.01) });
+  const [least, most] = [Math.min(...of(points, y)), Math.max(...of(points, y))];
+  const isLog = data.metrics[y].sign > 0 && least > 1e-4 && most > 20 * least;
+  if (isLog) frame.yaxis.type = "log";
+  frame.shapes = [...rules(x, "x", false), ...rules(y, "y", isLog)];
+  // Unseen markers keep each line clear of the chart's edge.
+  const spacers = frame.shapes.map((s) => (s.yref ? [s.x0, least] : [of(points, x)[0], s.y0]));
+  const unseen = { mode: "markers", marker: { size: 36, opacity: 0 } };
+  traces.push({ x: spacers.map(([a]) => a), y: spacers.map(([, b]) => b), ...quiet, ...unseen });
+  const chart = await Plotly.newPlot(id, traces, frame, CONFIG);
+  chart.on("plotly_relayout", (change) => change.annotations || placeLabels(id, points, x, y));
+  await placeLabels(id, points, x, y);
+}
+
+function drawCharts() {
+  const quality = data.qualities[byId("quality").selectedIndex];
+  return Promise.all([drawScatter("by-size", SIZE, quality), drawScatter("by-speed", SPEED, quality)]);
+}
+
+function pointSelect(parent, points, start, show) {
+  const select = add(parent, "select");
+  select.setAttribute("aria-label", "Point");
+  for (const point of points) add(select, "option", `${point.number}: ${point.values.join(", ")}`);
+  select.selectedIndex = points.indexOf(start);
+  select.addEventListener("change", () => show(points[select.selectedIndex]));
+}
+
+// It starts on the chosen point, unless only others lose examples.
+function drawLost() {
+  const points = built.filter((point) => point.lost_count !== null);
+  if (!points.length) return byId("lost").remove();
+  const show = ({ lost, lost_count: count }) => {
+    const more = count > lost.length ? `, of which these are the first ${lost.length}` : "";
+    byId("lost-count").textContent = `${count} wrong where the float model is right${more}`;
+    const table = byId("lost-examples");
+    table.hidden = !count;
+    table.tBodies[0].replaceChildren();
+    for (const each of lost) {
+      const row = add(table.tBodies[0], "tr");
+      for (const text of [each.line, each.prompt, each.wanted, each.answer]) add(row, "td", text);
+    }
+  };
+  const start = [chosen, ...points].find((point) => point?.lost_count) ?? points[0];
+  pointSelect(byId("lost-point"), points, start, show);
+  show(start);
 }
 
 function drawTable() {
@@ -187,32 +261,33 @@ function drawLayers() {
 function drawSamples() {
   const points = built.filter((point) => point.sample !== null);
   if (!points.length) return byId("generations").remove();
-  const least = (name) => points.reduce((a, b) => (b[name]?.value < a[name]?.value ? b : a));
-  const first = new Set([chosen, least("size"), least("kl"), ...points]);
+  const [quality] = data.qualities;
+  const cost = (point, name) => data.metrics[name]?.sign * point.measures[name]?.value;
+  const best = (name) => points.reduce((a, b) => (cost(b, name) < cost(a, name) ? b : a));
+  const first = new Set([chosen, best(SIZE), best(quality), ...points]);
   for (const start of [...first].filter((point) => points.includes(point)).slice(0, 3)) {
     const card = add(byId("samples"), "article");
-    const select = add(card, "select");
-    select.setAttribute("aria-label", "Point");
-    for (const point of points) add(select, "option", `${point.number}: ${point.values.join(", ")}`);
-    const [measures, text] = [add(card, "p", "", "hint"), add(card, "p", "", "text")];
-    const show = () => {
-      const point = points[select.selectedIndex];
-      measures.textContent = `${point.label}\n${point.size.text} MB` + (point.kl ? `, KL ${point.kl.text}` : "");
-      text.replaceChildren();
-      add(text, "span", point.prompt ?? "", "prompt");
-      add(text, "span", point.sample, "sample");
+    const show = (point) => {
+      const figures = [SIZE, quality].filter((name) => point.measures[name]).map((name) => figure(point, name));
+      measures.textContent = `${point.label}\n${figures.join(". ")}`;
+      texts.replaceChildren();
+      const answers = point.answers.map((each) => [`${each.prompt}\n`, each.answer]);
+      for (const [prompt, sample] of answers.length ? answers : [[point.prompt ?? "", point.sample]]) {
+        const text = add(texts, "p", "", "text");
+        add(text, "span", prompt, "prompt");
+        add(text, "span", sample, "sample");
+      }
     };
-    select.selectedIndex = points.indexOf(start);
-    select.addEventListener("change", show);
-    show();
+    pointSelect(card, points, start, show);
+    const [measures, texts] = [add(card, "p", "", "hint"), add(card, "div")];
+    show(start);
   }
 }
 
+for (const name of data.qualities) add(byId("quality"), "option", data.metrics[name].title);
+byId("quality").addEventListener("change", drawCharts);
 drawHeader();
 drawTable();
+drawLost();
 drawSamples();
-Promise.all([
-  drawScatter("by-size", "size", "Size, MB", 1),
-  drawScatter("by-speed", "speed", "Decode, tokens a second", -1),
-  drawLayers(),
-]).then(() => (document.body.dataset.drawn = "true"));
+Promise.all([drawCharts(), drawLayers()]).then(() => (document.body.dataset.drawn = "true"));

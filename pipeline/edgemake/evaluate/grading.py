@@ -1,0 +1,85 @@
+"""The stage that marks a file's answers: against the wanted ones, and the float model's."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from edgemake.engine.task import File, Job
+from edgemake.evaluate.examples import canonical_json, read_encoded
+from edgemake.evaluate.statistics import ratio_and_error, rounded
+from edgemake.tokenizer.load import load_tokenizer
+
+_FILE_NAME = "graded.json"
+
+
+@dataclass(frozen=True)
+class Grading:
+    match: str
+    eos_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`prompt` is the last turn. `cut` says that the answer had not ended at its limit."""
+
+    line: int
+    prompt: str
+    wanted: str
+    answer: str
+    right: bool
+    cut: bool
+    float_answer: str | None = None
+    float_right: bool | None = None
+
+
+def _same_json(answer: str, wanted: str) -> bool:
+    return (canonical_json(answer) or answer) == (canonical_json(wanted) or wanted)
+
+
+MATCHES: dict[str, Callable[[str, str], bool]] = {
+    "exact": str.__eq__,
+    "contains": str.__contains__,
+    "json": _same_json,
+}
+
+
+def grade(job: Job[Grading]) -> dict[str, Any]:
+    examples, tokenizer = read_encoded(job), load_tokenizer(job.files["tokenizer"])
+    eos_ids, matches = job.params.eos_ids, MATCHES[job.params.match]
+    agrees = _same_json if job.params.match == "json" else str.__eq__
+
+    def read(name: str) -> tuple[list[dict[str, Any]], list[str], list[bool]]:
+        rows = json.loads(job.files[name]["answers.json"].read_bytes())
+        texts = [tokenizer.decode([i for i in r["ids"] if i not in eos_ids]).strip() for r in rows]
+        pairs = zip(texts, examples, strict=True)
+        return rows, texts, [matches(text, example.wanted.strip()) for text, example in pairs]
+
+    figures: dict[str, Any] = {}
+
+    def add(name: str, sums: Sequence[float], counts: Sequence[int] | None = None) -> None:
+        mean, error = ratio_and_error(sums, counts or [1] * len(sums))
+        figures.update({name: rounded(mean), f"{name}_error": rounded(error, 3)})
+
+    rows, texts, right = read("answers")
+    cut = [row["ids"][-1] not in eos_ids for row in rows]
+    columns: list[Sequence[Any]] = [texts, right, cut]
+    add("exact_match", right)
+    if "float" in job.files:
+        _, float_texts, float_right = read("float")
+        columns += [float_texts, float_right]
+        add("float_exact_match", float_right)
+        add("agreement", list(map(agrees, texts, float_texts)))
+        add("answer_kl", [row["kl"] for row in rows], [len(each.answer) + 1 for each in examples])
+    marked = [
+        asdict(Answer(example.line, example.question, example.wanted, *marks))
+        for example, *marks in zip(examples, *columns, strict=True)
+    ]
+    (job.out / _FILE_NAME).write_text(json.dumps(marked))
+    method = {"examples": len(examples), "cut_answers": sum(cut), "match": job.params.match}
+    return {**figures, **method, **job.results["answers"]}
+
+
+def read_answers(files: Mapping[str, File]) -> tuple[Answer, ...]:
+    """From the files that `grade` wrote."""
+    return tuple(Answer(**row) for row in json.loads(files[_FILE_NAME].path.read_bytes()))

@@ -1,0 +1,122 @@
+"""The metrics that models are compared by: how each is written, limited, and when two tie."""
+
+import math
+import operator
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+_TIE = 1.96  # standard errors of a difference: a 95% interval
+_MOST_DIGITS = 6  # later decimals are the noise of float32
+_OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+_CONSTRAINT = re.compile(
+    r"\s*([\w.@-]+)\s*(<=|>=|<|>)\s*(-?[0-9]*\.?[0-9]+(?:[eE][-+]?[0-9]+)?)\s*"
+)
+CONSTRAINT_FORM = "write METRIC<=NUMBER or METRIC>=NUMBER with no unit, in quotes in a shell"
+
+Metrics = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Metric:
+    """`name` is a key of metrics.json. So may be `error`, its standard error, and `float_name`."""
+
+    name: str
+    title: str
+    digits: int
+    more_is_better: bool = False
+
+    @property
+    def error(self) -> str:
+        return f"{self.name}_error"
+
+    @property
+    def of_float(self) -> "Metric":
+        return Metric(f"float_{self.name}", f"Float {self.title.lower()}", self.digits)
+
+    def cost(self, metrics: Metrics) -> float:
+        """Less is better, and a value that was not measured is the worst."""
+        if self.name not in metrics:
+            return math.inf
+        value = round(metrics[self.name], _MOST_DIGITS)
+        return -value if self.more_is_better else value
+
+    def beats(self, one: Metrics, other: Metrics) -> bool:
+        """Whether `one` is better by more than the error of the difference."""
+        margin = _TIE * math.hypot(one.get(self.error, 0), other.get(self.error, 0))
+        return self.cost(one) + margin < self.cost(other)
+
+    def ties(self, one: Metrics, other: Metrics) -> bool:
+        return not self.beats(one, other) and not self.beats(other, one)
+
+    def text(self, metrics: Metrics) -> str:
+        """The one way in which a figure is written: its value ± one standard error."""
+        if self.name not in metrics:
+            return ""
+        value, digits = metrics[self.name], self.digits
+        if value > 0:  # a small value still shows three figures
+            digits = max(digits, min(2 - math.floor(math.log10(value)), _MOST_DIGITS))
+        error = f" ± {metrics[self.error]:.{digits}f}" if self.error in metrics else ""
+        return f"{value:.{digits}f}{error}"
+
+    def beside_float(self, metrics: Metrics) -> str:
+        exact = self.of_float.text(metrics)
+        return self.text(metrics) + (f" (float {exact})" if exact else "")
+
+
+SIZE = Metric("size_mb", "Size, MB", 2)
+KL = Metric("kl", "KL", 4)
+PERPLEXITY = Metric("perplexity", "Perplexity", 2)
+TOP1 = Metric("top1", "Top-1", 3, True)
+EXACT_MATCH = Metric("exact_match", "Exact match", 3, True)
+AGREEMENT = Metric("agreement", "Agreement", 3, True)
+ANSWER_KL = Metric("answer_kl", "Answer KL", 4)
+SPEED = Metric("decode_tokens_per_s", "Decode, tok/s", 0, True)
+PREFILL = Metric("prefill_tokens_per_s", "Prefill, tok/s", 0, True)
+MEMORY = Metric("peak_memory_mb", "Memory, MB", 0)
+
+SCORED = (KL, PERPLEXITY, TOP1)
+ANSWERED = (EXACT_MATCH, AGREEMENT, ANSWER_KL)
+TIMED = (SPEED, PREFILL, MEMORY)
+METRICS = {metric.name: metric for metric in (SIZE, *ANSWERED, *SCORED, *TIMED)}
+
+
+def is_task_metric(name: str) -> bool:
+    """lm-eval's are named TASK.METRIC, and TASK.METRIC.FILTER."""
+    return "." in name
+
+
+def metric_named(name: str, lower_is_better: Collection[str] = ()) -> Metric:
+    """Any name gives one. A task's direction is in its metrics.json, as `lower_is_better`."""
+    return METRICS.get(name) or Metric(name, name, 3, name not in lower_is_better)
+
+
+def of_own_task(metrics: Mapping[str, Any]) -> list[Metric]:
+    """Those of `metrics` that the user's examples and lm-eval's tasks gave."""
+    return [
+        metric_named(name, metrics.get("lower_is_better", ()))
+        for name in metrics
+        if METRICS.get(name) in ANSWERED or is_task_metric(name)
+        if not name.startswith("float_") or name.removeprefix("float_") not in metrics
+        if not name.endswith(("_error", ".examples"))
+    ]
+
+
+@dataclass(frozen=True)
+class Constraint:
+    metric: str
+    relation: str
+    limit: float
+
+    def __str__(self) -> str:
+        return f"{self.metric}{self.relation}{self.limit:.12g}"
+
+    def holds(self, metrics: Metrics) -> bool:
+        compare = _OPERATORS[self.relation]
+        return self.metric in metrics and bool(compare(metrics[self.metric], self.limit))
+
+
+def parse_constraint(text: str) -> Constraint | None:
+    match = _CONSTRAINT.fullmatch(text)
+    return Constraint(match[1], match[2], float(match[3])) if match else None

@@ -1,0 +1,111 @@
+"""Plans the measuring of a model on the user's own task: their examples, and lm-eval's tasks.
+
+Each task here is modelled on one that scores a text, which says how to run the model and its
+float model. Importing this imports no torch.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from edgemake.engine.task import Input, Output, Stage, Task
+from edgemake.errors import Problem
+from edgemake.evaluate.examples import Asking
+from edgemake.evaluate.grading import Grading
+from edgemake.evaluate.own_task_checks import Wanted
+from edgemake.evaluate.scoring_params import Answering, Harness, Scoring
+from edgemake.recipe.schema.evaluation import Eval
+
+_CODECS = ("tokenizers", "sentencepiece", "tiktoken", "jinja2")
+_FLOAT = ("torch", "numpy")
+_ENCODE = Stage("examples", "edgemake.evaluate.examples:encode", _CODECS, light=True)
+_GRADE = Stage("grade", "edgemake.evaluate.grading:grade", (*_CODECS, "numpy"), light=True)
+_ANSWER, _HARNESS = "edgemake.evaluate.answering:", "edgemake.evaluate.harness_tasks:run"
+
+
+@dataclass(frozen=True)
+class OwnTask:
+    """The last stage of each measure that was asked for."""
+
+    graded: Task | None = None
+    tasks: Task | None = None
+    float_tasks: Task | None = None
+
+    def __iter__(self) -> Iterator[Task]:
+        return filter(None, (self.graded, self.tasks, self.float_tasks))
+
+    def metrics(self, outputs: Mapping[Task, Any]) -> dict[str, Any]:
+        """What they add to metrics.json."""
+        found = dict(outputs[self.graded].result) if self.graded else {}
+        for prefix, task in (("", self.tasks), ("float_", self.float_tasks)):
+            if task:
+                found |= _flat(outputs[task], prefix)
+        return found
+
+
+def _flat(output: Output, prefix: str) -> dict[str, Any]:
+    def name(task: str, metric: str) -> str:
+        return f"{task}.{metric.replace(' (', '.').replace(')', '').replace(' ', '_')}"
+
+    figures = {
+        prefix + name(task, metric): value
+        for task, row in output.result["tasks"].items()
+        for metric, value in row.items()
+        if not (prefix and metric == "examples")
+    }
+    lower = [name(*each) for each in output.result["lower_is_better"]]
+    method = {"lower_is_better": lower, "tasks_on": output.result["tasks_on"]}
+    return figures if prefix else figures | method
+
+
+def cut_short(metrics: Mapping[str, Any]) -> list[Problem]:
+    if not metrics.get("cut_answers"):
+        return []
+    message = f"{metrics['cut_answers']} of {metrics['examples']} answers had not ended when cut"
+    fix = "check the model's eos ids; for longer answers, raise eval.max_new_tokens"
+    return [Problem(message, fix, severity="note")]
+
+
+def plan_own_task(
+    like: Task, settings: Eval, wanted: Wanted, context_length: int, eos_ids: tuple[int, ...]
+) -> OwnTask:
+    """`like` would score the shipped file on a text. The float model's tasks serve every build."""
+    scoring: Scoring = like.params
+    cut, weights = like.inputs["tokens"], like.inputs.get("weights")
+    assert isinstance(cut, Task)
+    codec = {"tokenizer": cut.inputs["tokenizer"]}
+    subject = {name: each for name, each in like.inputs.items() if name in ("model", "tensors")}
+    exact = Scoring(scoring.vocab_size, scoring.model)
+
+    def of_file(name: str, run: str, extra: tuple[str, ...], params: Any, **inputs: Input) -> Task:
+        stage = Stage(name, run, like.stage.libraries + extra)
+        return Task(stage, params, subject | inputs, like.label, like.memory)
+
+    def of_float(name: str, run: str, extra: tuple[str, ...], params: Any, **inputs: Input) -> Task:
+        assert weights is not None
+        stage = Stage(f"{name}-float", run, _FLOAT + extra)
+        return Task(stage, params, {"tensors": weights} | inputs, memory=like.memory)
+
+    planned = OwnTask()
+    if examples := wanted.examples:
+        file = {"examples": {"examples.jsonl": examples}}
+        asked: dict[str, Input] = {
+            "examples": Task(_ENCODE, Asking.of(settings, context_length), codec | file)
+        }
+        if weights:
+            run = f"{_ANSWER}float_answers"
+            asked["float"] = of_float("answers", run, (), Answering(exact, eos_ids, 0), **asked)
+        params = Answering(scoring, eos_ids, context_length)
+        compared = {"weights": weights} if weights else {}
+        answers = of_file("answers", f"{_ANSWER}answers", (), params, **asked, **compared)
+        inputs = codec | asked | {"answers": answers}
+        planned = OwnTask(Task(_GRADE, Grading(settings.match, eos_ids), inputs, like.label))
+    if suite := wanted.suite:
+        extra, reads = (*_CODECS, "lm-eval", "datasets"), codec | {"tasks": suite.files}
+        ids = cut.params.bos_id, eos_ids
+        asking = Harness(scoring, suite.wanted, suite.folder, settings.limit, context_length, *ids)
+        planned = replace(planned, tasks=of_file("tasks", _HARNESS, extra, asking, **reads))
+        if weights:
+            task = of_float("tasks", _HARNESS, extra, replace(asking, scoring=exact), **reads)
+            planned = replace(planned, float_tasks=task)
+    return planned

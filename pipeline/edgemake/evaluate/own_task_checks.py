@@ -1,0 +1,92 @@
+"""Finds, before anything is built, what would stop a recipe's examples and tasks."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from edgemake.engine.store import Store
+from edgemake.engine.task import File
+from edgemake.errors import InputError, Problem
+from edgemake.evaluate.examples import Asking, Example, encode_example, read_examples
+from edgemake.evaluate.gates import check_limits
+from edgemake.evaluate.task_files import Suite, find_suite
+from edgemake.recipe.schema import Recipe
+from edgemake.recipe.schema.evaluation import Eval
+from edgemake.tokenizer.load import Tokenizer, load_tokenizer
+from edgemake.tokenizer.text import read_start
+
+_OF_EXAMPLES = ("match", "template", "max_new_tokens")
+_TELLING = 20  # characters. A shorter question is in any text, so it counts only as a whole line.
+_CHARACTERS_A_TOKEN = 8  # at most, on average
+
+
+@dataclass(frozen=True)
+class Wanted:
+    examples: File | None = None
+    suite: Suite | None = None
+
+    @property
+    def files(self) -> dict[str, File]:
+        """By their names among a manifest's inputs."""
+        read = self.suite.files if self.suite else {}
+        named = {f"eval.tasks/{name}": file for name, file in read.items()}
+        return named | ({"eval.examples": self.examples} if self.examples else {})
+
+
+def _check_examples(recipe: Recipe, tokenizer: Tokenizer) -> list[Problem]:
+    """Reads every line, and asks the template and the context about the longest."""
+    settings, calibration = recipe.eval, recipe.quant.calibration
+    path, asking = Path(settings.examples or ""), Asking.of(settings, recipe.export.context_length)
+    examples = read_examples(path, settings.match)
+    for plain in (True, False):
+        if alike := [each for each in examples if each.plain == plain]:
+            longest = max(alike, key=lambda each: len(str(each.turns)) + len(each.wanted))
+            encode_example(path, longest, tokenizer, asking)
+    with suppress(InputError):  # calibration's own check names a bad text
+        if calibration.text:
+            return _foresee_overlap(examples, Path(calibration.text), calibration.tokens)
+    return []
+
+
+def check_own_task(
+    recipe: Recipe, root: Path, tokenizer: Mapping[str, Path] | None, store: Store
+) -> tuple[Wanted, list[Problem]]:
+    """What the recipe asks to be measured on, and all that would stop that."""
+    settings, problems = recipe.eval, check_limits(recipe.gates, recipe.eval)
+    examples = suite = None
+    for key, needed in (*dict.fromkeys(_OF_EXAMPLES, "examples").items(), ("limit", "tasks")):
+        if getattr(settings, key) != getattr(Eval, key) and not getattr(settings, needed):
+            message = f"eval.{key} has no effect, as eval.{needed} is not set"
+            problems.append(Problem(message, "set that, or remove this", key=f"eval.{key}"))
+    for key in filter(lambda key: getattr(settings, key), ("examples", "tasks")):
+        try:
+            if tokenizer is None:
+                message = f"eval.{key} needs a tokenizer, and the checkpoint has none"
+                raise InputError(Problem(message, "set source.tokenizer"))
+            if key == "tasks":
+                suite = find_suite(settings.tasks, root, store)
+            else:
+                problems += _check_examples(recipe, load_tokenizer(tokenizer))
+                examples = store.file(Path(settings.examples or ""))
+        except InputError as error:
+            problems += [replace(each, key=f"eval.{key}") for each in error.problems]
+    return Wanted(examples, suite), problems
+
+
+def _foresee_overlap(examples: list[Example], text: Path, tokens: int) -> list[Problem]:
+    """A warning, if the part of a calibration text that is used holds some of the questions."""
+    start = read_start(text, tokens * _CHARACTERS_A_TOKEN)
+    words, lines = " ".join(start.split()), {" ".join(line.split()) for line in start.splitlines()}
+    seen = [
+        example.line
+        for example in examples
+        if (question := " ".join(example.question.split()))
+        and question in (words if len(question) >= _TELLING else lines)
+    ]
+    if not seen:
+        return []
+    message = f"the calibration text holds {len(seen)} of the {len(examples)} examples"
+    detail = f"The first is on line {seen[0]} of eval.examples. Their scores will flatter the file."
+    fix = "calibrate on other data, such as the training set"
+    return [Problem(message, fix, detail, "quant.calibration.text", severity="warning")]
