@@ -41,6 +41,11 @@ def test_select_and_decode_work(project):
     assert compose("m", ["params.bos=1"]).recipe.metadata.bos_id == 1
 
 
+def test_a_list_is_written_into_a_text_with_its_references_filled_in(project):
+    project("m", "params: {a: '???', b: ['${..a}', '${eval.tokens}'], c: 'is ${.b}'}")
+    assert compose("m").recipe.params["c"] == "is ['???', 2048]"
+
+
 def test_local_paths_the_store_and_the_launcher_read_the_environment(project, monkeypatch):
     monkeypatch.setenv("MODELS", "/data/hunter2")
     project(
@@ -84,6 +89,7 @@ def test_a_variable_is_published_only_as_the_name_of_a_file_of_the_project(proje
         "export.context_length: ${oc.env:JOBS}",
         "params.note: ${launcher.address}",
         "params.note: ${store}",
+        "params.note: in ${store}",
         "params.note: ${oc.select:store.shared}",
         "params.note: ${params.${oc.env:SECRET}}",
         "params.note: ${oc.decode:'\\${oc.env:SECRET}'}",

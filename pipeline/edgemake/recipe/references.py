@@ -68,8 +68,13 @@ class _Leaf(AnyNode):
             self.guard.spend(self._val)
         return self._val
 
+    def _is_missing(self) -> bool:
+        return False  # ??? is text
+
     def __repr__(self) -> str:
-        return repr(self._value())
+        """As an item of a list that is written into a text."""
+        node: Any = self._dereference_node() if self.guard else self
+        return repr(node._value())
 
 
 def _scalars(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
