@@ -33,6 +33,7 @@ class _Guard:
 
     work: int = 0
     variables: list[str] = field(default_factory=list)
+    read: set[int] = field(default_factory=set)  # the ids of leaves
 
     def spend(self, value: Any, parsed: bool = False) -> None:
         text = value if isinstance(value, str) else ""
@@ -65,6 +66,7 @@ class _Leaf(AnyNode):
 
     def _value(self) -> Any:
         if self.guard:
+            self.guard.read.add(id(self))
             self.guard.spend(self._val)
         return self._val
 
@@ -110,7 +112,7 @@ class _Resolver:
     def resolve(self, key: Key) -> Any:
         """Raises InputError, with a message that is to follow the key's name."""
         leaf = self.leaves[key]
-        self.guard.variables.clear()
+        self.guard.variables, self.guard.read = [], set()
         try:
             with self.guard.resolvers():
                 node: Any = leaf._dereference_node()
@@ -172,15 +174,14 @@ def resolve_references(traced: Traced) -> tuple[dict[str, Any], dict[Key, Refere
         raise InputError(*traced.problems)
     resolver = _Resolver(_with_defaults(traced.data))
     values: dict[Key, Any] = dict.fromkeys(texts, UNRESOLVED)
-    references = {}
+    references, failed = {}, {}
     for key, text in texts.items():
         try:
             value = resolver.resolve(key)
         except InputError as error:
-            (problem,) = error.problems
-            traced.report(key, problem.message, problem.fix or "", problem.detail)
+            failed[id(resolver.leaves[key])] = key, error.problems[0], resolver.guard.read
             if resolver.guard.work > _WORK:
-                raise InputError(*traced.problems) from error
+                break
             continue
         variables = resolver.guard.variables
         if variables and not _may_read_environment(key, value):
@@ -190,6 +191,11 @@ def resolve_references(traced: Traced) -> tuple[dict[str, Any], dict[Key, Refere
             traced.report(key, message, fix, detail)
             continue
         values[key], references[key] = value, Reference(text, bool(variables))
+    # A key that only refers to a mistake is not another one, unless the two make a circle.
+    reads = {leaf: read & failed.keys() for leaf, (_, _, read) in failed.items()}
+    causes = [leaf for leaf in failed if all(leaf in reads[other] for other in reads[leaf])]
+    for key, problem, _ in (failed[leaf] for leaf in causes or failed):
+        traced.report(key, problem.message, problem.fix or "", problem.detail)
     return map_values(traced.data, values.get), references
 
 
