@@ -6,6 +6,8 @@ These names are the Python API, and stay. The modules behind them may move.
 from edgemake.build.stages import Built, CheckReport, build, check
 from edgemake.commands.evaluate import Evaluated, evaluate
 from edgemake.commands.importer.run import Imported, import_recipe
+from edgemake.commands.listing import Listing, list_choices
+from edgemake.commands.multirun import Multirun, multirun
 from edgemake.commands.release.create import Released, release
 from edgemake.commands.release.diff import Diff, diff
 from edgemake.commands.release.get import Got, get
@@ -42,7 +44,9 @@ __all__ = [
     "InputError",
     "Inspection",
     "Listed",
+    "Listing",
     "Locked",
+    "Multirun",
     "Problem",
     "Published",
     "Pushed",
@@ -64,10 +68,12 @@ __all__ = [
     "import_recipe",
     "init",
     "inspect",
+    "list_choices",
     "list_releases",
     "lock",
     "move_pins",
     "publish",
+    "multirun",
     "push_releases",
     "release",
     "reproduce",

@@ -12,6 +12,7 @@ from edgemake import __version__
 _MODULES = {
     "build": "build",
     "check": "check",
+    "list": "list_",
     "run": "run",
     "chat": "chat",
     "eval": "evaluate",
