@@ -43,11 +43,11 @@ def test_tokens_beyond_the_vocabulary_or_the_context_never_reach_the_runtime(tmp
         runner.feed([1], 3)
 
 
-def test_a_static_program_with_last_logits_gives_one_score_a_window(tmp_path, engine):
+def test_a_static_program_with_last_logits_gives_one_score_a_window(tmp_path):
     path = toy_programs.save(tmp_path, chunk=5, dynamic=False, logits="last")
     tiny.save_tokenizer(tmp_path)
     (text := tmp_path / "text.txt").write_text(tiny.TEXT)
-    done = evaluate(path, text=text, tokens=27, engine=engine)
+    done = evaluate(path, text=text, tokens=27)
     windows = np.reshape(load_tokenizer(tmp_path).encode(tiny.TEXT)[:24], (4, 6)).tolist()
     last = [expected_logits(window[:5])[-1].astype(float) for window in windows]
     losses = [np.log(np.exp(row).sum()) - row[w[5]] for row, w in zip(last, windows, strict=True)]

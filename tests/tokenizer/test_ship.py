@@ -10,8 +10,9 @@ import sentencepiece
 import tiktoken
 import tokenizers
 from pytorch_tokenizers import CppHFTokenizer, CppSPTokenizer, CppTiktoken
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+import shapes
 import tiny
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
@@ -248,6 +249,47 @@ def test_a_missing_end_of_turn_id_gets_a_warning(copy, check, edit):
     assert "ends a turn with <unk> (0), which is not an eos id" in warning.message
     assert warning.fix == "set metadata.eos_ids to [2, 0]"
     assert not check(copy, "metadata.eos_ids=[2,0]").problems
+
+
+@pytest.mark.parametrize("name", [name for name, shape in shapes.SHAPES.items() if shape.template])
+def test_each_familys_end_of_turn_is_an_eos_id_though_its_config_lacks_it(tmp_path, check, name):
+    tokenizer = shapes.save(tmp_path, name)
+    bos, eos, end = (tokenizer.token_to_id(str(t)) for t in shapes.SHAPES[name].special[:3])
+    size = tokenizer.get_vocab_size()
+    tiny.save_model(tmp_path, tokenizer=False, vocab_size=size, bos_token_id=bos, eos_token_id=eos)
+    checked = check(tmp_path)
+    assert set(checked.target.eos_ids) == {eos, end}
+    assert [problem.severity for problem in checked.problems] == ["note"] * (end != eos)
+    assert check(tmp_path, f"metadata.eos_ids=[{eos}]").target.eos_ids == (eos,)
+
+
+def test_a_config_with_another_bos_than_the_tokenizers_gets_a_warning(tmp_path, check):
+    tokenizer = shapes.save(tmp_path, "ministral")
+    bos, eos, size = *map(tokenizer.token_to_id, ("<s>", "</s>")), tokenizer.get_vocab_size()
+    tiny.save_model(tmp_path, tokenizer=False, vocab_size=size, bos_token_id=eos, eos_token_id=eos)
+    checked = check(tmp_path)
+    (warning,) = checked.problems
+    assert f"bos_token_id is {eos}, but the tokenizer's BOS is <s> ({bos})" in warning.message
+    assert checked.target.bos_id == bos
+
+
+def test_vocab_json_and_merges_txt_are_taken_only_where_there_is_no_other_form(copy, check, ship):
+    original = tokenizers.Tokenizer.from_file(str(copy / "tokenizer.json"))
+    original.model.save(str(copy))
+    assert "vocab.json" not in check(copy).model.fetched.files
+    (copy / "tokenizer.json").unlink()
+    for overrides in ([], [f"source.tokenizer={copy}"], [f"source.tokenizer={copy}/vocab.json"]):
+        agree(ship(copy, *overrides), CppHFTokenizer(), lambda text: original.encode(text).ids)
+
+
+def test_sentencepiece_for_a_chat_model_gives_transformers_ids(bare, ship):
+    write_sentencepiece(bare)
+    config = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "chat_template": CHATML}
+    (bare / "tokenizer_config.json").write_text(json.dumps(config))
+    theirs, native = AutoTokenizer.from_pretrained(bare), CppHFTokenizer()
+    native.load(str(path := ship(bare)))
+    wanted = theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    assert native.encode(load_tokenizer(path).chat(CHAT), 0, 0) == wanted
 
 
 @pytest.mark.parametrize("place", ["config", "named", "jinja"])

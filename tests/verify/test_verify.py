@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from edgemake.build import stages
+from edgemake.build import checking, stages
 from edgemake.engine.store import Store
 from edgemake.engine.task import Job, Stage, Task
 from edgemake.errors import VerificationError
@@ -125,3 +125,21 @@ def test_an_unverified_artifact_says_so(tiny_llama, tmp_path):
     built = stages.build(None, overrides, out=tmp_path / "out")
     assert built.manifest["verified"] is None
     assert any("never been run" in problem.message for problem in built.problems)
+
+
+def test_the_machines_memory_changes_neither_a_key_nor_the_manifest(
+    tiny_llama, tmp_path, monkeypatch
+):
+    first = stages.build(None, [f"source.uri={tiny_llama}"], out=tmp_path / "first")
+    monkeypatch.setattr(checking, "total_memory", lambda: 100_000)
+    second = stages.build(None, [f"source.uri={tiny_llama}"], out=tmp_path / "second")
+    assert second.manifest == first.manifest
+    assert {stage.status for stage in second.stages} == {"cached"}
+    assert any("to run it part by part" in (problem.fix or "") for problem in second.problems)
+
+
+def test_a_context_too_long_for_the_reference_is_still_run_to_its_end(tiny_llama, tmp_path):
+    overrides = [f"source.uri={tiny_llama}", "export.context_length=4096"]
+    verified = stages.build(None, overrides, out=tmp_path / "out").manifest["verified"]
+    assert any("a prompt of 4096 tokens" in line for line in verified["checks"])
+    assert verified["not_checked"] == ["running on a phone"]

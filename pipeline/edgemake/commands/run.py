@@ -6,7 +6,7 @@ from typing import Any
 
 from edgemake.errors import InputError, Problem
 from edgemake.runtime.session import Generated, Message, Session
-from edgemake.tokenizer.text import read_chat
+from edgemake.tokenizer.text import is_chat, read_chat
 
 __all__ = ["Generated", "conversation", "run"]
 
@@ -20,7 +20,7 @@ def conversation(
     ]
     if system is None:
         return found
-    if found and found[0].get("role") == "system":
+    if is_chat(found) and found[0]["role"] == "system":
         raise InputError(
             Problem("the messages have a system prompt already", "remove one of the two")
         )
