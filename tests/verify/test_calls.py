@@ -6,6 +6,7 @@ import pytest
 import toy_programs
 from edgemake.engine.task import Job
 from edgemake.errors import VerificationError
+from edgemake.runtime.pte_runner import PteRunner
 from edgemake.verify.run import verify
 from edgemake.verify.tasks import Verification
 from toy_programs import CONTEXT, Toy, expected_logits
@@ -18,12 +19,12 @@ PROMPTS = [1, 2, 3, CONTEXT]
 def verify_toy(tmp_path, monkeypatch):
     """Verifies the toy, in the real runtime, after `fault` has changed how it mixes positions."""
 
-    def run(fault):
+    def run(fault, prompts=PROMPTS):
         expected = expected_logits(np.resize(TOKENS, CONTEXT).tolist())
         arrays = {
             "tokens": TOKENS,
             "logits": expected[4:8],
-            "prompts": expected[np.array(PROMPTS) - 1],
+            "prompts": expected[np.array(prompts) - 1],
         }
         for name, array in arrays.items():
             np.save(tmp_path / name, array)
@@ -32,9 +33,9 @@ def verify_toy(tmp_path, monkeypatch):
         monkeypatch.setattr(toy_programs, "Toy", lambda *_: toy)
         (tmp_path / "model.pte").write_bytes(toy_programs.program.__wrapped__().buffer)
         files = {path.name: path for path in tmp_path.iterdir()}
-        noise = {"noise": 0, "worst_noise": 0, "prompt_noise": [0] * 4}
-        result = {"finite": True, "english_loss": None, "prompts": PROMPTS, **noise}
-        params = Verification(1e-3, {"get_max_context_len": [CONTEXT]}, "fp32")
+        noise = {"noise": 0, "worst_noise": 0, "prompt_noise": [0] * len(prompts)}
+        result = {"finite": True, "english_loss": None, "prompts": prompts, **noise}
+        params = Verification(1e-3, {"get_max_context_len": [CONTEXT]}, "fp32", long_prompt=CONTEXT)
         inputs = {"model": files, "reference": files}
         return verify(Job(params, inputs, {"reference": result}, tmp_path, print))
 
@@ -55,3 +56,13 @@ def test_a_file_whose_second_text_sees_the_first_is_rejected(verify_toy):
 def test_a_file_that_is_wrong_only_after_one_length_of_prompt_is_rejected(verify_toy, length):
     with pytest.raises(VerificationError, match=f"wrong after a prompt of {length} tokens"):
         verify_toy(lambda mixing: mixing[length - 1].mul_(2))
+
+
+def test_past_the_references_reach_a_long_prompt_must_agree_with_decoding(verify_toy, monkeypatch):
+    assert "a prompt of 12 tokens ends" in verify_toy(lambda mixing: None, [1, 2, 3])["checks"][2]
+    feed = PteRunner.feed
+    monkeypatch.setattr(
+        PteRunner, "feed", lambda self, tokens, at: feed(self, tokens, at) * (1 + len(tokens) // 12)
+    )
+    with pytest.raises(VerificationError, match="wrong after a prompt of 12 tokens"):
+        verify_toy(lambda mixing: None, [1, 2, 3])

@@ -138,6 +138,7 @@ def test_the_machines_memory_changes_neither_a_key_nor_the_manifest(
     assert any("to run it part by part" in (problem.fix or "") for problem in second.problems)
 
 
+@pytest.mark.slow
 def test_a_context_too_long_for_the_reference_is_still_run_to_its_end(tiny_llama, tmp_path):
     overrides = [f"source.uri={tiny_llama}", "export.context_length=4096"]
     verified = stages.build(None, overrides, out=tmp_path / "out").manifest["verified"]

@@ -11,6 +11,7 @@ from edgemake.cli.output import prints
 from edgemake.cli.run import generation_options, streaming
 from edgemake.commands.run import conversation
 from edgemake.errors import InputError, Problem
+from edgemake.runtime.native import do_without_torch
 from edgemake.runtime.session import ContextFullError, Generated, Message, Session
 
 _RESET = "/reset"
@@ -62,6 +63,7 @@ def _answer(session: Session, line: str) -> list[Generated]:
 def command(artifact: str, system: str | None, messages: Path | None, **options: Any) -> Chatted:
     """Hold a conversation with an artifact: one turn a line, from the terminal or a pipe."""
     start, turns = conversation(system, messages), []
+    do_without_torch()
     session = Session(artifact, **options)
     session.messages = start
     session.prompt_ids([*start, {"role": "user", "content": "?"}])  # a mistake shows before typing

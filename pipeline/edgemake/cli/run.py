@@ -7,6 +7,7 @@ import click
 
 from edgemake.cli.output import prints
 from edgemake.commands.run import Generated, run
+from edgemake.runtime.native import do_without_torch
 
 
 def _template_args(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
@@ -76,4 +77,5 @@ def _show(done: Generated) -> None:
 @prints(_show)
 def command(artifact: str, prompt: str | None, **options: Any) -> Generated:
     """Generate text from an artifact: its folder, its model file or its recipe's name."""
+    do_without_torch()
     return run(artifact, prompt, on_text=streaming(), **options)

@@ -21,7 +21,7 @@ _TEXT_RUNNER = "executorch.extension.llm.runner._llm_runner"
 
 def do_without_torch() -> None:
     """Spare this process torch's import, which takes seconds and 400 MB. Its runtime then never
-    returns torch's tensors, so this is for workers, not for a caller's process."""
+    returns torch's tensors, so this is for our own processes, not for a caller's."""
     if "torch" not in sys.modules:
         os.environ.setdefault(_OUTPUTS, "executorch")
 
