@@ -57,6 +57,7 @@ def prints(show: Callable[[R], None]) -> Callable[[Callable[..., R]], Callable[.
             if verbose:
                 os.environ["EDGEMAKE_VERBOSE"] = "1"
             elif not os.environ.get("EDGEMAKE_VERBOSE"):
+                os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
                 logging.captureWarnings(True)
                 logging.disable(logging.WARNING)
             try:

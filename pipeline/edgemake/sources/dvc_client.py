@@ -27,11 +27,13 @@ def _causes(error: BaseException | None) -> str:
 @contextmanager
 def explained(message: str, fix: str, key: str | None = None) -> Iterator[None]:
     """Keep DVC off stdout, and turn whatever it or a remote's client raises into one error."""
-    import dvc  # noqa: F401  (sets up the loggers that are silenced below)
+    from dvc.ui import ui  # importing dvc also sets up the loggers that are silenced below
 
     loggers = [logging.getLogger(name) for name in ("dvc", "dvc_data", "dvc_objects")]
     levels = [logger.level for logger in loggers]
+    spinners, was_quiet = ui.error_console, ui.error_console.quiet
     if not os.environ.get("EDGEMAKE_VERBOSE"):
+        spinners.quiet = True
         for logger in loggers:
             logger.setLevel(logging.CRITICAL + 1)
     try:
@@ -42,6 +44,7 @@ def explained(message: str, fix: str, key: str | None = None) -> Iterator[None]:
     except Exception as error:
         raise EdgemakeError(Problem(message, fix, _causes(error), key)) from None
     finally:
+        spinners.quiet = was_quiet
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)
 

@@ -1,6 +1,7 @@
 """Hugging Face repositories. Files stay in the hub's own cache; a full cache needs no client."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -108,6 +109,7 @@ def fetch(address: Address, commit: str, downloads: Path) -> dict[str, Path]:
         if not files[name].is_file():
             from huggingface_hub import hf_hub_download
 
+            print(f"downloading {path} from {address.shown}", file=sys.stderr)
             with _explained(address, commit):
                 hf_hub_download(
                     address.place,

@@ -1,6 +1,7 @@
 """git, through its own command, so that the user's credentials, hooks and signing apply."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -38,7 +39,8 @@ def run(
 ) -> str:
     done = _call(folder, arguments, index)
     if done.returncode:
-        detail = without_secrets(done.stderr or done.stdout).strip()
+        # git's hints advise on a command that the user did not type.
+        detail = re.sub(r"(?m)^hint:.*\n?", "", without_secrets(done.stderr or done.stdout)).strip()
         raise EdgemakeError(Problem(f"git {arguments[0]} failed", fix, detail))
     return done.stdout.rstrip("\n")
 
