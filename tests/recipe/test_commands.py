@@ -51,6 +51,16 @@ def test_multirun_builds_each_combination_as_a_single_build_would(flat, tmp_path
         assert path.read_bytes() == (tmp_path / "multirun/m" / folders[2] / path.name).read_bytes()
 
 
+def test_multirun_builds_every_target_of_each_combination(flat, project, tmp_path):
+    project("both", "defaults: [m]\ntargets: {wide: {}, small: {quant: q8_0}}\n")
+    run("build", "both", "-m", "export.context_length=32,64")
+    for length in (32, 64):
+        folder = tmp_path / f"multirun/both/export.context_length={length}"
+        sizes = [(folder / name / "model.bin").stat().st_size for name in ("small", "wide")]
+        assert sizes[0] < sizes[1] / 2
+    assert "leaves the recipe's targets out" in run("sweep", "both", "--dry-run").stderr
+
+
 def test_a_combination_that_fails_stops_no_other_and_sets_the_status(flat, tmp_path):
     done = run("build", "m", "-m", "quant=8da4w,none", "--out", "a", status=2)
     assert "#0: quant=8da4w failed" in done.stdout and "command line: quant=" in done.stderr

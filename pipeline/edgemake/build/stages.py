@@ -375,20 +375,38 @@ def build(
     """
     composed, store, each = _checked(recipe, overrides, root, store)
     folder = Path(out).absolute() if out else composed.root / "artifacts" / composed.name
-    owned = with_targets(composed.targets)
-    for name, checked in each.items():
-        check_out(checked, folder / name)
-    check_destination(folder, (manifest.FILE_NAME, manifest.METRICS_NAME), owned=owned)
+    check_outs(each, folder)
     with located(composed), engine_for(composed, store) as engine:
         if dry_run:
-            return _as_one(_for_each(each, lambda n: foresee(each[n], engine, folder / n)), folder)
-        plans = _for_each(each, lambda name: plan(each[name], engine))
+            return foresee_each(each, engine, folder)
+        plans = plan_each(each, engine)
         tasks = [task for planned in plans.values() for task in planned.tasks]
-        outputs = engine.run(tasks, keep_going=len(plans) > 1)
-        done = _for_each(each, lambda name: finish_plan(plans[name], outputs, folder / name))
-    built = _as_one({name: pair[0] for name, pair in done.items()}, folder)
-    contents = {name: pair[1] for name, pair in done.items()}
-    publish(store, folder, targets.joined(contents, built.metrics), owned)
+        return publish_each(plans, engine.run(tasks, keep_going=len(plans) > 1), folder)
+
+
+def check_outs(each: Mapping[str, Checked], out: Path) -> None:
+    for name, checked in each.items():
+        check_out(checked, out / name)
+    names = manifest.FILE_NAME, manifest.METRICS_NAME
+    check_destination(out, names, owned=with_targets(each))
+
+
+def foresee_each(each: Mapping[str, Checked], engine: Engine, out: Path) -> Built:
+    return _as_one(_for_each(each, lambda name: foresee(each[name], engine, out / name)), out)
+
+
+def plan_each(each: Mapping[str, Checked], engine: Engine) -> dict[str, Plan]:
+    return _for_each(each, lambda name: plan(each[name], engine))
+
+
+def publish_each(plans: Mapping[str, Plan], outputs: Outputs, out: Path) -> Built:
+    """Write the folder of a recipe's targets, all or none."""
+    each = {name: planned.checked for name, planned in plans.items()}
+    done = _for_each(each, lambda name: finish_plan(plans[name], outputs, out / name))
+    built = _as_one({name: pair[0] for name, pair in done.items()}, out)
+    contents = targets.joined({name: pair[1] for name, pair in done.items()}, built.metrics)
+    store = next(iter(each.values())).model.store
+    publish(store, out, contents, with_targets(each))
     return built
 
 

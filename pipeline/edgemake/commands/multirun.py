@@ -1,18 +1,21 @@
 """`build -m`: every combination of the command line's values, each into a folder of its own."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from edgemake.build import stages
-from edgemake.build.checking import located
+from edgemake.build.checking import Checked, located
+from edgemake.build.targets import check_targets
 from edgemake.commands.sweep.graph import Graph
 from edgemake.commands.sweep.grid import read_grid
 from edgemake.commands.sweep.points import check_points
 from edgemake.commands.sweep.results import Point
 from edgemake.engine.store import Store
+from edgemake.engine.task import Task
 from edgemake.errors import EdgemakeError, InputError, Problem
 from edgemake.recipe.compose import Composer, split_arguments
 
@@ -49,6 +52,10 @@ def _folder_names(points: Sequence[Point]) -> list[str]:
     return [f"{number},{name}".rstrip(",") for number, name in enumerate(names)]
 
 
+def _tasks(plans: Mapping[str, stages.Plan]) -> list[Task]:
+    return [task for plan in plans.values() for task in plan.tasks]
+
+
 def multirun(
     recipe: str | Path | None = None,
     overrides: Sequence[str] = (),
@@ -73,34 +80,43 @@ def multirun(
     points = [each.point for each in candidates]
     folders = [parent / name for name in _folder_names(points)]
     jobs = [Job(p.values, p.label, None, p.problems, InputError.exit_status) for p in points]
-    valid = {index: each.checked for index, each in enumerate(candidates) if each.checked}
-    for index, checked in valid.items():
-        stages.check_out(checked, folders[index])
 
-    def end(index: int, outcome: stages.Built | EdgemakeError) -> None:
-        if isinstance(outcome, EdgemakeError):
-            problems = tuple(map(valid[index].composed.locate, outcome.problems))
-            jobs[index] = replace(jobs[index], problems=problems, exit_status=outcome.exit_status)
-        else:
-            jobs[index] = replace(jobs[index], built=outcome, problems=(), exit_status=0)
+    @contextmanager
+    def failing_alone(index: int) -> Iterator[None]:
+        try:
+            yield
+        except EdgemakeError as error:
+            jobs[index] = replace(
+                jobs[index], problems=error.problems, exit_status=error.exit_status
+            )
+
+    valid: dict[int, Mapping[str, Checked]] = {}
+    for index, candidate in enumerate(candidates):
+        if checked := candidate.checked:
+            with failing_alone(index):
+                has_targets = checked.composed.targets
+                valid[index] = (
+                    check_targets(checked.composed, store) if has_targets else {"": checked}
+                )
+    for index, each in valid.items():
+        stages.check_outs(each, folders[index])
 
     with located(base), stages.engine_for(base, store) as engine:
-        graph, plans = Graph(engine), {}
-        for index, checked in valid.items():
-            try:
+        graph, plans, built = Graph(engine), {}, {}
+        for index, each in valid.items():
+            with failing_alone(index):
                 if dry_run:
-                    end(index, stages.foresee(checked, engine, folders[index]))
+                    built[index] = stages.foresee_each(each, engine, folders[index])
                 else:
-                    plans[index] = stages.plan(checked, engine)
-                    graph.add(index + 1, plans[index].tasks)
-            except EdgemakeError as error:
-                end(index, error)
+                    plans[index] = stages.plan_each(each, engine)
+                    graph.add(index + 1, _tasks(plans[index]))
         graph.run()
-        for index, plan in plans.items():
-            try:
-                end(index, stages.publish_plan(plan, graph.outcomes(plan.tasks), folders[index]))
-            except EdgemakeError as error:
-                end(index, error)
+        for index, planned in plans.items():
+            with failing_alone(index):
+                outputs = graph.outcomes(_tasks(planned))
+                built[index] = stages.publish_each(planned, outputs, folders[index])
+    for index, artifact in built.items():
+        jobs[index] = Job(jobs[index].values, jobs[index].label, artifact)
     if out is None and parent.is_dir() and not (ignore := parent.parent / ".gitignore").exists():
         ignore.write_text("*\n")
     status = next((job.exit_status for job in jobs if job.exit_status), 0)

@@ -34,7 +34,9 @@ def is_scored(composed: Composed) -> bool:
 
 def _scoring(composed: Composed) -> Composed:
     settings = replace(composed.recipe.eval, enabled=is_scored(composed))
-    return replace(composed, recipe=replace(composed.recipe, eval=settings))
+    left_out = Problem("a sweep leaves the recipe's targets out", key="targets", severity="note")
+    notes = (*composed.notes, *[left_out] * bool(composed.targets))
+    return replace(composed, recipe=replace(composed.recipe, eval=settings), notes=notes)
 
 
 def _public(value: Any) -> Any:
