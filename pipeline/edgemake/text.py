@@ -14,3 +14,8 @@ def open_text(path: Path) -> io.TextIOWrapper:
     """For a file that is too large to read whole. Every kind of line end reads as \\n."""
     file = path.open("rb")
     return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
+
+
+def printable(text: str) -> str:
+    """On one line, and with nothing that a terminal would act on."""
+    return "".join(each if each.isprintable() else " " for each in text)

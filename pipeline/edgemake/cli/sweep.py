@@ -7,15 +7,12 @@ from edgemake.cli.output import prints, short_path
 from edgemake.commands.sweep.results import Swept
 from edgemake.commands.sweep.run import sweep
 from edgemake.commands.sweep.table import methods, tabulate, verdict
-
-
-def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() else " " for each in text)
+from edgemake.text import printable
 
 
 def show(swept: Swept) -> None:
     table = tabulate(swept)
-    rows = [table.titles, *([_printable(cell.text) for cell in row] for row in table.rows)]
+    rows = [table.titles, *([printable(cell.text) for cell in row] for row in table.rows)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for *cells, remark in rows:
         click.echo("  ".join([*map(str.rjust, cells, widths), remark]).rstrip())
@@ -26,8 +23,8 @@ def show(swept: Swept) -> None:
     click.echo("\n* is on the Pareto front of size, quality and speed. ± is one standard error.")
     click.echo("A rank with = is a tie: the difference is within the error.")
     for sentence in methods(swept):
-        click.echo(_printable(sentence))
-    click.echo(f"\n{_printable(verdict(swept))}")
+        click.echo(printable(sentence))
+    click.echo(f"\n{printable(verdict(swept))}")
     if swept.recipe_file:
         click.echo(f"Recipe: {short_path(swept.recipe_file)}")
     click.echo(f"Report: {short_path(swept.out / 'report.html')}")

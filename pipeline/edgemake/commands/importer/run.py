@@ -17,6 +17,7 @@ from edgemake.errors import InputError, Problem
 from edgemake.recipe.compose import NAME, Composed, Composer, name_from
 from edgemake.recipe.project import SUFFIXES, shown
 from edgemake.recipe.yaml_file import dump_yaml
+from edgemake.text import printable
 
 _UNTELLING = re.compile(r"consolidated(\.\d+)?|(pytorch_)?model|checkpoint|weights|original")
 
@@ -73,8 +74,8 @@ def _name(draft: Draft, config: Path | None) -> str:
 def _text(recipe: Mapping[str, Any], not_honoured: Sequence[Problem]) -> str:
     lines = ["Imported from ExecuTorch's exporter."]
     for problem in not_honoured:
-        printable = "".join(c if c.isprintable() else " " for c in problem.message)
-        lines += textwrap.wrap(printable, 96, subsequent_indent="  ", break_on_hyphens=False)
+        message = printable(problem.message)
+        lines += textwrap.wrap(message, 96, subsequent_indent="  ", break_on_hyphens=False)
     return "".join(f"# {line}\n" for line in lines) + dump_yaml(recipe)
 
 

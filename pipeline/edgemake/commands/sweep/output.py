@@ -23,6 +23,7 @@ from edgemake.recipe.compose import NAME
 from edgemake.recipe.project import shown
 from edgemake.recipe.yaml_file import dump_yaml
 from edgemake.sources.records import write_text
+from edgemake.text import printable
 
 RECIPE_FILE = "best.yaml"
 _PLOTS = ("kl_by_size.json", "kl_by_speed.json", "kl_by_layer.json", "dvc.yaml")
@@ -82,7 +83,7 @@ def keep_out_of_git(folder: Path) -> None:
 
 
 def recipe_text(swept: Swept, recipe: dict[str, Any]) -> str:
-    why = "".join(each if each.isprintable() else " " for each in verdict(swept))
+    why = printable(verdict(swept))
     return f"{_MARK}# {why}\n{dump_yaml(recipe)}"
 
 
