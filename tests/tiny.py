@@ -1,6 +1,8 @@
 """Tiny random models and tokenizers, made on the spot by transformers, which is the reference."""
 
 import json
+import re
+from copy import deepcopy
 
 VOCAB = 384
 LLAMA = {
@@ -30,13 +32,17 @@ def make_model(family="llama", seed=0, **config):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **LLAMA | config))
+    fields = {key: value for key, value in deepcopy(LLAMA | config).items() if value is not ...}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if "norm" in name:
+            if "norm" in name or re.search(r"ln_.\.weight", name):
                 parameter.uniform_(0.5, 1.5)
             else:
                 parameter.normal_(0, parameter.shape[-1] ** -0.5)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
     return model.eval()
 
 

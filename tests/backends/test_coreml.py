@@ -9,7 +9,6 @@ from coremltools.models import compute_device, compute_plan
 from executorch.backends.apple.coreml import executorchcoreml
 
 import mil_programs
-from edgemake.backends.baked.assembly import Assembly
 from edgemake.backends.baked.prologue import prologue
 from edgemake.backends.coreml import mac_stage
 from edgemake.backends.coreml.archive import write_archive
@@ -17,7 +16,8 @@ from edgemake.backends.coreml.verify_stage import read_back
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
 from edgemake.errors import VerificationError
-from edgemake.linker.link import Instance, link
+from edgemake.linker.assembly import Assembly
+from edgemake.linker.link import Instance, Method, link
 from edgemake.runtime.native import load_program
 from edgemake.verify.distance import relative_errors
 
@@ -27,10 +27,12 @@ SMALL = ("backend=coreml", "export.context_length=64", "export.prefill_chunk=8")
 def prologue_of(params, tensors, path):
     """What the file does on the CPU before its first delegate, in the real runtime."""
     assembly = Assembly()
-    values = prologue(assembly, params, open_tensors(tensors, params.shards[0].spec))
+    values, weights = prologue(assembly, params, open_tensors(tensors, params.shards[0].spec))
     del values["count"]
-    part = Instance(assembly.program(list(values.values())), ("tokens", "input_pos"), tuple(values))
-    link(path, [part], {}, outputs=tuple(values))
+    part = Instance(
+        assembly.program(list(values.values())), ("tokens", "input_pos"), tuple(values), weights
+    )
+    link(path, {"forward": Method([part], outputs=tuple(values))}, {})
     module = load_program(path)
 
     def run(tokens, position):

@@ -75,7 +75,7 @@ def test_chip_is_found_however_it_is_written(name):
 def test_planning_imports_no_compiler(tiny_llama, tmp_path):
     script = f"""
 import sys
-from edgemake import stages
+from edgemake.build import stages
 for backend in ("{QNN}", "backend=coreml", "backend=vulkan", "backend=openvino"):
     stages.build(None, ["source.uri=" + sys.argv[1], *backend.split()], dry_run=True)
 print(sorted({{"torch", "executorch", "coremltools", "openvino"}} & set(sys.modules)))

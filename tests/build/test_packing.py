@@ -7,13 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
+from edgemake.formats.flat.layout import V0, Header
 from edgemake.formats.pte import wheel
 from edgemake.formats.quantized import pack4, unpack4
 from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, QuantizedWriter
 from edgemake.graph.layout import Format
-from edgemake.graph.spec import ModelSpec, Rope
 from edgemake.linker.memory import Buffer, place
 from edgemake.quant.rounding import bf16_bits, round_rows
+from edgemake.runtime.bin_runner import pattern
 
 FORMATS = st.sampled_from(
     [Format(4, 32, "bf16"), Format(4, 64, "fp16"), Format(8), Format(4, 32, affine=True)]
@@ -65,7 +66,7 @@ def test_the_scale_search_beats_plain_rounding(seed):
 
 @pytest.mark.parametrize("form", [Format(4, 32, "bf16"), Format(8), Format(4, 32, affine=True)])
 def test_the_quantized_file_is_safetensors_and_reads_back(tmp_path, form):
-    spec = ModelSpec(32, 64, 1, 2, 1, 16, 10, 1e-5, Rope(1e4, 16))
+    spec = pattern(Header(V0, 32, 64, 1, 2, 1, 10, seq_len=8, tied=False))
     layout = {name: form for name, shape in spec.shapes().items() if len(shape) == 2}
     written = {}
     with QuantizedWriter(tmp_path, spec, layout) as writer:

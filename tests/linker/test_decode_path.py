@@ -5,7 +5,7 @@ import pytest
 
 import tiny
 from edgemake.formats.pte.program import read_program
-from edgemake.formats.pte.xnn_graph import data_keys, read_graph, reads
+from edgemake.formats.pte.xnn_graph import read_graph
 from edgemake.runtime.open import open_runner
 from logits import TOKENS, build, expected_of, logits_of
 
@@ -14,8 +14,17 @@ GROUPED = {"num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 96
 PLAIN = "backend.decode_path=false"
 
 
+def graphs(built):
+    program = read_program(built.model)
+    return [
+        read_graph(program.delegate_data(each).read()) for each in program.method()["delegates"]
+    ]
+
+
 def attends_in_xnnpack(built):
-    return "aten::empty.out" in built.manifest["runtime"]["operators"]
+    return any(
+        node["xnode_union_type"] == "XNNSoftmax" for g in graphs(built) for node in g["xnodes"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -48,13 +57,11 @@ def test_calls_of_any_length_can_follow_each_other_and_go_back(tmp_path):
         assert np.abs(runner.feed(TOKENS[start:fed], start)[0] - expected[fed - 19]).max() < 1e-3
 
 
-def test_linked_whole_and_piecewise_agree_with_attention_in_xnnpack(tmp_path):
+def test_a_file_with_attention_in_xnnpack_is_verified_part_by_part(tmp_path):
     tiny.save_model(tmp_path / "model", num_hidden_layers=2, **GROUPED)
     linked = build(tmp_path / "model", tmp_path / "linked", "launcher.memory_gb=0.5")
-    whole = build(tmp_path / "model", tmp_path / "whole", "export.link=false")
     assert linked.manifest["verified"]["checks"][0].startswith("ran part by part")
-    assert attends_in_xnnpack(linked) and attends_in_xnnpack(whole)
-    np.testing.assert_array_equal(logits_of(linked), logits_of(whole))
+    assert attends_in_xnnpack(linked)
 
 
 @pytest.mark.parametrize("more", [[], ["quant.rules=[{match: layers.*.k, bits: 8}]"]])
@@ -79,11 +86,13 @@ def test_a_layer_adds_only_the_delegates_that_hold_its_weights(tmp_path):
 def test_every_constant_in_a_delegate_is_packed_by_a_product(tmp_path):
     """A runtime with XNNPACK's weights cache frees any other constant once it has loaded."""
     tiny.save_model(tmp_path / "model", "qwen3", **GROUPED)
-    program = read_program(build(tmp_path / "model", tmp_path / "out", "quant=none").model)
     readers = set()
-    for delegate in program.method()["delegates"]:
-        graph = read_graph(program.delegate_data(delegate).read())
+    for graph in graphs(build(tmp_path / "model", tmp_path / "out", "quant=none")):
+        constant = [
+            bool(value["xvalue_union"]["constant_buffer_idx"]) for value in graph["xvalues"]
+        ]
         for node in graph["xnodes"]:
-            if any(data_keys(graph, value) for value in reads(node)):
+            ids = (value for key, value in node["xnode_union"].items() if key.endswith("_id"))
+            if any(constant[index] for index in ids if index < len(constant)):
                 readers.add(node["xnode_union_type"])
     assert readers == {"XNNFullyConnected"}

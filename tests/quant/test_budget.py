@@ -7,8 +7,8 @@ import pytest
 import tiny
 from edgemake import api
 from edgemake.errors import InputError
+from edgemake.formats.flat.layout import LINEARS
 from edgemake.graph.layout import Format
-from edgemake.graph.spec import LINEARS
 from edgemake.quant import allocation, budget
 
 
@@ -20,28 +20,29 @@ def random_problem(seed, layers):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_a_budget_is_kept_and_nearly_spent_on_few_variants(seed):
+def test_a_budget_is_kept_and_nearly_spent(seed):
     gains, costs = random_problem(seed, 30)
     for room in (0, 2, 150, 1000, 2500, 2880):
         names = allocation.choose(gains, costs, room)
         assert room - 24 < sum(costs[name] for name in names) <= room
-        variants = {tuple(f"layers.{i}.{m}" in names for m in LINEARS) for i in range(30)}
-        assert len(variants) <= allocation.PATTERNS
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_choice_is_close_to_the_best_of_all(seed):
+def test_the_choice_is_the_best_of_all(seed):
     gains, costs = random_problem(seed, 2)
     picks = np.array(list(itertools.product((0, 1), repeat=len(costs))))
     picks = picks[(picks[:, 4::7] == picks[:, 5::7]).all(1)]  # gate and up go together
     best = (picks @ list(gains.values()))[picks @ list(costs.values()) <= 70].max()
-    assert sum(gains[name] for name in allocation.choose(gains, costs, 70)) >= 0.95 * best
+    chosen = allocation.choose(
+        gains, costs, 70, [(f"layers.{i}.gate", f"layers.{i}.up") for i in (0, 1)]
+    )
+    assert sum(gains[name] for name in chosen) == pytest.approx(best)
 
 
 def test_a_classifier_that_frees_bytes_pays_for_the_blocks():
     gains = {"classifier": 1.0, "layers.0.q": 1.0, "layers.0.k": 2.0}
     costs = {"classifier": -10, "layers.0.q": 5, "layers.0.k": 5}
-    assert allocation.choose(gains, costs, -4) == ["layers.0.k", "classifier"]
+    assert allocation.choose(gains, costs, -4) == ["classifier", "layers.0.k"]
 
 
 def test_a_later_rule_wins_and_a_stated_width_is_not_for_sale(tiny_llama, checked):
@@ -59,6 +60,7 @@ def test_a_later_rule_wins_and_a_stated_width_is_not_for_sale(tiny_llama, checke
     ("overrides", "message"),
     [
         (["quant=best", "quant.rules=[{match: 'layers.9.*', bits: 8}]"], "matches no matrix"),
+        (["backend=vulkan", "quant.budget_mb=1"], "8 bits, which this backend cannot build"),
         (["quant=best", "quant.rules=[{match: '*.q'}]"], "changes nothing"),
         (["quant=best", "quant.group_size=48"], "use one of 32, 64"),
         (["quant=8da8w", "quant.group_size=32"], "has no effect"),

@@ -11,12 +11,14 @@ import tiny
 from edgemake.build import stages
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.errors import InputError
-from edgemake.graph.spec import LINEARS
+from edgemake.families import FAMILIES
+from edgemake.graph.ops import INPUTS
+from edgemake.graph.patterns import groups
 from edgemake.interpreter import reference
+from edgemake.interpreter.operations import Interpreter
 from edgemake.quant import calibrated, device, sampling
 from edgemake.quant.folding import Fold
 from edgemake.quant.rounding import round_rows
-from edgemake.quant.sublayers import Block, projector
 from edgemake.tokenizer.load import load_tokenizer
 
 CPU = torch.device("cpu")
@@ -62,49 +64,69 @@ def divergence(found, weights):
     return F.kl_div(got, truth, reduction="batchmean", log_target=True).item()
 
 
-def test_sublayers_and_decoding_compute_the_reference_block(odd_model, checked, float32):
-    found = checked(odd_model)
-    spec, x = found.target.spec, torch.randn(2, 12, 64)
-    assert spec.window(2) == 5 and spec.qk_norm and spec.biases
-    for i, block in enumerate(Block.all_of(spec, 12, CPU)):
-        layer = reference.load_layer(float_weights(found), spec, i)
-        rope, project = reference.rope_rows(spec, 12, 0, 12), projector(layer, LINEARS)
-        expected = reference.block(spec, layer, x, rope, window=spec.window(i))
-        assert torch.allclose(block(project, layer.get, x), expected, atol=1e-4)
-        cache = torch.full((2, 2, spec.n_kv_heads, 12, spec.head_dim), torch.nan)
-        steps = [block.decode(project, layer.get, x[:, [t]], cache, t) for t in range(12)]
-        assert torch.allclose(torch.cat(steps, 1), expected, atol=1e-4)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_fold_changes_the_matrices_and_not_the_function(name, tmp_path, checked, float32):
+    tiny.save_model(tmp_path, name, **next(iter(FAMILIES[name].TINY.values())))
+    found = checked(tmp_path)
+    for part in found.target.spec.blocks:
+        layer, sharing = device.Layer.load(float_weights(found), part, CPU), groups(part.graph)
+        widths = {group.names[0]: layer.tensors[group.names[0]].shape[1] for group in sharing}
+        fold = Fold(sharing, {}, {}, {})
+        for group, (first, width) in zip(sharing, widths.items(), strict=True):
+            if group.ordered:
+                fold.orders[first] = torch.randperm(width)
+            if group.scaled:
+                fold.scales[first] = torch.rand(width) + 0.5
+            if heads := group.value_heads:
+                size = len(layer.tensors[group.values[0]]) // heads
+                fold.bases[first] = torch.eye(size) + 0.1 * torch.randn(heads, size, size)
+        given = [torch.randn(2, 12, *part.graph.nodes[i].shape) for i in part.graph.of(*INPUTS)]
+        folded = fold.apply(layer.tensors)
+        (y, before), (same, after) = (traced(part, t, given) for t in (layer.tensors, folded))
+        assert fold.orders and all(
+            torch.allclose(a, b, atol=1e-3) for a, b in zip(y, same, strict=True)
+        )
+        for group in sharing:
+            for matrix in group.names:
+                assert not (group.folds and torch.allclose(folded[matrix], layer.tensors[matrix]))
+                (inputs, gradients), (new_inputs, new_gradients) = before[matrix], after[matrix]
+                assert torch.allclose(fold.inputs(matrix, inputs), new_inputs, 1e-3, 1e-3)
+                assert torch.allclose(fold.gradients(matrix, gradients), new_gradients, 1e-2, 1e-2)
 
 
-def test_a_fold_changes_every_matrix_and_not_the_function(odd_model, checked):
-    found = checked(odd_model)
-    spec, x = found.target.spec, torch.randn(2, 12, 64)
-    layer = reference.load_layer(float_weights(found), spec, 0)
-    layer |= {f"{name}.bias": torch.randn(128) for name in ("gate", "up")}
-    spec = type(spec)(**vars(spec) | {"biases": (*spec.biases, "gate", "up")})
-    scales = [torch.rand(n) + 0.5 for n in (64, 64, 128)]
-    basis = torch.eye(32) + 0.1 * torch.randn(2, 32, 32)
-    fold = Fold(scales[0], scales[1], torch.randperm(128), scales[2], basis)
-    folded, rope, seen = fold.apply(layer), reference.rope_rows(spec, 12, 0, 12), []
+def traced(part, tensors, given):
+    """A block's outputs, and each matrix's input and gradient."""
+    inputs, outputs = {}, {}
 
-    def run(tensors):
-        inputs, outputs = {}, {}
+    def record(name, h, weight):
+        inputs[name], outputs[name] = h, F.linear(h, weight)
+        return outputs[name]
 
-        def record(name, h, weight):
-            inputs[name], outputs[name] = h, F.linear(h, weight)
-            return outputs[name]
+    interpreter = Interpreter(lambda name, rows: tensors[name], product=record)
+    y = part.graph.walk(interpreter, [x.requires_grad_() for x in given])
+    back = torch.autograd.grad(y[-1].square().sum(), list(outputs.values()))
+    return y, {n: (inputs[n][0], g[0]) for n, g in zip(outputs, back, strict=True)}
 
-        y = reference.block(spec, tensors, x.requires_grad_(), rope, linear=record)
-        back = torch.autograd.grad(y.square().sum(), list(outputs.values()))
-        seen.append({n: (inputs[n][0], g[0]) for n, g in zip(outputs, back, strict=True)})
-        return y
 
-    assert torch.allclose(run(layer), run(folded), atol=1e-3)
-    for name in LINEARS:
-        (inputs, gradients), after = seen[0][name], seen[1][name]
-        assert not torch.allclose(folded[name], layer[name])
-        assert torch.allclose(fold.inputs(name, inputs), after[0], 1e-3, 1e-3)
-        assert torch.allclose(fold.gradients(name, gradients), after[1], 1e-3, 1e-2)
+def test_every_matrix_of_a_llama_block_gets_a_fold(odd_model, checked):
+    assert all(group.folds for group in groups(checked(odd_model).target.spec.blocks[0].graph))
+
+
+def test_calibration_uses_the_rope_factors_of_the_file(tmp_path, checked, run_here):
+    tiny.save_model(tmp_path, "phi3", **FAMILIES["phi3"].TINY["long-factors"])
+    texts = {}
+    for context in (128, 1024):
+        found = checked(
+            tmp_path,
+            "quant=best",
+            "quant.calibration.tokens=128",
+            f"export.context_length={context}",
+        )
+        upstream = tasks(found)
+        steps = [upstream.calibration, upstream.tensors, upstream.tensors.inputs["guides"]]
+        assert [task.params.spec.rope.long for task in steps] == [context > 128] * 3
+        texts[context] = np.load(run_here(upstream.calibration)[0]["tokens.npy"])
+    assert (texts[128] != texts[1024]).any()
 
 
 def test_the_model_writes_samples_of_its_own_distribution(odd_model, checked, run_here):

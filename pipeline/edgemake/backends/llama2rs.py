@@ -19,7 +19,7 @@ def _header(target: Target) -> Header:
         *limits.header_sizes(target),
         seq_len=target.export.context_length,
         group_size=limits.blocks_group(target) if quantized else 0,
-        norm_eps=target.spec.norm_eps,
+        norm_eps=limits.constants_of(target)["norm_eps"],
     )
 
 

@@ -2,4 +2,4 @@
 
 from edgemake.backends.cpu import CpuBackend
 
-BACKEND = CpuBackend("portable", False, ("none",), ("fp32", "fp16", "bf16"))
+BACKEND = CpuBackend("portable", False, ("none",), ("fp32", "fp16", "bf16"), lacks=("delta_rule",))

@@ -3,18 +3,11 @@
 from typing import Any, NoReturn
 
 from edgemake.errors import Problem, VerificationError
-from edgemake.graph.spec import LINEARS, ModelSpec
 
 
 def fail(message: str) -> NoReturn:
     fix = "report this as a fault in edgemake, with the recipe"
     raise VerificationError(Problem(f"verification failed: {message}", fix))
-
-
-def linear_names(spec: ModelSpec) -> list[str]:
-    """The linear layers in the order in which they run."""
-    layers = [f"layers.{index}.{name}" for index in range(spec.n_layers) for name in LINEARS]
-    return [*layers, "classifier"]
 
 
 def unrun_result(checks: list[str], not_checked: list[str]) -> dict[str, Any]:

@@ -1,15 +1,31 @@
 """What an accelerator's backend declares that it can build, and the check against that."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from edgemake.backends.protocol import Estimate
 from edgemake.errors import Problem
+from edgemake.graph.ops import operations
+from edgemake.graph.spec import ModelSpec
+from edgemake.graph.state import states
 from edgemake.linker.contract import check_extra, most_tokens
 from edgemake.linker.target import Target
 from edgemake.recipe.schema import Export
 
 _WIDTHS = {"fp32": 4, "fp16": 2}
 _CODE_PER_LAYER = 200_000  # bytes, at most
+
+
+def check_operations(
+    spec: ModelSpec, has: Collection[str], builder: str, key: str = "backend.name"
+) -> list[Problem]:
+    """A graph with any operation that `builder` does not list is refused."""
+    if not (missing := [name for name in operations(spec.parts) if name not in has]):
+        return []
+    kind = "operations" if missing[1:] else "operation"
+    message = f"this model needs the {kind} {', '.join(missing)}, which {builder} lacks"
+    fix = "use backend=xnnpack with export.link=true, which has the most"
+    return [Problem(message, fix, key=key)]
 
 
 @dataclass(frozen=True)
@@ -19,9 +35,11 @@ class Support:
     dtypes: tuple[str, ...]
     widths: tuple[int | None, ...]  # that a linear layer of a quantized model may have
     chunk: int  # tokens a call, unless the recipe says
+    operations: tuple[str, ...]
 
     def check(self, target: Target) -> list[Problem]:
         export, problems = target.export, check_extra(target)
+        problems += check_operations(target.spec, self.operations, f"the {self.name} backend")
 
         def refuse(key: str, value: object, allowed: str, fix: str) -> None:
             message = f"{key} is {value}, but the {self.name} backend {allowed}"
@@ -43,7 +61,7 @@ class Support:
         return problems
 
     def _check_widths(self, target: Target) -> list[Problem]:
-        for name in matrices(target):
+        for name in target.spec.shapes("matrix"):
             form = target.layout.get(name)
             if (form and form.bits) not in self.widths:
                 widths = " or ".join(f"{bits}-bit" if bits else "float" for bits in self.widths)
@@ -52,8 +70,7 @@ class Support:
                     f"{name} is {f'{form.bits}-bit' if form else 'float'}, but with "
                     f"{target.scheme} the {self.name} backend takes {widths} linear layers"
                 )
-                fix = f"change or remove {key}, or quant.budget_mb if that chose the width"
-                return [Problem(message, fix, key=key)]
+                return [Problem(message, f"change or remove {key}", key=key)]
         return []
 
     def resolve(self, target: Target) -> Target:
@@ -65,23 +82,18 @@ class Support:
     def estimate(self, target: Target, cache_width: int, scale_width: int) -> Estimate:
         """The widths are the bytes of a value in the KV cache, and of a group's scale."""
         spec, export = target.spec, self.resolve(target).export
-        size = sum(stored_bytes(target, name, scale_width) for name in matrices(target))
-        size += stored_bytes(target, "embedding") + _CODE_PER_LAYER * (spec.n_layers + 1)
-        cache = 2 * spec.n_layers * spec.n_kv_heads * spec.head_dim * export.context_length
+        size = sum(stored_bytes(target, name, scale_width) for name in spec.shapes("matrix"))
+        size += sum(stored_bytes(target, name) for name in spec.shapes("table"))
+        size += _CODE_PER_LAYER * (spec.n_layers + 1)
+        cache = sum(
+            s.size for s in states(spec.parts, export.context_length, export.context_length)
+        )
         logits = 4 * spec.vocab_size * (2 * most_tokens(export) if export.logits == "all" else 2)
         return Estimate(size, size + cache * cache_width + logits)
 
 
-def matrices(target: Target) -> list[str]:
-    """The names of the linear layers, the classifier included."""
-    shapes = target.spec.shapes()
-    return [name for name, shape in shapes.items() if len(shape) == 2 and name != "embedding"]
-
-
 def stored_bytes(target: Target, name: str, scale_width: int = 2) -> int:
-    spec = target.spec
-    table = spec.vocab_size, spec.dim
-    rows, columns = spec.linear_shapes().get(name.rpartition(".")[2], table)
+    rows, columns = target.spec.weights[name].shape
     form = target.layout.get(name)
     if form is None:
         return rows * columns * _WIDTHS.get(target.export.dtype, 2)

@@ -97,8 +97,9 @@ def file_size(backend: Backend, target: Target) -> budget.FileSize:
 
 def _check_export(export: Export, checkpoint: Checkpoint) -> Iterator[Problem]:
     context, chunk = export.context_length, export.prefill_chunk
-    trained, rope = checkpoint.max_context, checkpoint.spec.rope
-    if rope.kind == "longrope" and context > rope.original_context:
+    trained, spec = checkpoint.max_context, checkpoint.spec
+    nodes = [node for part in spec.for_context(context).parts for node in part.graph.nodes]
+    if rope := next((node.rope for node in nodes if node.rope and node.rope.long), None):
         yield Problem(
             f"export.context_length is {context}, so RoPE's long factors apply at every position",
             f"set it to {rope.original_context} or less to match transformers on short texts",
@@ -160,7 +161,7 @@ def _check_memory(recipe: Recipe, estimate: Estimate) -> Iterator[Problem]:
 def check_recipe(composed: Composed, model: Model) -> Checked:
     """Raises one InputError with every problem. It reads no weights."""
     recipe, checkpoint = composed.recipe, model.checkpoint
-    spec, packing = checkpoint.spec, checkpoint.packing
+    spec, packing = checkpoint.spec.for_context(recipe.export.context_length), checkpoint.packing
     problems = [*composed.notes, *model.fetched.notes, *checkpoint.problems]
     if recipe.targets:
         message = "a sweep or multirun leaves the recipe's targets out"
@@ -196,7 +197,13 @@ def check_recipe(composed: Composed, model: Model) -> Checked:
             target = replace(target, layout=layout)
     problems += [*of_ids, *of_layout, *of_route, *of_backend]
     if fits:
-        problems += budget.check_budget(spec, layout, quant, file_size(backend, target))
+        problems += budget.check_budget(
+            spec,
+            layout,
+            quant,
+            file_size(backend, target),
+            lambda other: backend.check(replace(target, layout=other)),
+        )
         problems += foresee_size(recipe.gates, backend.estimate(target).file_bytes)
         problems += _check_memory(recipe, backend.estimate(target))
     problems += calibrated.check_calibration(spec, quant, route)

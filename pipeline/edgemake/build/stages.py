@@ -110,7 +110,7 @@ def _sources(checked: Checked) -> tuple[Input, Task | None, Task]:
     text = checked.texts.get("quant.calibration.text")
     # The checkpoint's own bos id, so that a change of metadata does not calibrate again.
     tokens = calibrated.calibration_task(
-        checkpoint.spec, weights, tokenizer, checkpoint.bos_id, settings, text
+        checked.target.spec, weights, tokenizer, checkpoint.bos_id, settings, text
     )
     return weights, tokenizer, tokens
 

@@ -49,7 +49,9 @@ def _is_merged(files: Files, name: str, assembly: Assembly) -> bool:
         if config.keys() - {"base_model_name_or_path"} == _TORCHTUNE:
             return True
         base = {"classifier": assembly.tensors["embedding"], **assembly.tensors}
-        adapter = Adapter(read_contents(name, files[name]).tensors, config, ())
+        adapter = Adapter(
+            read_contents(name, files[name]).tensors, config, (), assembly.peft_scheme
+        )
         return _show_updates(
             t for t in apply_adapter(base, adapter).values() if isinstance(t, Merged)
         )

@@ -3,8 +3,10 @@
 import filecmp
 from pathlib import Path
 
-from edgemake.checkpoint.config import Stated, Statement, read_statements
+from edgemake.checkpoint.config import read_statements
 from edgemake.errors import Problem
+from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.stated import Stated, Statement
 from edgemake.formats.discover import Files, bare, own_files, role_files
 from edgemake.formats.faults import collect
 from edgemake.formats.json_file import read_json
@@ -58,7 +60,7 @@ def adapter_ids(files: Files, base: Stated, problems: list[Problem]) -> Stated:
     if _GENERATION in files:
         document = read_json(_GENERATION, files[_GENERATION])
         document = {key: document.get(key) for key in ("bos_token_id", "eos_token_id")}
-        found = read_statements(document, _GENERATION, files[_GENERATION], problems)
+        found = read_statements(document, _GENERATION, files[_GENERATION], Decoder, problems)
         ids |= {key: new for key, new in found.items() if new.value not in (None, _of(base, key))}
     for key, new in ids.items():
         now, was = (list(v) if isinstance(v, tuple) else v for v in (new.value, _of(base, key)))

@@ -2,16 +2,25 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from edgemake.checkpoint.contents import is_model_parallel, read_shards, union
-from edgemake.checkpoint.naming import FUSED, Scheme, best_scheme, drop_rule, unwrap
-from edgemake.checkpoint.packed import unpack
+from edgemake.checkpoint.packed import Packed, unpack
 from edgemake.checkpoint.packing import Packing, config_names, find_packing
 from edgemake.checkpoint.quantizers import gather, packing_of
-from edgemake.checkpoint.views import Joined, Rows
+from edgemake.checkpoint.views import Joined, Rows, Transposed
 from edgemake.errors import Problem, raise_errors
+from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.naming import (
+    FUSED,
+    HUGGING_FACE,
+    TOWERS,
+    Scheme,
+    best_scheme,
+    drop_rule,
+    unwrap,
+)
 from edgemake.formats.discover import Files, own_files
 from edgemake.formats.faults import refuse, some
 from edgemake.formats.json_file import read_json
@@ -37,8 +46,13 @@ class Assembly:
     notes: tuple[Problem, ...]
     packing: Packing | None
 
+    @property
+    def peft_scheme(self) -> Scheme:
+        """An adapter has Hugging Face's names, whatever its base has."""
+        return self.scheme if self.scheme.name == HUGGING_FACE.name else HUGGING_FACE
 
-def assemble(files: Files) -> Assembly:
+
+def assemble(files: Files, family: type[Decoder] = Decoder) -> Assembly:
     own = own_files(files)
     shards = read_shards(own)
     parallel = len(shards) > 1 and is_model_parallel(list(shards))
@@ -51,10 +65,13 @@ def assemble(files: Files) -> Assembly:
     problems = [note for shard in shards.values() for note in shard.notes]
     stored = unpack(gather(stored, files, problems), packing)
     adapter = {name: stored.pop(name) for name in list(stored) if ADAPTER_TENSOR.search(name)}
-    if adapter and not any(".base_layer." in name and ".layers." in name for name in stored):
+    if adapter and not any(re.search(r"\.\d+\..*base_layer\.", name) for name in stored):
         raise _adapter_alone(own, next(iter(shards)))
-    scheme = best_scheme(map(unwrap, stored))
+    stored = _without_towers(stored, problems)
+    scheme = best_scheme(map(unwrap, stored), family.SCHEMES)
     tensors = _rename(stored, scheme, problems)
+    turned = (name for name in tensors if name.rpartition(".")[2] in family.TRANSPOSED)
+    tensors |= {name: Transposed(tensors[name]) for name in turned}
     if parallel:
         others = [_rename(group, scheme, []) for group in groups[1:]]
         tensors = _join(list(shards), [tensors, *others])
@@ -62,8 +79,20 @@ def assemble(files: Files) -> Assembly:
     notes = raise_errors(problems)
     params = next(iter(shards.values())).params
     unfused = _unfuse(tensors)
+    if packing and not packing.kinds:
+        whole = {n: t.whole if isinstance(t, Rows) else t for n, t in unfused.items()}
+        kinds = {n.rpartition(".")[2] for n, tensor in whole.items() if isinstance(tensor, Packed)}
+        packing = replace(packing, kinds=tuple(sorted(kinds)))
     packing = packing or packing_of(unfused)
     return Assembly(unfused, scheme, tuple(shards), params, fused, adapter, notes, packing)
+
+
+def _without_towers(stored: Mapping[str, Tensor], problems: list[Problem]) -> dict[str, Tensor]:
+    towers = {name: match[1] for name in stored if (match := TOWERS.match(unwrap(name)))}
+    if towers:
+        message = f"only the text model is built; left out: {', '.join(sorted({*towers.values()}))}"
+        problems.append(Problem(message, severity="note"))
+    return {name: tensor for name, tensor in stored.items() if name not in towers}
 
 
 def _refuse_bitsandbytes(stored: Mapping[str, Tensor]) -> None:
@@ -107,8 +136,7 @@ def _rename(
     if not any(name.startswith("layers.") for name in tensors):
         raise refuse(
             "the tensors' names are not those of a Llama-like decoder",
-            "use a Llama, Mistral, Qwen2, Qwen3 or Phi-3 model, with Hugging Face, Meta or "
-            "torchtune names",
+            "use a model of a supported family, such as Llama or Qwen3, with its config.json",
             f"Found {some(unknown) or 'no layers'}.",
         )
     for rule, names in dropped.items():

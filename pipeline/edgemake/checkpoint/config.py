@@ -1,72 +1,57 @@
 """What a checkpoint's files and the recipe state about the model, under one set of names."""
 
-import json
+import dataclasses
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from edgemake.errors import Problem
-from edgemake.formats import fields
+from edgemake.families import FAMILIES
+from edgemake.families.common import fields
+from edgemake.families.common.decoder import FULL, SLIDING, Decoder
+from edgemake.families.common.stated import Stated, Statement
 from edgemake.formats.discover import Files, bare, role_files
-from edgemake.formats.faults import some
+from edgemake.formats.faults import collect, some
+from edgemake.formats.fields import TEXT, TEXTS, Kind, as_flag, as_number
 from edgemake.formats.json_file import read_json
 
-FAMILIES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "phi3": "Phi3ForCausalLM",
-}
-_SUPPORTED = f"use a model of one of these families: {', '.join(FAMILIES)}"
+Family = type[Decoder]
+
 _GENERATION = "generation_config.json"
+# What a multimodal config says of its text model outside text_config.
+_OUTSIDE = ("bos_token_id", "eos_token_id", "tie_word_embeddings", "auto_map")
+_NOT_BUILT = {
+    "mixtures of experts": r".*(experts|moe).*",
+    "Mamba layers": r".*(mamba|ssm|state_size|linear_attention).*",
+}
 
 
-@dataclass(frozen=True)
-class Statement:
-    """A value, with the words and the place that it was stated in. `file` is None in a recipe."""
-
-    value: Any
-    spelling: str
-    file: str | None
-    path: Path | None = None
-
-    def __str__(self) -> str:
-        shown = json.dumps(self.value, default=str)
-        shown = shown if len(shown) < 60 else f"{shown[:60]}…"
-        if self.file is None:
-            return f"params.{self.spelling} is {shown}"
-        return f"{self.file} says {self.spelling} is {shown}"
-
-    def problem(
-        self,
-        rest: str,
-        fix: str | None = None,
-        severity: Literal["error", "warning", "note"] = "error",
-    ) -> Problem:
-        """A problem that begins with this statement, and points at its line."""
-        if self.file is None:
-            return Problem(f"{self}{rest}", fix, key=f"params.{self.spelling}", severity=severity)
-        where = self.file
-        if self.path:
-            data = self.path.read_bytes()
-            at = data.find(f'"{self.spelling.rpartition(".")[2]}"'.encode(errors="replace"))
-            where += f":{len(data[: at + 1].splitlines())}" if at >= 0 else ""
-        return Problem(f"{self}{rest}", fix, where=where, severity=severity)
+def _supported() -> str:
+    return f"use a model of one of these families: {', '.join(FAMILIES)}"
 
 
-Stated = dict[str, Statement]
-
-
-def read_config(files: Files, prefer: str, problems: list[Problem]) -> Stated:
-    """The statements of `source.params`, or else of the config beside the weights."""
+def _config_names(files: Files) -> list[str]:
     given = [name for name in role_files(files, "params") if bare(name) != _GENERATION]
-    names = given or [name for name in ("config.json", "params.json") if name in files]
+    return given or [name for name in ("config.json", "params.json") if name in files]
+
+
+def stated_family(files: Files, overrides: Mapping[str, Any]) -> Family:
+    """The family that reads the tensors' names and the fields. `read_config` reports the faults."""
+    documents = [overrides]
+    with collect([]):
+        documents += [read_json(name, files[name]) for name in _config_names(files)]
+    named = (_family(document, None, None, []) for document in documents)
+    return next((FAMILIES[n.value] for n in named if n and n.value in FAMILIES), Decoder)
+
+
+def read_config(files: Files, prefer: str, family: Family, problems: list[Problem]) -> Stated:
+    """The statements of `source.params`, or else of the config beside the weights."""
     stated: Stated = {}
-    if names:
+    if names := _config_names(files):
         name, *others = sorted(names, key=lambda name: bare(name) != prefer)
-        stated = read_statements(read_json(name, files[name]), name, files[name], problems)
+        stated = read_statements(read_json(name, files[name]), name, files[name], family, problems)
         if others:
             message = f"parameters come from {name}; {some(others)} is not read"
             problems.append(Problem(message, severity="note"))
@@ -74,40 +59,78 @@ def read_config(files: Files, prefer: str, problems: list[Problem]) -> Stated:
         if name in files:
             document = read_json(name, files[name])
             ids = {key: document.get(key) for key in ("bos_token_id", "eos_token_id")}
-            found = read_statements(ids, name, files[name], problems)
+            found = read_statements(ids, name, files[name], family, problems)
             stated |= {key: item for key, item in found.items() if item.value is not None}
     return stated
 
 
+def _fields(family: Family) -> dict[str, tuple[str, Kind]]:
+    """Each spelling's field and kind."""
+    shared = fields.SPELLINGS | dict(family.SPELLINGS)
+    if family.LOCAL_ROPE:
+        in_rope = {key: name for key, name in shared.items() if key.startswith("rope.")}
+        shared |= {fields.LOCAL + key: fields.LOCAL + name for key, name in in_rope.items()}
+        shared |= {fields.LOCAL + name: fields.LOCAL + name for name in in_rope.values()}
+    found = {k: (n, fields.FIELDS[n.removeprefix(fields.LOCAL)][0]) for k, n in shared.items()}
+    for own in dataclasses.fields(family):
+        for key in (own.name, *own.metadata["spellings"]) if own.metadata else ():
+            found[key] = own.name, own.metadata["kind"]
+    return found
+
+
 def read_statements(
-    document: Mapping[str, Any], file: str | None, path: Path | None, problems: list[Problem]
+    document: Mapping[str, Any],
+    file: str | None,
+    path: Path | None,
+    family: Family,
+    problems: list[Problem],
 ) -> Stated:
     """A null is kept as a statement of None: it takes back what an earlier source stated."""
     stated: Stated = {}
-    unknown = []
-    family = _family(document, file, path, problems)
-    if family and family.value not in FAMILIES:
-        return {"model_type": family}  # its other fields mean nothing here
+    unknown, known, neutral = [], _fields(family), fields.NEUTRAL | dict(family.NEUTRAL)
+    named = _family(document, file, path, problems)
+    if named and named.value not in FAMILIES:
+        return {"model_type": named}  # its other fields mean nothing here
+    if _is_wrapper(document):
+        outside = {key: document[key] for key in _OUTSIDE if document.get(key) is not None}
+        document = {**document["text_config"], **outside}
     for key, raw in _flatten(document, file, path):
-        if name := fields.SPELLINGS.get(key):
-            _take(name, raw, stated, problems)
-        elif key in fields.NEUTRAL:
-            if not _is_neutral(raw.value, fields.NEUTRAL[key]):
-                problems.append(raw.problem(", which edgemake does not implement", _SUPPORTED))
-        elif key == "auto_map" and family:
-            if family.value != "phi3":  # whose code transformers took over
+        if key in ("architectures", "model_type") or (file and re.fullmatch(family.HARMLESS, key)):
+            continue
+        if key in known:
+            _take(*known[key], raw, stated, problems)
+        elif key in neutral:
+            if not _is_neutral(raw.value, neutral[key]):
+                problems.append(_unimplemented(raw, key))
+        elif key == "auto_map" and named:
+            if not family.OWN_CODE:
                 message = f"{file} names custom code in auto_map, which is never run"
-                detail = f"The model is built as transformers' own {family.value}."
+                detail = f"The model is built as transformers' own {named.value}."
                 problems.append(Problem(message, detail=detail, severity="warning"))
         elif key in fields.ROPE_OBJECTS:
             problems.append(raw.problem(", but it must be an object or null", "correct it"))
-        elif key != "architectures" and not (file and fields.HARMLESS.fullmatch(key)):
+        elif not (file and fields.HARMLESS.fullmatch(key)):
             unknown.append(raw)
     for raw in unknown:
         in_rope = raw.spelling.startswith(tuple(f"{name}." for name in fields.ROPE_OBJECTS))
         if raw.value is not None or file is None:
-            problems.append(_unknown(raw, strict=file is None or in_rope, known=bool(family)))
-    return stated | ({"model_type": family} if family else {})
+            strict = file is None or in_rope
+            problems.append(_unknown(raw, family, strict=strict, known=bool(named)))
+    types = stated.get("layer_types")
+    if types and (others := sorted(set(types.value or ()) - set(family.LAYER_TYPES))):
+        problems.append(_unimplemented(replace(types, value=others), others[0]))
+        del stated["layer_types"]
+    if not named:
+        return stated
+    has_rope = any(document.get(key) for key in fields.ROPE_OBJECTS)
+    usual = {
+        k: v for k, v in family.DEFAULTS.items() if not (has_rope and k in fields.ROPE_OBJECTS)
+    }
+    if file:
+        stated = (
+            read_statements(usual, f"{family.NAME}'s default config", None, family, []) | stated
+        )
+    return stated | {"model_type": named}
 
 
 def _flatten(
@@ -120,13 +143,20 @@ def _flatten(
             yield "rope.rope_type", Statement("default", key, file)
         else:
             for inner, item in (value or {}).items():
-                yield f"rope.{inner}", Statement(item, f"{key}.{inner}", file, path)
+                if inner not in (FULL, SLIDING) or not isinstance(item, Mapping):
+                    yield f"rope.{inner}", Statement(item, f"{key}.{inner}", file, path)
+                    continue
+                scope = fields.LOCAL if inner == SLIDING else ""
+                for name, each in item.items():
+                    yield (
+                        f"{scope}rope.{name}",
+                        Statement(each, f"{key}.{inner}.{name}", file, path),
+                    )
 
 
-def _take(name: str, raw: Statement, stated: Stated, problems: list[Problem]) -> None:
-    kind = fields.FIELDS[name][0]
+def _take(name: str, kind: Kind, raw: Statement, stated: Stated, problems: list[Problem]) -> None:
     # Meta's files say -1 for "ask the tokenizer".
-    unset = name in ("vocab_size", "bos_id", "eos_ids") and fields.as_number(raw.value) == -1
+    unset = name in ("vocab_size", "bos_id", "eos_ids") and as_number(raw.value) == -1
     if raw.value is None or unset:
         stated.setdefault(name, replace(raw, value=None))
     elif (value := kind.read(raw.value)) is None:
@@ -141,32 +171,62 @@ def _take(name: str, raw: Statement, stated: Stated, problems: list[Problem]) ->
 
 
 def _is_neutral(value: Any, neutral: tuple[Any, ...]) -> bool:
-    readings = (value, fields.as_flag(value), fields.as_number(value), fields.TEXT.read(value))
+    readings = (value, as_flag(value), as_number(value), TEXT.read(value))
     return value in (None, [], {}) or any(reading in neutral for reading in readings)
+
+
+def _not_built(*words: str) -> str | None:
+    kinds = [
+        kind
+        for kind, pattern in _NOT_BUILT.items()
+        if any(re.fullmatch(pattern, word) for word in words)
+    ]
+    return f"edgemake does not build {' or '.join(kinds)}." if kinds else None
+
+
+def _unimplemented(raw: Statement, word: str) -> Problem:
+    problem = raw.problem(", which edgemake does not implement", _supported())
+    return replace(problem, detail=_not_built(word))
+
+
+def _is_wrapper(document: Mapping[str, Any]) -> bool:
+    kind = TEXT.read(document.get("model_type"))
+    wraps = any(kind in family.WRAPPERS for family in FAMILIES.values())
+    return wraps and isinstance(document.get("text_config"), Mapping)
 
 
 def _family(
     document: Mapping[str, Any], file: str | None, path: Path | None, problems: list[Problem]
 ) -> Statement | None:
-    kind = fields.TEXT.read(document.get("model_type"))
-    classes = fields.TEXTS.read(document.get("architectures") or []) or ()
-    by_class = {name.lower(): family for family, name in FAMILIES.items()}
+    kind = TEXT.read(document.get("model_type"))
+    if _is_wrapper(document):
+        usual = next(name for name, family in FAMILIES.items() if kind in family.WRAPPERS)
+        inner = {"model_type": document["text_config"].get("model_type") or usual}
+        return _family(inner, file, path, problems)
+    classes = TEXTS.read(document.get("architectures") or []) or ()
     family = Statement(kind, "model_type", file, path) if kind else None
     if family and kind not in FAMILIES:
-        problems.append(family.problem(", an architecture that is not supported", _SUPPORTED))
+        problem = family.problem(", an architecture that is not supported", _supported())
+        has = (key for key, value in document.items() if value)
+        problems.append(replace(problem, detail=_not_built(family.value, *has)))
     elif classes:
         named = Statement(document["architectures"], "architectures", file, path)
-        if classes[0] not in by_class:
-            problems.append(named.problem(", which is not a supported decoder", _SUPPORTED))
+        # FSDP puts its name before the class's. A bare model is one saved without its head.
+        pattern = "(fsdp)?({})(forcausallm|lmheadmodel|model)".format
+        fitting = [
+            n for n, f in FAMILIES.items() if re.fullmatch(pattern(f.CLASSES), classes[0], re.I)
+        ]
+        if not fitting:
+            problems.append(named.problem(", which is not a supported decoder", _supported()))
         elif family is None:
-            family = replace(named, value=by_class[classes[0]])
+            family = replace(named, value=fitting[0])
     return family
 
 
-def _unknown(raw: Statement, *, strict: bool, known: bool) -> Problem:
+def _unknown(raw: Statement, family: Family, *, strict: bool, known: bool) -> Problem:
     from difflib import get_close_matches
 
-    names = [name for name in fields.SPELLINGS if "." not in name]
+    names = [name for name in _fields(family) if "." not in name]
     close = get_close_matches(raw.spelling.strip().lower()[:100], names, 1, 0.85)
     fix = f"did you mean {close[0]}?" if close else None
     if strict or (close and not known):

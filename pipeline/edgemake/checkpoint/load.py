@@ -8,14 +8,16 @@ from typing import Any
 from edgemake.checkpoint.adapter_beside import applies_adapter
 from edgemake.checkpoint.adapter_tokenizer import adapter_ids, tokenizer_files
 from edgemake.checkpoint.assemble import Assembly, assemble
-from edgemake.checkpoint.config import FAMILIES, Stated, read_config, read_statements
+from edgemake.checkpoint.config import read_config, read_statements, stated_family
 from edgemake.checkpoint.lora import apply_adapter, read_adapter
-from edgemake.checkpoint.naming import META
 from edgemake.checkpoint.packing import Packing, config_names
-from edgemake.checkpoint.params import infer_family, infer_spec
-from edgemake.checkpoint.rope_params import value_of
+from edgemake.checkpoint.params import check_shapes, infer_spec
 from edgemake.checkpoint.views import same_values
 from edgemake.errors import InputError, Problem, raise_errors
+from edgemake.families import FAMILIES
+from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.naming import META
+from edgemake.families.common.stated import Stated, value_of
 from edgemake.formats.discover import Files, bare, own_files, role_files
 from edgemake.formats.faults import collect, some
 from edgemake.graph.spec import ModelSpec
@@ -45,23 +47,24 @@ def read_checkpoint(
     """
     problems: list[Problem] = []
     assembly = config = spec = tokenizer = None
+    family = stated_family(files, params_overrides)
     with _about("uri", files, problems):
-        assembly = assemble(files)
+        assembly = assemble(files, family)
         problems += assembly.notes
     with _about("params", files, problems):
         meta = assembly is not None and assembly.scheme is META
-        config = read_config(files, "params.json" if meta else "config.json", problems)
+        config = read_config(files, "params.json" if meta else "config.json", family, problems)
     stated: Stated = {}
     if assembly:
-        stated = read_statements(assembly.params, assembly.files[0], None, problems)
+        stated = read_statements(assembly.params, assembly.files[0], None, family, problems)
     stated |= {k: v for k, v in (config or {}).items() if v.value is not None or k not in stated}
     with _about("adapter", files, problems):
         stated |= adapter_ids(files, stated, problems)
-    stated |= read_statements(params_overrides, None, None, problems)
+    stated |= read_statements(params_overrides, None, None, family, problems)
     weight_files = assembly.files if assembly else ()
     if assembly and assembly.packing:
         weight_files += tuple(config_names(files))
-    if assembly and config is not None and infer_family(assembly, stated) in FAMILIES:
+    if assembly and config is not None and value_of(stated, "model_type", family.NAME) in FAMILIES:
         with _about("uri", files, problems):
             spec = infer_spec(assembly, stated, problems)
     if assembly and spec and spec.shapes().keys() <= {"classifier", *assembly.tensors}:
@@ -81,7 +84,7 @@ def read_checkpoint(
     own_eos = tokenizer.eos_ids if tokenizer else ()
     return Checkpoint(
         spec=spec,
-        family=infer_family(assembly, stated),
+        family=spec.NAME,
         max_context=_max_context(stated, spec),
         bos_id=value_of(stated, "bos_id", tokenizer.bos_id if tokenizer else None),
         eos_ids=value_of(stated, "eos_ids") or own_eos,
@@ -115,8 +118,8 @@ def _as_named(problem: Problem, files: Files) -> Problem:
 
 
 def _adapt(
-    files: Files, assembly: Assembly, spec: ModelSpec, problems: list[Problem]
-) -> tuple[ModelSpec, tuple[str, ...]]:
+    files: Files, assembly: Assembly, spec: Decoder, problems: list[Problem]
+) -> tuple[Decoder, tuple[str, ...]]:
     """An adapter may grow the vocabulary, and part a classifier from its embedding."""
     adapter = read_adapter(files, assembly) if applies_adapter(files, assembly, problems) else None
     if adapter is None:
@@ -126,13 +129,18 @@ def _adapt(
         base["classifier"] = base["embedding"]
     tensors = apply_adapter(base, adapter)
     tied = same_values(tensors["embedding"], tensors["classifier"])
-    return replace(spec, vocab_size=tensors["embedding"].shape[0], tied=tied), adapter.files
+    adapted = replace(spec, vocab_size=tensors["embedding"].shape[0], tied=tied)
+    if adapted.vocab_size != spec.vocab_size:
+        problems += check_shapes(tensors, assembly.scheme, adapted)
+    return adapted, adapter.files
 
 
-def _max_context(stated: Stated, spec: ModelSpec) -> int | None:
+def _max_context(stated: Stated, spec: Decoder) -> int | None:
     """Configs with linear scaling state the length before it or after it; allow the longer."""
-    length = value_of(stated, "max_seq_len")
-    stretch = max(spec.rope.factor, 1) if spec.rope.kind == "linear" else 1
+    length, rope = value_of(stated, "max_seq_len"), spec.rope
+    if length and rope and rope.kind == "yarn":
+        return int(max(length, rope.original_context * rope.factor))
+    stretch = max(rope.factor, 1) if rope and rope.kind == "linear" else 1
     return int(length * stretch) if length else None
 
 

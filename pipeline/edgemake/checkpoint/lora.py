@@ -10,10 +10,10 @@ import numpy as np
 
 from edgemake.checkpoint.assemble import Assembly
 from edgemake.checkpoint.contents import read_shards, union
-from edgemake.checkpoint.naming import FUSED, HUGGING_FACE, unwrap
 from edgemake.checkpoint.trained_tokens import ROWS, with_trained_tokens
 from edgemake.checkpoint.views import Rows, Transposed
 from edgemake.errors import Problem, raise_errors
+from edgemake.families.common.naming import FUSED, Scheme, unwrap
 from edgemake.formats.discover import Files, role_files
 from edgemake.formats.faults import collect, refuse, some
 from edgemake.formats.fields import TEXT, as_flag, as_number
@@ -78,6 +78,7 @@ class Adapter:
     tensors: Mapping[str, Tensor]
     config: Mapping[str, Any]
     files: tuple[str, ...]
+    scheme: Scheme
 
 
 def read_adapter(files: Files, assembly: Assembly) -> Adapter | None:
@@ -108,14 +109,14 @@ def read_adapter(files: Files, assembly: Assembly) -> Adapter | None:
         for key in refused
     )
     if not given:
-        return Adapter(assembly.adapter, config, (name,))
+        return Adapter(assembly.adapter, config, (name,), assembly.peft_scheme)
     shards = read_shards(given)
-    return Adapter(union(shards), config, (name, *shards))
+    return Adapter(union(shards), config, (name, *shards), assembly.peft_scheme)
 
 
 def apply_adapter(base: Mapping[str, Tensor], adapter: Adapter) -> dict[str, Tensor]:
     """`base` has Hugging Face's RoPE order, and a classifier even if that is the embedding."""
-    tensors = dict(base)
+    tensors, scheme = dict(base), adapter.scheme
     problems: list[Problem] = []
     modules: dict[str, dict[str, Tensor]] = {}
     trained: dict[str, tuple[str, Tensor]] = {}
@@ -124,12 +125,14 @@ def apply_adapter(base: Mapping[str, Tensor], adapter: Adapter) -> dict[str, Ten
         name = stored.replace(".token_adapter.", ".")
         if isinstance(tensor, Stored) and tensor.dtype not in FLOAT_DTYPES:
             unknown.append(name)
-        elif name.endswith(ROWS) and (table := _members(name.replace(ROWS, ".weight"), base)):
+        elif name.endswith(ROWS) and (
+            table := _members(name.replace(ROWS, ".weight"), base, scheme)
+        ):
             trained[table[0]] = (name, tensor)
         elif match := _PART.fullmatch(name):
             if modules.setdefault(match[1], {}).setdefault(match[2], tensor) is not tensor:
                 raise refuse(f"there is more than one adapter for {match[1]}", _MERGE)
-        elif members := _members(_SAVED_MODULE.sub("", name), base):
+        elif members := _members(_SAVED_MODULE.sub("", name), base, scheme):
             with collect(problems):
                 tensors |= _replacements(name, tensor, members, base)
         else:
@@ -137,7 +140,7 @@ def apply_adapter(base: Mapping[str, Tensor], adapter: Adapter) -> dict[str, Ten
     with collect(problems):
         tensors |= with_trained_tokens(tensors, trained, adapter.config)
     for module, parts in modules.items():
-        if members := _members(f"{module}.weight", base):
+        if members := _members(f"{module}.weight", base, scheme):
             with collect(problems):
                 tensors |= _merges(module, parts, members, tensors, adapter.config)
         else:
@@ -155,9 +158,9 @@ def apply_adapter(base: Mapping[str, Tensor], adapter: Adapter) -> dict[str, Ten
     return tensors
 
 
-def _members(stored: str, base: Mapping[str, Tensor]) -> list[str]:
+def _members(stored: str, base: Mapping[str, Tensor], scheme: Scheme) -> list[str]:
     """The model's tensors that an adapter's tensor covers, in the order of their rows."""
-    name = HUGGING_FACE.canonical(unwrap(stored)) or ""
+    name = scheme.canonical(unwrap(stored)) or ""
     short = name.removesuffix(".bias").rpartition(".")[2]
     members = [name.replace(short, member) for member in FUSED.get(short, (short,))]
     return members if all(member in base for member in members) else []

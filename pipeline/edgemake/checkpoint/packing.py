@@ -9,7 +9,6 @@ from edgemake.errors import InputError
 from edgemake.formats.discover import Files, bare, own_files, weight_names
 from edgemake.formats.faults import damaged, refuse
 from edgemake.formats.flat.header import looks_flat, read_header
-from edgemake.graph.spec import LINEARS
 
 # In rising order of authority.
 CONFIG_FILES = ("quant_config.json", "quantize_config.json", "config.json")
@@ -28,7 +27,7 @@ class Packing:
     group_size: int | None  # None: one scale a row
     symmetric: bool
     activation_order: bool
-    kinds: tuple[str, ...] = LINEARS  # which matrices are quantized
+    kinds: tuple[str, ...] = ()  # which matrices are quantized
     zeros: Literal["plain", "less one", "word less ones"] = "plain"
     values: Literal["integers", "offset", "fp8"] = "integers"  # "offset": plus a float a group
     scale_dtype: str | None = None
@@ -109,12 +108,11 @@ class _Config:
             if self.values.get(key):
                 raise self._unsupported(key, "checkpoints without it")
         group = self._group_size()
-        kinds = (*LINEARS, "classifier") if self._flag("lm_head", False) else LINEARS
         if method == "awq":
             self._choice("version", "gemm", ("gemm",))
             self._choice("checkpoint_format", "gemm", ("gemm",))
             symmetric = self._flag("sym", not self._flag("zero_point", True))
-            return Packing("AWQ", bits, group, symmetric, False, kinds)
+            return Packing("AWQ", bits, group, symmetric, False)
         zeros: Literal["plain", "less one", "word less ones"] = "plain"
         if self._choice("checkpoint_format", "gptq", ("gptq", "gptq_v2")) == "gptq":
             meta = self.values.get("meta")
@@ -123,7 +121,7 @@ class _Config:
         # Static groups are fixed before the columns are reordered, so they stay consecutive.
         ordered = self._flag("desc_act", False) and not self._flag("static_groups", False)
         symmetric = self._flag("sym", True)
-        return Packing("GPTQ", bits, group, symmetric, ordered and bool(group), kinds, zeros)
+        return Packing("GPTQ", bits, group, symmetric, ordered and bool(group), zeros=zeros)
 
     def _group_size(self) -> int | None:
         text = str(self.values.get("group_size", -1)).strip().removesuffix(".0")

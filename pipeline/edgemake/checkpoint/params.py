@@ -1,115 +1,99 @@
-"""Settles a `ModelSpec`: the tensors decide what they can, and the rest must be stated."""
+"""Settles a model's description: the tensors decide what they can, and the rest must be stated."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 from edgemake.checkpoint.assemble import Assembly
-from edgemake.checkpoint.config import Stated
 from edgemake.checkpoint.contents import is_model_parallel
-from edgemake.checkpoint.naming import HUGGING_FACE, META, TORCHTUNE
-from edgemake.checkpoint.rope_params import announced, read_rope, value_of
 from edgemake.checkpoint.views import same_values
 from edgemake.errors import InputError, Problem
+from edgemake.families import FAMILIES
+from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.naming import META, TORCHTUNE, Scheme
+from edgemake.families.common.stated import Found, Stated
 from edgemake.formats.faults import refuse, some
-from edgemake.graph.spec import LINEARS, ModelSpec
+from edgemake.formats.stored import Tensor
 
 _ONE_MODEL = "check that the files come from one model, and that none is missing"
-_LAYER_TYPES = ("full_attention", "sliding_attention")
-_HALVES = ("qwen2", "qwen3", "phi3")  # first published in Hugging Face's RoPE order
-
-Shapes = Mapping[str, tuple[int, ...]]
+_RANKS = {"embedding": 2, "norm": 1, "q": 2, "k": 2, "up": 2}  # the tensors that give the sizes
 
 
-def infer_family(assembly: Assembly, stated: Stated) -> str:
-    if family := value_of(stated, "model_type"):
-        return str(family)
-    if "layers.0.q_norm" in assembly.tensors:
-        return "qwen3"
-    if "layers.0.q.bias" in assembly.tensors and "layers.0.o.bias" not in assembly.tensors:
-        return "qwen2"
-    if assembly.fused:
-        return "phi3"
-    return "mistral" if value_of(stated, "sliding_window") else "llama"
-
-
-def infer_spec(assembly: Assembly, stated: Stated, problems: list[Problem]) -> ModelSpec:
+def infer_spec(assembly: Assembly, stated: Stated, problems: list[Problem]) -> Decoder:
     """Adds to `problems` what it can carry on past, and raises the rest."""
-    family = infer_family(assembly, stated)
-    layers, usual = _usual_shapes(assembly, problems)
-    vocab_size, dim = usual["embedding"][0], usual["norm"][0]
-    _check_last_shard(assembly, usual, stated)
-    biases = tuple(name for name in LINEARS if f"{name}.bias" in usual)
-    facts = {
-        "dim": dim,
-        "hidden_dim": usual["gate"][0],
-        "n_layers": layers,
-        "vocab_size": vocab_size,
-        "use_qk_norm": "q_norm" in usual,
-        "mlp_bias": "gate" in biases,
+    found = _survey(assembly, stated, problems)
+    family = FAMILIES.get(found.value("model_type")) or max(
+        FAMILIES.values(), key=lambda family: family.resembles(found)
+    )
+    found = family.usual_shapes(found)
+    usual = found.usual
+    _check_last_shard(assembly, found)
+    in_blocks = (name for name in family.SCHEMES[0].block.values() if not name.endswith("norm"))
+    biases = tuple(name for name in dict.fromkeys(in_blocks) if f"{name}.bias" in usual)
+    sizes = {
+        "dim": usual["norm"][0],
+        "hidden_dim": usual["up"][0],
+        "n_layers": found.n_layers,
+        "vocab_size": usual["embedding"][0],
     }
-    if family not in ("qwen2", "phi3"):  # whose biases follow no field
+    facts = sizes | {"use_qk_norm": "q_norm" in usual, "mlp_bias": "up" in biases}
+    if not family.FIXED_BIASES:
         facts["attention_qkv_bias"] = "q" in biases
     for name, actual in facts.items():
-        _agree(stated, name, actual, problems)
-    _note_derived_width(stated, dim, usual["gate"][0], problems)
-    if "q_norm" in usual and value_of(stated, "qk_norm_before_rope") is False:
+        found.agree(name, actual)
+    _note_derived_width(found, sizes["dim"], sizes["hidden_dim"])
+    if "q_norm" in usual and found.value("qk_norm_before_rope") is False:
         rest = ", but edgemake implements the norm before RoPE only"
-        problems.append(stated["qk_norm_before_rope"].problem(rest, "correct it if it is wrong"))
-    head_dim = _head_dim(stated, usual, problems)
-    eps = 1e-6 if "model_type" in stated and family != "phi3" or "qwen" in family else 1e-5
-    spec = ModelSpec(
-        dim=dim,
-        hidden_dim=usual["gate"][0],
-        n_layers=layers,
-        n_heads=usual["q"][0] // head_dim,
-        n_kv_heads=usual["k"][0] // head_dim,
-        head_dim=head_dim,
-        vocab_size=vocab_size,
-        norm_eps=announced(stated, "norm_eps", eps, f"the default for {family}", problems),
-        rope=read_rope(stated, family, head_dim, (dim, layers), problems),
-        tied=_tied(assembly, stated, problems),
-        biases=biases,
-        qk_norm="q_norm" in usual,
-        windows=_windows(stated, family, layers, problems),
-        stored_rope_order=_stored_rope_order(assembly, stated, family, problems),
-    )
-    _check_shapes(assembly, spec, problems)
+        found.object_to("qk_norm_before_rope", rest, "correct it if it is wrong")
+    eps = family.EPS["model_type" not in stated]
+    settings = (field for field in dataclasses.fields(family) if field.metadata)
+    fields = {
+        **sizes,
+        **_heads(found, *family.attention_rows(found)),
+        **{field.name: found.value(field.name, field.default) for field in settings},
+        "norm_eps": found.announced("norm_eps", eps, f"the default for {family.NAME}"),
+        "tied": _tied(assembly, found),
+        "biases": biases,
+        "qk_norm": "q_norm" in usual,
+        "stored_rope_order": _stored_rope_order(assembly.scheme, found, family),
+    }
+    spec = family(**family.read(found, fields))
+    problems += check_shapes(assembly.tensors, assembly.scheme, spec)
     return spec
 
 
-def _usual_shapes(assembly: Assembly, problems: list[Problem]) -> tuple[int, Shapes]:
-    """The number of layers, and each kind of tensor's shape in most of them."""
+def _survey(assembly: Assembly, stated: Stated, problems: list[Problem]) -> Found:
     seen: dict[str, Counter[tuple[int, ...]]] = {}
-    layers = 0
-    for name, tensor in assembly.tensors.items():
+    layers, shapes = 0, {name: tensor.shape for name, tensor in assembly.tensors.items()}
+    for name, shape in shapes.items():
         short = name
         if name.startswith("layers."):
             _, number, short = name.split(".", 2)
             layers = max(layers, int(number) + 1)
-        if len(tensor.shape) != (1 if short.endswith(("norm", "bias")) else 2) or 0 in tensor.shape:
+        if len(shape) != _RANKS.get(short, len(shape) or 1) or 0 in shape:
             stored = assembly.scheme.stored(name)
             raise refuse(
-                f"{stored} has the shape {list(tensor.shape)}, which no such tensor has",
+                f"{stored} has the shape {list(shape)}, which no such tensor has",
                 "save the full model; FSDP and DeepSpeed ZeRO-3 must gather its weights first",
             )
-        seen.setdefault(short, Counter())[tensor.shape] += 1
-    needed = ("embedding", "norm", *(f"layers.0.{name}" for name in ("q", "k", "gate")))
-    if missing := [name for name in needed if name.rpartition(".")[2] not in seen]:
-        raise InputError(_missing(assembly, missing))
-    return layers, {short: shapes.most_common(1)[0][0] for short, shapes in seen.items()}
+        seen.setdefault(short, Counter())[shape] += 1
+    if missing := [short for short in _RANKS if short not in seen]:
+        names = [n if n in assembly.scheme.outer.values() else f"layers.0.{n}" for n in missing]
+        raise InputError(_missing(assembly.scheme, names))
+    usual = {short: counts.most_common(1)[0][0] for short, counts in seen.items()}
+    return Found(stated, shapes, usual, layers, assembly.fused, problems)
 
 
-def _missing(assembly: Assembly, names: list[str]) -> Problem:
-    stored = [assembly.scheme.stored(name) for name in names]
+def _missing(scheme: Scheme, names: list[str]) -> Problem:
+    stored = [scheme.stored(name) for name in names]
     return Problem(f"the checkpoint lacks {len(names)} of its tensors: {some(stored)}", _ONE_MODEL)
 
 
-def _check_last_shard(assembly: Assembly, usual: Shapes, stated: Stated) -> None:
+def _check_last_shard(assembly: Assembly, found: Found) -> None:
     """Nothing says how many model-parallel shards there are, but too few leave q narrow."""
-    rows, dim, count = usual["q"][0], usual["norm"][0], len(assembly.files)
-    whole = value_of(stated, "n_heads", 0) * value_of(stated, "head_dim", 0) or dim
+    rows, dim, count = found.usual["q"][0], found.usual["norm"][0], len(assembly.files)
+    whole = found.value("n_heads", 0) * found.value("head_dim", 0) or dim
     if is_model_parallel(list(assembly.files)) and rows < whole and whole * count % rows == 0:
         raise refuse(
             f"model-parallel shards after {assembly.files[-1]} are missing: "
@@ -119,46 +103,32 @@ def _check_last_shard(assembly: Assembly, usual: Shapes, stated: Stated) -> None
         )
 
 
-def _agree(
-    stated: Stated, name: str, actual: Any, problems: list[Problem], detail: str | None = None
-) -> None:
-    if value_of(stated, name, actual) != actual:
-        statement, right = stated[name], str(actual).lower()
-        fix = f"remove it, or set it to {right}"
-        if statement.file:
-            fix = f"use this model's own config, or set params.{name}={right}"
-        problem = statement.problem(f", but the tensors say {right}", fix)
-        problems.append(replace(problem, detail=detail))
-
-
-def _note_derived_width(stated: Stated, dim: int, actual: int, problems: list[Problem]) -> None:
-    multiple = value_of(stated, "multiple_of")
-    if multiple and value_of(stated, "hidden_dim") is None:
-        width = int(value_of(stated, "ffn_dim_multiplier", 1) * int(8 * dim / 3))
+def _note_derived_width(found: Found, dim: int, actual: int) -> None:
+    multiple = found.value("multiple_of")
+    if multiple and found.value("hidden_dim") is None:
+        width = int(found.value("ffn_dim_multiplier", 1) * int(8 * dim / 3))
         if (width := -(-width // multiple) * multiple) != actual:
             rest = f", which gives a hidden_dim of {width}; the tensors' {actual} is used"
-            problems.append(stated["multiple_of"].problem(rest, None, "note"))
+            found.object_to("multiple_of", rest, None, "note")
 
 
-def _head_dim(stated: Stated, usual: Shapes, problems: list[Problem]) -> int:
-    q, k = usual["q"][0], usual["k"][0]
-
+def _heads(found: Found, q: int, k: int, shown: int | None) -> dict[str, int]:
     def fits(width: float) -> bool:
         return width >= 1 and width % 1 == 0 and q % width == 0 and k % width == 0
 
-    if q % k:
+    if q % k or not q:
         raise refuse(f"q has {q} rows, which is no multiple of k's {k}", _ONE_MODEL)
     rules = {"n_heads": lambda n: q / n, "head_dim": float, "n_kv_heads": lambda n: k / n}
-    widths = {name: rule(n) for name, rule in rules.items() if (n := value_of(stated, name))}
+    widths = {name: rule(n) for name, rule in rules.items() if (n := found.value(name))}
     # The tensors decide if they can; then the width that most statements agree on.
     votes = Counter(width for width in widths.values() if fits(width))
-    if "q_norm" in usual and fits(usual["q_norm"][0]):
-        width = usual["q_norm"][0]
+    if shown and fits(shown):
+        width = shown
     elif votes:
         width = int(votes.most_common(1)[0][0])
     elif widths:
         rest = f", which does not divide q's {q} rows and k's {k} into heads of one width"
-        raise InputError(*(stated[name].problem(rest, "correct it") for name in widths))
+        raise InputError(*(found.stated[name].problem(rest, "correct it") for name in widths))
     else:
         likely = " or ".join(f"{q // n} (heads {n} wide)" for n in (64, 128) if fits(n))
         raise refuse(
@@ -167,93 +137,69 @@ def _head_dim(stated: Stated, usual: Shapes, problems: list[Problem]) -> int:
             "source.params, or set params.n_heads",
             f"Models of this size usually have {likely}." if likely else None,
         )
-    basis = [str(stated[name]) for name, found in widths.items() if found == width]
+    basis = [str(found.stated[name]) for name, each in widths.items() if each == width]
     detail = ", and ".join([f"q has {q} rows, k has {k}", *basis[:1]]) + "."
-    _agree(stated, "n_heads", q // width, problems, detail)
-    _agree(stated, "head_dim", width, problems, detail)
-    _agree(stated, "n_kv_heads", k // width, problems, detail)
-    return width
+    sizes = {"n_heads": q // width, "head_dim": width, "n_kv_heads": k // width}
+    for name, actual in sizes.items():
+        found.agree(name, actual, detail)
+    return sizes
 
 
-def _tied(assembly: Assembly, stated: Stated, problems: list[Problem]) -> bool:
+def _tied(assembly: Assembly, found: Found) -> bool:
     """A stored copy of the embedding counts as tied, so every form of a model builds alike."""
-    said, name = value_of(stated, "tie_word_embeddings"), assembly.scheme.stored("classifier")
+    key, name = "tie_word_embeddings", assembly.scheme.stored("classifier")
     if "classifier" in assembly.tensors:
         tied = same_values(assembly.tensors["embedding"], assembly.tensors["classifier"])
-        if said and not tied:
-            rest = f", but {name} differs from the embedding"
-            fix = "set params.tie_word_embeddings=false to use it"
-            problems.append(stated["tie_word_embeddings"].problem(rest, fix))
+        if found.value(key) and not tied:
+            fix = f"set params.{key}=false to use it"
+            found.object_to(key, f", but {name} differs from the embedding", fix)
         return tied
-    if said is False:
-        fix = "save the model with its head, or set params.tie_word_embeddings=true"
-        problems.append(stated["tie_word_embeddings"].problem(f", but there is no {name}", fix))
-    elif said is None:
+    if found.value(key) is False:
+        fix = f"save the model with its head, or set params.{key}=true"
+        found.object_to(key, f", but there is no {name}", fix)
+    elif found.value(key) is None:
         message = f"there is no {name}, so the embedding also serves as the classifier"
-        problems.append(Problem(message, severity="note"))
+        found.problems.append(Problem(message, severity="note"))
     return True
 
 
-def _windows(
-    stated: Stated, family: str, layers: int, problems: list[Problem]
-) -> tuple[int | None, ...]:
-    window, kinds = value_of(stated, "sliding_window"), value_of(stated, "layer_types")
-    in_recipe = "sliding_window" in stated and stated["sliding_window"].file is None
-    qwen = "qwen" in value_of(stated, "model_type", "")
-    if kinds and (len(kinds) != layers or not set(kinds) <= set(_LAYER_TYPES)):
-        rest = f", but it must give each of {layers} layers one of {', '.join(_LAYER_TYPES)}"
-        problems.append(stated["layer_types"].problem(rest, "use this model's own config"))
-        return ()
-    if not value_of(stated, "use_sliding_window", not qwen):
-        if in_recipe and window:
-            fix = "set params.use_sliding_window=true, or remove it"
-            problems.append(stated["sliding_window"].problem(", but windows are turned off", fix))
-        return ()
-    if "sliding_window" not in stated and (qwen or family == "mistral"):
-        window = announced(stated, "sliding_window", 4096, f"the default for {family}", problems)
-    if window and family == "llama" and not in_recipe:
-        rest = ", which transformers does not apply to a llama model, so it is not used"
-        fix = "set params.sliding_window if the model was trained with it"
-        problems.append(stated["sliding_window"].problem(rest, fix, "warning"))
-        return ()
-    if window is None or window >= value_of(stated, "max_seq_len", window + 1):
-        return ()
-    first = value_of(stated, "max_window_layers", 28 if qwen else 0)
-    slides = [kinds[i] == "sliding_attention" if kinds else i >= first for i in range(layers)]
-    return tuple(window if on else None for on in slides) if any(slides) else ()
-
-
 def _stored_rope_order(
-    assembly: Assembly, stated: Stated, family: str, problems: list[Problem]
+    scheme: Scheme, found: Found, family: type[Decoder]
 ) -> Literal["halves", "pairs"] | None:
-    scheme, said = assembly.scheme, stated.get("use_hf_rope")
-    # torchtune keeps Hugging Face's order for these families, and Meta's for the others.
-    kept = scheme is TORCHTUNE and family in _HALVES
-    halves = kept or scheme.rope_order == "halves"
+    said = found.stated.get("use_hf_rope")
+    # torchtune keeps Hugging Face's order for some families, and Meta's for the others.
+    halves = (scheme is TORCHTUNE and family.HALVES) or scheme.rope_order == "halves"
     if said and said.value not in (None, halves):
-        if said.file and scheme in (HUGGING_FACE, TORCHTUNE):
+        if said.file and scheme is not META:
             rest = f", which is for Meta's names; these are {scheme.name} names, in their own order"
-            problems.append(said.problem(rest, "set params.use_hf_rope to insist", "note"))
+            found.object_to("use_hf_rope", rest, "set params.use_hf_rope to insist", "note")
         else:
             halves = said.value
-    elif scheme is META and family in _HALVES and not (said and said.value is not None):
-        message = f"use_hf_rope is not stated, so this {family} model is read in Meta's RoPE order"
+    elif scheme is META and family.HALVES and not (said and said.value is not None):
+        message = (
+            f"use_hf_rope is not stated, so this {family.NAME} model is read in Meta's RoPE order"
+        )
         fix = "set params.use_hf_rope=true if its tensors were only renamed, as ExecuTorch does"
-        problems.append(Problem(message, fix, severity="warning"))
+        found.problems.append(Problem(message, fix, severity="warning"))
     order: Literal["halves", "pairs"] = "halves" if halves else "pairs"
     return None if order == scheme.rope_order else order
 
 
-def _check_shapes(assembly: Assembly, spec: ModelSpec, problems: list[Problem]) -> None:
-    expected, tensors = spec.shapes(), assembly.tensors
+def check_shapes(tensors: Mapping[str, Tensor], scheme: Scheme, spec: Decoder) -> list[Problem]:
+    """Every tensor is the graph's and has its shape, or is dropped by name."""
+    expected, problems = spec.shapes(), []
     if missing := [name for name in expected if name not in tensors and name != "classifier"]:
-        problems.append(_missing(assembly, missing))
+        problems.append(_missing(scheme, missing))
+    if unused := [scheme.stored(n) for n in tensors if n not in expected and spec.ignores(n)]:
+        message = f"dropped {len(unused)} tensors that the model never reads: {some(unused, 1)}"
+        problems.append(Problem(message, severity="note"))
     wrong = [
-        f"{assembly.scheme.stored(name)} is {list(tensor.shape)}, "
-        + (f"not {list(expected[name])}" if name in expected else "and has no counterpart for q")
+        f"{scheme.stored(name)} is {list(tensor.shape)}, "
+        + (f"not {list(expected[name])}" if name in expected else "and the model has no use for it")
         for name, tensor in tensors.items()
-        if tensor.shape != expected.get(name)
+        if tensor.shape != expected.get(name) and (name in expected or not spec.ignores(name))
     ]
     if wrong:
         message = f"the shapes of {len(wrong)} of the tensors do not fit the others"
         problems.append(Problem(message, _ONE_MODEL, "\n".join(wrong[:6])))
+    return problems

@@ -52,7 +52,7 @@ class Joined:
 
 @dataclass(frozen=True)
 class Transposed:
-    """For a thin matrix: every read takes all of it."""
+    """Every read takes all of the stored matrix."""
 
     matrix: Tensor
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from edgemake.checkpoint.assemble import assemble
 from edgemake.checkpoint.lora import apply_adapter, read_adapter
 from edgemake.checkpoint.views import PairsToHalves
+from edgemake.families.common.decoder import Decoder
 from edgemake.formats.discover import Files
 from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, is_quantized
 from edgemake.formats.stored import Tensor
@@ -19,20 +20,22 @@ class CheckpointWeights:
     """`tensors` has every name of `ModelSpec.shapes`."""
 
     tensors: Mapping[str, Tensor]
+    spec: Decoder
 
     def read(self, name: str, rows: slice = slice(None)) -> Floats:
         tensor = self.tensors[name]
         start, stop, step = rows.indices(tensor.shape[0])
         if step != 1:
             raise ValueError("rows must be consecutive")
-        return tensor.read(start, max(start, stop))
+        return self.spec.converted(name, tensor.read(start, max(start, stop)))
 
 
 def open_weights(files: Files, spec: ModelSpec) -> CheckpointWeights:
     """Lazy weights from a checkpoint's `weight_files`. Reading NaN or infinity is an InputError."""
-    assembly = assemble(files)
+    assert isinstance(spec, Decoder)
+    assembly = assemble(files, type(spec))
     tensors = {"classifier": assembly.tensors["embedding"], **assembly.tensors}
-    if (spec.stored_rope_order or assembly.scheme.rope_order) == "pairs":
+    if spec.rope and (spec.stored_rope_order or assembly.scheme.rope_order) == "pairs":
         for name, tensor in assembly.tensors.items():
             if name.endswith(_TURNED):
                 tensors[name] = PairsToHalves(tensor, spec.head_dim, spec.rope.dim)
@@ -40,7 +43,7 @@ def open_weights(files: Files, spec: ModelSpec) -> CheckpointWeights:
         tensors = apply_adapter(tensors, adapter)
     if spec.tied:
         tensors["classifier"] = tensors["embedding"]
-    return CheckpointWeights(tensors)
+    return CheckpointWeights(tensors, spec)
 
 
 def open_tensors(files: Files, spec: ModelSpec) -> Weights:

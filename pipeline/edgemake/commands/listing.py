@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgemake.checkpoint.config import FAMILIES
+from edgemake.families import FAMILIES
 from edgemake.recipe.keys import choices, entries, sections
 from edgemake.recipe.project import find_root, list_groups, list_recipes
 from edgemake.recipe.schema import BackendOptions

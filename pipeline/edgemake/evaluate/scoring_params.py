@@ -14,7 +14,7 @@ class FloatModel:
 
     @classmethod
     def at(cls, spec: ModelSpec, context_length: int) -> Self:
-        return cls(spec, context_length if spec.rope.kind == "longrope" else None)
+        return cls(spec, context_length if spec.for_context(1) != spec.for_context(2**31) else None)
 
 
 @dataclass(frozen=True)

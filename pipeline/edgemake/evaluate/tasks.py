@@ -86,7 +86,7 @@ def scoring_task(
     memory = _WORKING_MEMORY
     if params.model and weights is not None:
         spec = params.model.spec
-        block = sum(rows * columns for rows, columns in spec.linear_shapes().values())
+        block = spec.block_weights
         states = Task(
             _FLOAT,
             params.model,

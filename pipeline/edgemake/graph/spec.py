@@ -1,83 +1,76 @@
-"""The maths of a model, and the one set of tensor names that everything downstream uses."""
+"""What the rest of the program knows of a model: its graph, and its tensors by name."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from functools import cached_property
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edgemake.graph.ops import Graph, Part, Role, Weight
+
 Floats = NDArray[np.float32]
 
-LINEARS = ("q", "k", "v", "o", "gate", "up", "down")
 
-
-@dataclass(frozen=True)
-class Rope:
-    """Rotary embeddings over the first `dim` channels of a head, turning its two halves."""
-
-    theta: float
-    dim: int
-    kind: Literal["default", "linear", "llama3", "longrope"] = "default"
-    factor: float = 1.0
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    original_context: int = 0
-    short_factor: tuple[float, ...] = ()
-    long_factor: tuple[float, ...] = ()
-    attention_factor: float = 1.0  # multiplies cos and sin
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """All that decides what a decoder computes, apart from its weights."""
+    """A family's subclass has the fields that decide its graph. Only the family reads those.
+
+    A key covers the fields and the family's source, and so the graph.
+    """
 
     dim: int
-    hidden_dim: int
     n_layers: int
-    n_heads: int
-    n_kv_heads: int
-    head_dim: int
     vocab_size: int
-    norm_eps: float
-    rope: Rope
-    tied: bool = False
-    biases: tuple[str, ...] = ()  # which of LINEARS have one
-    qk_norm: bool = False  # RMS norm over each head of q and k, before RoPE
-    windows: tuple[int | None, ...] = ()  # a sliding window per layer; empty when none has one
-    # Only for reading a checkpoint whose q and k are not in its naming scheme's usual order.
-    stored_rope_order: Literal["halves", "pairs"] | None = None
+    tied: bool = False  # "classifier" is "embedding"
 
-    def window(self, layer: int) -> int | None:
-        return self.windows[layer] if self.windows else None
+    def build(self) -> Iterator[Part]:
+        """The embedding's part, one for each layer, then one from "x" to "logits"."""
+        raise NotImplementedError
 
-    def linear_shapes(self) -> dict[str, tuple[int, int]]:
-        """[out, in] of each of a block's LINEARS."""
-        q, kv = self.n_heads * self.head_dim, self.n_kv_heads * self.head_dim
-        return {
-            "q": (q, self.dim),
-            "k": (kv, self.dim),
-            "v": (kv, self.dim),
-            "o": (self.dim, q),
-            "gate": (self.hidden_dim, self.dim),
-            "up": (self.hidden_dim, self.dim),
-            "down": (self.dim, self.hidden_dim),
-        }
+    def for_context(self, length: int) -> Self:
+        """The model as a file of this context computes it, if that differs."""
+        return self
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor by its canonical name. `classifier` is listed even when it is tied."""
-        block: dict[str, tuple[int, ...]] = {"attn_norm": (self.dim,), "ffn_norm": (self.dim,)}
-        if self.qk_norm:
-            block |= {"q_norm": (self.head_dim,), "k_norm": (self.head_dim,)}
-        linears = self.linear_shapes()
-        block |= linears
-        block |= {f"{name}.bias": (linears[name][0],) for name in self.biases}
-        table = (self.vocab_size, self.dim)
-        layers = {f"layers.{i}.{n}": s for i in range(self.n_layers) for n, s in block.items()}
-        return {"embedding": table, **layers, "norm": (self.dim,), "classifier": table}
+    @cached_property
+    def parts(self) -> tuple[Part, ...]:
+        graphs: dict[Graph, Graph] = {}  # equal layers share one object
+        return tuple(
+            Part(part.prefix, graphs.setdefault(part.graph, part.graph), part.inputs, part.outputs)
+            for part in self.build()
+        )
+
+    @property
+    def blocks(self) -> tuple[Part, ...]:
+        return self.parts[1:-1]
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        """Every tensor by its canonical name, in running order, a tied classifier included."""
+        return {p.prefix + weight.name: weight for p in self.parts for weight in p.graph.weights}
+
+    def shapes(self, *roles: Role) -> dict[str, tuple[int, ...]]:
+        """The tensors of these roles, or all."""
+        return {n: w.shape for n, w in self.weights.items() if not roles or w.role in roles}
+
+    @cached_property
+    def block_weights(self) -> int:
+        """How many weights the matrices of the largest block have."""
+        return max(sum(m.shape[0] * m.shape[1] for m in p.graph.matrices) for p in self.blocks)
+
+    @cached_property
+    def widest(self) -> int:
+        """The most columns of any matrix."""
+        return max(columns for _, columns in self.shapes("matrix").values())
+
+    @cached_property
+    def windows_used(self) -> list[int]:
+        return sorted({node.window for p in self.parts for node in p.graph.nodes if node.window})
 
 
 class Weights(Protocol):
-    """Lazy tensors by canonical name, with q and k in Hugging Face's RoPE order."""
+    """Lazy tensors by canonical name, as the graph's operations take them."""
 
     def read(self, name: str, rows: slice = slice(None)) -> Floats:
         """A new, writable float32 array of those rows. Safe to call from several threads."""

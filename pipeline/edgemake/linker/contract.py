@@ -5,6 +5,7 @@ from typing import Any
 from edgemake.engine.versions import library_version
 from edgemake.errors import Problem
 from edgemake.formats.pte.program import Program, Tree
+from edgemake.graph.state import states
 from edgemake.linker.target import Target
 from edgemake.recipe.schema import Export
 
@@ -21,6 +22,7 @@ _OWN_METHODS = {
     "get_max_seq_len": "export.prefill_chunk",
     "get_max_context_len": "export.context_length",
     "get_vocab_size": None,
+    "can_rewind": None,
     "use_kv_cache": None,
     "use_sdpa_with_kv_cache": None,
     "enable_dynamic_shape": "export.dynamic_shape",
@@ -32,8 +34,12 @@ def most_tokens(export: Export) -> int:
     return (export.prefill_chunk or export.context_length) if export.dynamic_shape else 1
 
 
-def constant_methods(target: Target, *, fused_attention: bool) -> dict[str, Any]:
-    export = target.export
+def constant_methods(
+    target: Target, *, fused_attention: bool, rings: bool = False
+) -> dict[str, Any]:
+    """`rings` says that a window's cache is shorter than the context, where it can be."""
+    export, context = target.export, target.export.context_length
+    kept = states(target.spec.parts, context, most_tokens(export) if rings else context)
     dynamic = most_tokens(export) > 1
     methods = {
         "get_bos_id": target.bos_id,
@@ -42,6 +48,7 @@ def constant_methods(target: Target, *, fused_attention: bool) -> dict[str, Any]
         "get_max_seq_len": most_tokens(export) if dynamic else export.context_length,
         "get_max_context_len": export.context_length,
         "get_vocab_size": target.spec.vocab_size,
+        "can_rewind": None if all(state.rewinds for state in kept) else False,
         "use_kv_cache": True,
         "use_sdpa_with_kv_cache": fused_attention,
         "enable_dynamic_shape": dynamic,

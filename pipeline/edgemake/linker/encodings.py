@@ -1,4 +1,4 @@
-"""The bytes that a tensor has inside a .pte. Stand-ins and real weights share these encoders."""
+"""The bytes that a tensor has inside a .pte."""
 
 import math
 from collections.abc import Iterator
@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from edgemake.errors import InputError, Problem
 from edgemake.formats.pte.program import Blob
 from edgemake.graph.spec import Floats
+from edgemake.linker.assembly import TYPES, Value
 from edgemake.quant.rounding import bf16_bits
 
 _CHUNK = 1 << 20  # elements at a time
-_WIDTHS = {"fp32": 4, "fp16": 2, "bf16": 2}
+WIDTHS = {"fp32": 4, "fp16": 2, "bf16": 2}
 
 
 class Source(Protocol):
@@ -31,13 +32,11 @@ def _narrow(key: str, values: Floats, dtype: str) -> NDArray[Any]:
     return values.astype(np.float16)
 
 
-def encodings(key: str, dtype: str) -> list[str]:
-    """The forms in which a compiler may have stored this tensor of a `dtype` model."""
-    if key.endswith(":q"):
-        return ["bytes", "nibbles swapped"]
-    if key.endswith(":scale"):
-        return [*_WIDTHS, "fp32 transposed"]
-    return [dtype, "fp32", f"{dtype} transposed"]
+def literal(values: Floats, scalar_type: str) -> Value:
+    """A constant of a part's own, as the schema's FLOAT, HALF or BFLOAT16."""
+    dtype = next(name for name, kind in TYPES.items() if kind == scalar_type)
+    data = np.ascontiguousarray(_narrow("a constant", values, dtype)).tobytes()
+    return Value(scalar_type, values.shape, Blob.of(data))
 
 
 def encode(source: Source, key: str, shape: tuple[int, ...], encoding: str) -> Blob:
@@ -48,10 +47,10 @@ def encode(source: Source, key: str, shape: tuple[int, ...], encoding: str) -> B
     def chunks() -> Iterator[memoryview]:
         for first in range(0, shape[0], step):
             values = source.raw(key, slice(first, min(first + step, shape[0])))
-            if dtype in _WIDTHS:
+            if dtype in WIDTHS:
                 values = _narrow(key, values.T if dtype != encoding else values, dtype)
             elif encoding == "nibbles swapped":
                 values = (values << 4) | (values >> 4)
             yield np.ascontiguousarray(values).data.cast("B")
 
-    return Blob(math.prod(shape) * _WIDTHS.get(dtype, 1), chunks)
+    return Blob(math.prod(shape) * WIDTHS.get(dtype, 1), chunks)

@@ -1,4 +1,4 @@
-"""The linker: it chains compiled parts into one `forward` and puts real weights in them."""
+"""The linker: it chains compiled parts into methods, and puts real weights in them."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,6 @@ from typing import Any
 from edgemake.formats.pte.program import Blob, Program, Tree, tensor_bytes
 from edgemake.formats.pte.xnn_graph import BACKEND
 from edgemake.linker.data import Data
-from edgemake.linker.growth import Growth
 from edgemake.linker.memory import Buffer, mark_lifetimes, place, references
 from edgemake.linker.signature import constant_method, empty_method, set_signature
 
@@ -23,19 +22,26 @@ class Instance:
 
     Each input is the latest value of that name. `weights` maps the SHA-256 of a stand-in to the
     bytes that replace it. The part may jump only forwards, must have its outputs planned, and be
-    emitted with `emit_mutable_buffer_names=True` if it has state; each instance gets its own.
+    emitted with `emit_mutable_buffer_names=True` if it has state. Each instance gets its own
+    state, and shares it by giving it, or a view of it, as an output.
     """
 
     part: Program
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     weights: Mapping[str, Blob] = field(default_factory=dict)
-    growth: Growth | None = None
+
+
+@dataclass(frozen=True)
+class Method:
+    instances: Sequence[Instance]
+    inputs: tuple[str, ...] = ("tokens", "input_pos")
+    outputs: tuple[str, ...] = ("logits",)
 
 
 class _Linker:
-    def __init__(self, inputs: Sequence[str]) -> None:
-        self.plan, self.data = empty_method("forward"), Data()
+    def __init__(self, name: str, inputs: Sequence[str], data: Data) -> None:
+        self.plan, self.data = empty_method(name), data
         self.names: dict[str, int] = {}
         self.buffers: dict[int, Buffer] = {}  # by value index
         self.scratch: list[Buffer] = []
@@ -46,8 +52,6 @@ class _Linker:
 
     def append(self, instance: Instance) -> None:
         part = json.loads(json.dumps(instance.part.method()))  # a deep copy, quickly
-        if instance.growth:
-            instance.growth.grow_method(part)
         unused = set(instance.weights)
         index = self._append_values(instance, part, unused)
         delegates = self._append_delegates(instance, part, unused)
@@ -143,8 +147,6 @@ class _Linker:
                 raise ValueError(f"two parts hold different data under the key {key}")
         for delegate in part["delegates"]:
             blob = instance.part.delegate_data(delegate)
-            if instance.growth:
-                blob = instance.growth.grow_delegate(blob)
             if renamed:  # keys keep their length, so no offset in the delegate's blob moves
                 code = blob.read()
                 for old, new in renamed.items():
@@ -162,38 +164,43 @@ class _Linker:
 
 def _replaced(digest: str, stand_in: Blob, instance: Instance, unused: set[str]) -> Blob:
     real = instance.weights.get(digest, stand_in)
-    if real.size not in (stand_in.size, instance.growth and instance.growth.scaled(stand_in.size)):
+    if real.size != stand_in.size:
         raise ValueError(f"a weight of {real.size} bytes cannot replace one of {stand_in.size}")
     unused.discard(digest)
     return real
 
 
+def _link_method(name: str, method: Method, data: Data) -> tuple[Tree, list[Tree]]:
+    linker = _Linker(name, method.inputs, data)
+    for instance in method.instances:
+        linker.append(instance)
+    plan, sides = linker.plan, (method.inputs, method.outputs)
+    set_signature(plan, *([linker.names[name] for name in side] for side in sides))
+    mark_lifetimes(plan, linker.buffers)
+    buffers = [*dict.fromkeys(linker.buffers.values()), *linker.scratch]
+    plan["non_const_buffer_sizes"].append(place(buffers))
+    return plan, linker.parts
+
+
 def link(
     path: Path,
-    instances: Sequence[Instance],
+    methods: Mapping[str, Method],
     constants: Mapping[str, Any],
     *,
-    inputs: Sequence[str] = ("tokens", "input_pos"),
-    outputs: Sequence[str] = ("logits",),
     external: bool = False,
     threads: int = 1,
-) -> Tree:
-    """Write the program to `path` and return its `forward`. Weights stream from their blobs.
+) -> list[Tree]:
+    """Write the program to `path` and return its `methods`. Weights stream from their blobs, and
+    those that several methods use are stored once.
 
     `constants` become methods that return them. With `external`, weights go to a .ptd beside it.
-    The result also has "parts": each instance's instructions, and the values it takes and gives.
+    Each result also has "parts": each instance's instructions, and the values it takes and gives.
     """
+    blobs = (b for m in methods.values() for i in m.instances for b in i.weights.values())
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(lambda b: b.digest, (b for i in instances for b in i.weights.values())))
-    linker = _Linker(inputs)
-    for instance in instances:
-        linker.append(instance)
-    plan = linker.plan
-    set_signature(plan, *([linker.names[name] for name in side] for side in (inputs, outputs)))
-    mark_lifetimes(plan, linker.buffers)
-    plan["non_const_buffer_sizes"].append(
-        place([*dict.fromkeys(linker.buffers.values()), *linker.scratch])
-    )
-    methods = [plan, *(constant_method(name, constants[name]) for name in sorted(constants))]
-    linker.data.write(path, methods, external)
-    return plan | {"parts": linker.parts}
+        list(pool.map(lambda blob: blob.digest, blobs))
+    data = Data()
+    linked = [_link_method(name, method, data) for name, method in methods.items()]
+    fixed = [constant_method(name, constants[name]) for name in sorted(constants)]
+    data.write(path, [*(plan for plan, _ in linked), *fixed], external)
+    return [plan | {"parts": parts} for plan, parts in linked]

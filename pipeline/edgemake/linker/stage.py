@@ -1,52 +1,70 @@
-"""The link stage of the CPU backends."""
+"""The link stage of the backends whose parts are compiled without weights."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
-from edgemake.formats.pte.program import read_program
+from edgemake.formats.pte.program import Blob, Program, read_program
 from edgemake.graph.spec import ModelSpec
+from edgemake.linker.assembly import Assembled
 from edgemake.linker.contract import requirements
 from edgemake.linker.encodings import encode
-from edgemake.linker.growth import Growth
-from edgemake.linker.link import Instance, link
+from edgemake.linker.link import Instance, Method, link
+from edgemake.linker.positions import is_positional, positions_part
 from edgemake.linker.weights import ModelTensors
 
-
-@dataclass(frozen=True)
-class Placement:
-    part: str  # the name of the job's input
-    prefix: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
+ASSEMBLED, LOWERED = "part.json", "part.pte"
 
 
 @dataclass(frozen=True)
 class Linking:
+    """A compile task's result has "slots", and "inputs" and "outputs". In those, "N" or "N:suffix"
+    stands for the Nth name of the model's part, and any other name for itself."""
+
     spec: ModelSpec
-    placements: tuple[Placement, ...]
+    compiled: tuple[str, ...]  # for each of the model's parts, the name of the job's input
     context: int
+    chunk: int
     constants: dict[str, Any]
     external: bool
 
 
-def link_model(job: Job[Linking]) -> dict[str, Any]:
-    params = job.params
-    tensors = ModelTensors(
-        params.spec, open_tensors(job.files["tensors"], params.spec), params.context
+def real_weights(tensors: ModelTensors, prefix: str, slots: Mapping[str, Any]) -> dict[str, Blob]:
+    return {
+        digest: encode(tensors, prefix + slot["tensor"], tuple(slot["shape"]), slot["encoding"])
+        for digest, slot in slots.items()
+    }
+
+
+def _read(files: Mapping[str, Path]) -> Program:
+    return Assembled.load(files[ASSEMBLED]) if ASSEMBLED in files else read_program(files[LOWERED])
+
+
+def _bound(compiled: list[str], own: tuple[str, ...]) -> tuple[str, ...]:
+    split = ((name, *name.partition(":")) for name in compiled)
+    return tuple(
+        own[int(n)] + colon + rest if n.isdigit() else name for name, n, colon, rest in split
     )
-    names = {placement.part for placement in params.placements}
-    parts = {name: read_program(job.files[name]["part.pte"]) for name in names}
+
+
+def link_model(job: Job[Linking]) -> dict[str, Any]:
+    params, spec = job.params, job.params.spec
+    tensors = ModelTensors(spec, open_tensors(job.files["tensors"], spec))
+    programs = {name: _read(job.files[name]) for name in set(params.compiled)}
     instances = []
-    for at in params.placements:
-        compiled, weights = job.results[at.part], {}
-        rows = compiled.get("vocab_size")
-        growth = Growth(rows, params.spec.vocab_size) if rows else None
-        for digest, slot in compiled["slots"].items():
-            shape = tuple(growth.extents(slot["shape"]) if growth else slot["shape"])
-            weights[digest] = encode(tensors, at.prefix + slot["tensor"], shape, slot["encoding"])
-        instances.append(Instance(parts[at.part], at.inputs, at.outputs, weights, growth))
-    path = job.out / "model.pte"
-    forward = link(path, instances, params.constants, external=params.external, threads=job.threads)
+    for part, name in zip(spec.parts, params.compiled, strict=True):
+        result = job.results[name]
+        names = _bound(result["inputs"], part.inputs), _bound(result["outputs"], part.outputs)
+        weights = real_weights(tensors, part.prefix, result["slots"])
+        instances.append(Instance(programs[name], *names, weights))
+    if wanted := tuple(dict.fromkeys(n for i in instances for n in i.inputs if is_positional(n))):
+        first = positions_part(wanted, params.context, params.chunk)
+        instances.insert(0, Instance(first, ("tokens", "input_pos"), wanted))
+    methods, path = {"forward": Method(instances)}, job.out / "model.pte"
+    (forward,) = link(
+        path, methods, params.constants, external=params.external, threads=job.threads
+    )
     return {"runtime": requirements(forward), "parts": forward["parts"]}

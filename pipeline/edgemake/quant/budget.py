@@ -7,6 +7,7 @@ from typing import Any
 from edgemake.engine.task import Input, Stage, Task
 from edgemake.errors import Problem
 from edgemake.graph.layout import Format, Layout
+from edgemake.graph.patterns import groups
 from edgemake.graph.spec import ModelSpec
 from edgemake.quant.allocation import BudgetParams
 from edgemake.quant.calibrated import sensitivity_task
@@ -20,7 +21,8 @@ FileSize = Callable[[Layout], int]  # an upper bound on the artifact's bytes
 
 
 def _spending(spec: ModelSpec, layout: Layout, quant: Quant, file_size: FileSize) -> BudgetParams:
-    shapes, fixed, start = spec.shapes(), {"embedding", *pinned(spec, quant)}, file_size(layout)
+    shapes, start = spec.shapes(), file_size(layout)
+    fixed = {*(weight.name for weight in spec.parts[0].graph.weights), *pinned(spec, quant)}
     costs = {
         name: WIDE.size(*shapes[name]) - form.size(*shapes[name])
         for name, form in layout.items()
@@ -28,7 +30,10 @@ def _spending(spec: ModelSpec, layout: Layout, quant: Quant, file_size: FileSize
     }
     if "classifier" in costs:  # negative where it can then share the embedding's bytes
         costs["classifier"] = file_size({**layout, "classifier": WIDE}) - start
-    return BudgetParams(layout, costs, round((quant.budget_mb or 0) * 1e6) - start)
+    # Gate and up have much the same gain.
+    pairs = ([p.prefix + n for n in g.ordered] for p in spec.blocks for g in groups(p.graph))
+    together = tuple(tuple(name for name in names if name in costs) for names in pairs)
+    return BudgetParams(layout, costs, round((quant.budget_mb or 0) * 1e6) - start, together)
 
 
 def _mb(size: int) -> str:
@@ -36,9 +41,14 @@ def _mb(size: int) -> str:
 
 
 def check_budget(
-    spec: ModelSpec, layout: Layout, quant: Quant, file_size: FileSize
+    spec: ModelSpec,
+    layout: Layout,
+    quant: Quant,
+    file_size: FileSize,
+    objections: Callable[[Layout], list[Problem]],
 ) -> list[Problem]:
-    """A budget that cannot be met or has nothing to buy is an error."""
+    """A budget that cannot be met or has nothing to buy is an error. So is one that may choose
+    a layout to which the backend has `objections`."""
     if quant.budget_mb is None:
         return []
     instead = f"remove {_KEY}; to limit the size, use gates.max_size_mb"
@@ -50,6 +60,10 @@ def check_budget(
         message = f"{_KEY} has no effect: it widens 4-bit matrices, and none is free to change"
         detail = "A matrix keeps a width that a rule or its own section states."
         return [Problem(message, f"choose quant=best or quant=8da4w, or {instead}", detail, _KEY)]
+    widest = {**layout, **dict.fromkeys(spending.costs, WIDE)}
+    if refused := [problem for problem in objections(widest) if problem.severity == "error"]:
+        message = f"{_KEY} widens matrices to 8 bits, which this backend cannot build"
+        return [Problem(message, instead, f"Then {refused[0].message}.", _KEY)]
     freed, stated = min(0, spending.costs.get("classifier", 0)), f"{_KEY} is {quant.budget_mb:g}"
     if spending.room < freed:
         least = _mb(start + freed)

@@ -5,6 +5,7 @@ import math
 from edgemake.engine.task import File, Input, Stage, Task
 from edgemake.errors import Problem
 from edgemake.graph.layout import Layout
+from edgemake.graph.patterns import groups
 from edgemake.graph.spec import ModelSpec
 from edgemake.quant.calibration_params import (
     GptqParams,
@@ -26,7 +27,6 @@ _READ = Stage(
 _SENSE = Stage("gradients", "edgemake.quant.sensitivity:measure", _TORCH, wide=True)
 _QUANTIZE = Stage("quantize", "edgemake.quant.sequential:quantize", _TORCH, wide=True)
 _GRADIENT_TOKENS = 4096
-_TWO_SIDED = ("q", "k", "v", "o", "down")  # the gradients of gate and up are hardly correlated
 _LARGE = 10**9  # weights
 _TORCH_MEMORY = 600 << 20
 
@@ -46,12 +46,21 @@ def check_calibration(spec: ModelSpec, quant: Quant, route: str) -> list[Problem
         )
         fix = f"choose quant=best, or remove {key}"
         return [Problem(f"{key} has no effect: {why}", fix, key=key, severity="warning")]
-    problems, enough = [], 2 * max(spec.hidden_dim, spec.dim)
+    problems, enough = [], 2 * spec.widest
     if compensated and settings.tokens < min(enough, Calibration.tokens):
         count = "quant.calibration.tokens"
         message = f"{count} is {settings.tokens}, too few for rows of {enough // 2} weights"
         fix = f"set it to {enough} or more, or quant.method=mse may do better"
         problems.append(Problem(message, fix, key=count, severity="warning"))
+    if compensated and quant.method == "guided":
+        found = (group for block in spec.blocks for group in groups(block.graph))
+        if left := list(
+            dict.fromkeys(n for group in found if not group.folds for n in group.names)
+        ):
+            message = (
+                f"guided folds no scales into {', '.join(left)}: nothing before them can undo one"
+            )
+            problems.append(Problem(message, key="quant.method", severity="note"))
     if not settings.text and sum(map(math.prod, spec.shapes().values())) > _LARGE:
         message = "without a GPU, a model of this size can take hours to write its calibration text"
         problems.append(Problem(message, f"set {key} to a file", key=key, severity="warning"))
@@ -76,15 +85,12 @@ def calibration_task(
 
 def _layer_memory(spec: ModelSpec) -> int:
     """A block in its float, folded and rounded forms, and the widest H with its factors."""
-    block = sum(map(math.prod, spec.linear_shapes().values()))
-    return _TORCH_MEMORY + 4 * (3 * block + 5 * max(spec.hidden_dim, spec.dim) ** 2)
+    return _TORCH_MEMORY + 4 * (3 * spec.block_weights + 5 * spec.widest**2)
 
 
 def sensitivity_task(spec: ModelSpec, quant: Quant, weights: Input, tokens: Task) -> Task:
     """It starts from the recipe's own layout, so all budgets of a sweep share it."""
-    guided, shapes = quant.method == "guided", spec.linear_shapes()
-    # G takes more tokens than it has rows.
-    two_sided = tuple(n for n in _TWO_SIDED if guided and shapes[n][0] <= _GRADIENT_TOKENS)
+    guided = quant.method == "guided"
     params = SensitivityParams(
         spec,
         plan_layout(spec, quant)[0],
@@ -92,10 +98,9 @@ def sensitivity_task(spec: ModelSpec, quant: Quant, weights: Input, tokens: Task
         rounded=SCHEMES[quant.scheme].activations == "dynamic int8",
         compensated=quant.method not in METHODS,
         guided=guided,
-        two_sided=two_sided,
     )
-    traces = 4 * _GRADIENT_TOKENS * (10 * spec.dim + 5 * spec.hidden_dim)
-    disk = 4 * _GRADIENT_TOKENS * spec.dim + sum(2 * shapes[n][0] ** 2 for n in two_sided)
+    traces = 4 * _GRADIENT_TOKENS * (10 * spec.dim + 5 * spec.widest)
+    disk = 4 * _GRADIENT_TOKENS * spec.dim + guided * 10 * min(spec.dim, _GRADIENT_TOKENS) ** 2
     inputs = {"weights": weights, "tokens": tokens}
     return Task(_SENSE, params, inputs, "", _layer_memory(spec) + traces, spec.n_layers * disk)
 
@@ -107,7 +112,7 @@ def quantize_task(
     inputs = {"weights": weights, "tokens": tokens}
     if quant.method == "guided":
         inputs["guides"] = sensitivity_task(spec, quant, weights, tokens)
-    states = 4 * quant.calibration.tokens * (2 * spec.dim + spec.hidden_dim)
+    states = 4 * quant.calibration.tokens * (2 * spec.dim + spec.widest)
     disk = rounding_task(spec, layout, "mse", weights).disk
     params = GptqParams(spec, layout)
     return Task(_QUANTIZE, params, inputs, quant.method, _layer_memory(spec) + states, disk)

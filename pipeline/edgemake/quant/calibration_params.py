@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from edgemake.graph.layout import Format, Layout
 from edgemake.graph.spec import ModelSpec
+from edgemake.graph.state import states
 
 FILE_NAME = "tokens.npy"
 WIDE = Format(8)  # what a size budget buys
@@ -36,7 +37,7 @@ class SamplingParams:
 
     @property
     def _window_bytes(self) -> int:
-        return 8 * self.spec.n_layers * self.spec.n_kv_heads * self.spec.head_dim * self.length
+        return 4 * sum(state.size for state in states(self.spec.parts, self.length, self.length))
 
     @property
     def batch(self) -> int:
@@ -46,7 +47,7 @@ class SamplingParams:
     @property
     def memory(self) -> int:
         sizes = [4 * math.prod(shape) for shape in self.spec.shapes().values()]
-        streamed = 4 * self.spec.dim * self.spec.hidden_dim
+        streamed = 4 * self.spec.dim * self.spec.widest
         held = min(sum(sizes), HELD_WEIGHTS)
         return (400 << 20) + held + streamed + self.batch * self._window_bytes
 
@@ -59,7 +60,6 @@ class SensitivityParams:
     rounded: bool  # the runtime rounds each matrix's input to int8
     compensated: bool  # GPTQ will round the weights
     guided: bool  # guides are wanted
-    two_sided: tuple[str, ...]  # the matrices of a block that get a G
 
 
 @dataclass(frozen=True)

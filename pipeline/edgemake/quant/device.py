@@ -1,16 +1,18 @@
 """Where calibration computes: the device, weights brought to it, and its fastest matrix product."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from edgemake.graph.ops import Part
 from edgemake.graph.spec import ModelSpec, Weights
-from edgemake.interpreter.reference import load_layer
+from edgemake.interpreter.operations import Interpreter, table_rows
 
-_TABLE_CHUNK = 1 << 22  # elements of a table held at once
+_CHUNK = 512  # tokens at a time, whose activations stay in a CPU's cache
 
 
 def best_device() -> torch.device:
@@ -18,20 +20,42 @@ def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def load(weights: Weights, spec: ModelSpec, index: int, device: torch.device) -> dict[str, Tensor]:
-    return {name: tensor.to(device) for name, tensor in load_layer(weights, spec, index).items()}
+def chunk_size(length: int, device: torch.device) -> int:
+    """How many windows of `length` tokens to work on at once."""
+    return max(1, _CHUNK * (1 if device.type == "cpu" else 8) // length)
 
 
-def table_rows(spec: ModelSpec) -> list[slice]:
-    step = max(1, _TABLE_CHUNK // spec.dim)
-    return [slice(first, first + step) for first in range(0, spec.vocab_size, step)]
+@dataclass
+class Layer:
+    """A part's tensors on the device, by their short names. Tables stay in `weights`."""
+
+    tensors: dict[str, Tensor]
+    weights: Weights
+    device: torch.device
+
+    @classmethod
+    def load(cls, weights: Weights, part: Part, device: torch.device) -> "Layer":
+        held = (w.name for w in part.graph.weights if w.role != "table" and w.name != "classifier")
+        tensors = {n: torch.from_numpy(weights.read(part.prefix + n)).to(device) for n in held}
+        return cls(tensors, weights, device)
+
+    def interpreter(self) -> Interpreter:
+        """On the tensors as they are now, with the fastest product."""
+        narrowed = cache(lambda name: narrow(self.tensors[name]))
+
+        def read(name: str, rows: slice) -> Tensor:
+            if name in self.tensors:
+                return self.tensors[name]
+            return torch.from_numpy(self.weights.read(name, rows)).to(self.device)
+
+        return Interpreter(read, product=lambda name, x, _: linear(x, narrowed(name)))
 
 
 def table_pieces(
     spec: ModelSpec, weights: Weights, device: torch.device
 ) -> Iterator[tuple[slice, Tensor]]:
     """The classifier, a few rows at a time."""
-    for rows in table_rows(spec):
+    for rows in table_rows(spec.vocab_size, spec.dim):
         yield rows, torch.from_numpy(weights.read("classifier", rows)).to(device)
 
 

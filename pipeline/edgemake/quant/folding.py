@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from edgemake.graph.layout import Format
-from edgemake.graph.spec import ModelSpec
+from edgemake.graph.patterns import Group
 
 _STEPS = 16
 _FARTHEST = math.log(16)  # a channel that the text left idle may be busy in another
@@ -21,50 +21,52 @@ _TOKENS = 2048  # that stand for the activations' ranges
 
 @dataclass(frozen=True)
 class Fold:
-    """Scales multiply a matrix's columns, and divide what feeds them."""
+    """What becomes of the channels that each group reads, by its first matrix's name.
 
-    attn_scale: Tensor  # [dim]
-    ffn_scale: Tensor  # [dim]
-    hidden_order: Tensor  # [hidden_dim]
-    hidden_scale: Tensor  # [hidden_dim], in that order
-    value_basis: Tensor  # [kv heads, head_dim, head_dim]: a head's values become basis @ values
+    They are put in an order. Then a scale multiplies the matrices' columns, and divides what feeds
+    them. A basis is [kv heads, head_dim, head_dim]: a head's values become basis @ values.
+    """
+
+    groups: Sequence[Group]
+    orders: Mapping[str, Tensor]
+    scales: Mapping[str, Tensor]
+    bases: Mapping[str, Tensor]
 
     def apply(self, layer: Mapping[str, Tensor]) -> dict[str, Tensor]:
         new = dict(layer)
-        for norm, scale, readers in (
-            ("attn_norm", self.attn_scale, ("q", "k", "v")),
-            ("ffn_norm", self.ffn_scale, ("gate", "up")),
-        ):
-            new[norm] = layer[norm] / scale
-            new |= {name: layer[name] * scale for name in readers}
-        for name in new.keys() & {"gate", "gate.bias"}:
-            new[name] = new[name][self.hidden_order]
-        for name in new.keys() & {"up", "up.bias"}:
-            new[name] = (new[name][self.hidden_order].t() / self.hidden_scale).t().contiguous()
-        new["down"] = layer["down"][:, self.hidden_order] * self.hidden_scale
-        for name in new.keys() & {"v", "v.bias"}:
-            new[name] = _by_head(new[name].t(), self.value_basis.mT).t().contiguous()
-        new["o"] = _by_head(layer["o"], self._back)
+        for group in self.groups:
+            if (order := self.orders.get(group.names[0])) is not None:
+                new |= {name: new[name][order] for name in group.ordered}
+                new |= {name: new[name][:, order] for name in group.names}
+            if (scale := self.scales.get(group.names[0])) is not None:
+                new |= {name: (new[name].t() / scale).t().contiguous() for name in group.scaled}
+                new |= {name: new[name] * scale for name in group.names}
+            if (basis := self.bases.get(group.names[0])) is not None:
+                new |= {n: _by_head(new[n].t(), basis.mT).t().contiguous() for n in group.values}
+                new |= {name: _by_head(new[name], _inverse(basis)) for name in group.names}
         return new
 
     def inputs(self, name: str, x: Tensor) -> Tensor:
         """What the folded matrix reads where the original read `x`."""
-        if name == "o":
-            return _by_head(x, self.value_basis.mT)
-        if name == "down":
-            return x[:, self.hidden_order] / self.hidden_scale
-        return x / (self.ffn_scale if name in ("gate", "up") else self.attn_scale)
+        first = next(group.names[0] for group in self.groups if name in group.names)
+        x = x[:, self.orders.get(first, slice(None))] / self.scales.get(first, 1.0)
+        return _by_head(x, self.bases[first].mT) if first in self.bases else x
 
     def gradients(self, name: str, gradient: Tensor) -> Tensor:
         """Likewise for the gradient at its output."""
-        if name in ("gate", "up"):
-            return gradient[:, self.hidden_order] * (self.hidden_scale if name == "up" else 1)
-        return _by_head(gradient, self._back) if name == "v" else gradient
+        for group in self.groups:
+            if name in group.ordered:
+                gradient = gradient[:, self.orders[group.names[0]]]
+            if name in group.scaled:
+                gradient = gradient * self.scales[group.names[0]]
+            if name in group.values:
+                gradient = _by_head(gradient, _inverse(self.bases[group.names[0]]))
+        return gradient
 
-    @property
-    def _back(self) -> Tensor:
-        inverse: Tensor = torch.linalg.inv(self.value_basis.double()).float()
-        return inverse
+
+def _inverse(matrices: Tensor) -> Tensor:
+    inverse: Tensor = torch.linalg.inv(matrices.double()).float()
+    return inverse
 
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
@@ -74,17 +76,19 @@ def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
     return torch.einsum("tghi,gij->tghj", heads, matrices).reshape(x.shape)
 
 
-def value_basis(spec: ModelSpec, v: Tensor, o: Tensor, importance: Tensor) -> Tensor:
+def value_basis(groups: int, v: Tensor, o: Tensor, importance: Tensor) -> Tensor:
     """Balance the weights that write each head's values against those that read them. Then rotate.
 
     The rotation is random, and spreads any large weight or value over the whole head.
     """
 
+    width = len(v) // groups
+
     def moments(x: Tensor) -> Tensor:
-        heads = x.view(len(x), spec.n_kv_heads, -1, spec.head_dim).transpose(0, 1).flatten(1, 2)
+        heads = x.view(len(x), groups, -1, width).transpose(0, 1).flatten(1, 2)
         found = (heads.mT @ heads).double()
         mean = found.diagonal(0, 1, 2).mean(1)[:, None, None]
-        return found / (mean + 1e-30) + 0.02 * torch.eye(spec.head_dim, device=x.device)
+        return found / (mean + 1e-30) + 0.02 * torch.eye(width, device=x.device)
 
     def power(matrices: Tensor, exponent: float) -> Tensor:
         values, vectors = torch.linalg.eigh(matrices)

@@ -5,27 +5,30 @@ mean square of (gradient . error) is then the KL divergence that a small error c
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from edgemake.graph.spec import LINEARS, ModelSpec, Weights
-from edgemake.interpreter.reference import rms_norm
-from edgemake.quant.device import linear, load, narrow, table_pieces
-from edgemake.quant.sublayers import Block, chunk_size, projector
+from edgemake.graph.ops import Part
+from edgemake.graph.patterns import groups
+from edgemake.graph.spec import ModelSpec, Weights
+from edgemake.interpreter.frame import Frame
+from edgemake.interpreter.reference import Values, run_part, still_needed
+from edgemake.quant.device import Layer, chunk_size, linear, narrow, table_pieces
 
 _LOGITS = 1 << 26  # held at once
 
 
 @dataclass(frozen=True)
 class Trace:
-    """A layer's tensors, and each matrix's inputs and output gradients, a row a token."""
+    """A block's tensors, and each matrix's inputs and output gradients, a row a token."""
 
-    index: int
+    part: Part
     layer: dict[str, Tensor]
     inputs: dict[str, Tensor]
     gradients: dict[str, Tensor]
@@ -33,10 +36,25 @@ class Trace:
 
 def tail_gradient(spec: ModelSpec, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The gradient at the last block's output, the classifier's inputs, and its G's diagonal."""
-    norm = torch.from_numpy(weights.read("norm")).to(x.device)
+    graph, interpreter = (
+        spec.parts[-1].graph,
+        Layer.load(weights, spec.parts[-1], x.device).interpreter(),
+    )
+    classifier, (logits,) = groups(graph)[-1], graph.outputs
     with torch.enable_grad():
         x = x.detach().requires_grad_()
-        normed = rms_norm(x, norm, spec.norm_eps).flatten(0, 1)
+        normed = Frame(graph, [x]).get(classifier.source, interpreter).flatten(0, 1)
+
+    def finished(product: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The logits, and their slope, where a scale or a soft cap follows the classifier."""
+        if classifier.linears == (logits,):
+            return product, 1.0
+        with torch.enable_grad():
+            frame, product = Frame(graph), product.clone().requires_grad_()
+            frame.put(classifier.linears[0], product)
+            result = frame.get(logits, interpreter)
+            return result.detach(), torch.autograd.grad(result.sum(), product)[0]
+
     h, random = normed.detach(), np.random.default_rng(0)
     back, variance = torch.zeros_like(h), h.new_zeros(spec.vocab_size)
     step = max(1, _LOGITS // spec.vocab_size)
@@ -45,66 +63,71 @@ def tail_gradient(spec: ModelSpec, weights: Weights, x: Tensor) -> tuple[Tensor,
         for rows, table in table_pieces(spec, weights, x.device):
             values[:, rows] = linear(inputs, narrow(table))
         for row in values:
-            p = row.softmax(-1)
+            scores, slope = finished(row)
+            p = scores.softmax(-1)
             signs = np.unpackbits(np.frombuffer(random.bytes(len(p) // 8 + 1), np.uint8))
             noise = p.sqrt() * (2.0 * torch.from_numpy(signs[: len(p)]).to(x.device) - 1)
-            torch.sub(noise, p * noise.sum(), out=row)
-            variance += p * (1 - p)
+            torch.sub(noise, p * noise.sum(), out=row).mul_(slope)
+            variance += p * (1 - p) * slope**2
         for rows, table in table_pieces(spec, weights, x.device):
             into += linear(values[:, rows], narrow(table).T)
     return torch.autograd.grad(normed, x, back)[0], h, variance / len(h)
 
 
-def _trace(
-    block: Block, index: int, layer: dict[str, Tensor], x: Tensor, gradient: Tensor
-) -> Trace:
-    """Moves `gradient` from the block's output to its input."""
-    plain, step = projector(layer, LINEARS), chunk_size(x)
-    inputs: dict[str, list[Tensor]] = {name: [] for name in ("q", "o", "gate", "down")}
-    outputs: dict[str, Tensor] = {}
-    found: list[list[Tensor]] = []
+def _trace(part: Part, layer: Layer, given: Values, back: Values) -> Trace:
+    """Moves the gradients in `back` from the part's outputs to its inputs."""
+    plain, sharing = layer.interpreter(), groups(part.graph)
+    inputs: dict[str, list[Tensor]] = {group.names[0]: [] for group in sharing}
+    products: dict[str, Tensor] = {}
+    found: dict[str, list[Tensor]] = {}
 
-    def project(name: str, h: Tensor) -> Tensor:
+    def product(name: str, h: Tensor, weight: Tensor) -> Tensor:
         if name in inputs:
             inputs[name].append(narrow(h.detach()))
-        outputs[name] = plain(name, h)
-        return outputs[name]
+        products[name] = plain.product(name, h, weight)
+        return products[name]
 
-    for rows, back in zip(x.split(step), gradient.split(step), strict=True):
+    ends = [back.pop(name) for name in part.outputs]
+    back |= {name: torch.zeros_like(given[name]) for name in part.inputs if name not in back}
+    step = chunk_size(ends[0].shape[1], layer.device)
+    for rows in (slice(first, first + step) for first in range(0, len(ends[0]), step)):
         with torch.enable_grad():
-            start = rows.detach().requires_grad_()
-            end = block(project, layer.__getitem__, start)
-            first, *rest = torch.autograd.grad(end, [start, *(outputs[n] for n in LINEARS)], back)
-        found.append([narrow(each).clone() for each in rest])
-        back.copy_(first)
-    joined = {name: torch.cat(parts).flatten(0, 1) for name, parts in inputs.items()}
-    joined |= {"k": joined["q"], "v": joined["q"], "up": joined["gate"]}
-    gradients = [torch.cat(parts).flatten(0, 1) for parts in zip(*found, strict=True)]
-    return Trace(index, layer, joined, dict(zip(LINEARS, gradients, strict=True)))
+            starts = [given[name][rows].detach().requires_grad_() for name in part.inputs]
+            results = part.graph.walk(replace(plain, product=product), starts)
+            wanted = [*starts, *products.values()]
+            gradients = torch.autograd.grad(results, wanted, [end[rows] for end in ends])
+        for name, gradient in zip(part.inputs, gradients, strict=False):
+            back[name][rows] += gradient
+        for name, gradient in zip(products, gradients[len(starts) :], strict=True):
+            found.setdefault(name, []).append(narrow(gradient).clone())
+    shared = {name: torch.cat(pieces).flatten(0, 1) for name, pieces in inputs.items()}
+    read = {name: shared[group.names[0]] for group in sharing for name in group.names}
+    written = {name: torch.cat(pieces).flatten(0, 1) for name, pieces in found.items()}
+    return Trace(part, layer.tensors, read, written)
 
 
 def trace_layers(
     spec: ModelSpec,
     weights: Weights,
-    x: Tensor,
+    tokens: Tensor,
+    device: torch.device,
     tail: Callable[[Tensor], Tensor],
     scratch: Path,
 ) -> Iterator[Trace]:
-    """From the last layer to the first. `tail` turns the last block's output into its gradient.
+    """From the last block to the first. `tail` turns the last block's output into its gradient.
 
-    The layers' inputs wait in a file in `scratch`. `x` is the embedded text, and is overwritten.
+    The blocks' inputs wait in files in `scratch`.
     """
-    blocks = Block.all_of(spec, x.shape[1], x.device)
-    with TemporaryFile(dir=scratch) as spilled:
-        for index, block in enumerate(blocks):
-            spilled.write(x.cpu().numpy().data)
-            layer = load(weights, spec, index, x.device)
-            project = projector(layer, LINEARS)
-            for rows in x.split(chunk_size(x)):
-                rows.copy_(block(project, layer.__getitem__, rows))
-        gradient, kept = tail(x), np.empty(x.shape, np.float32)
-        for index in reversed(range(spec.n_layers)):
-            spilled.seek(index * kept.nbytes)
-            spilled.readinto(kept.data)
-            layer = load(weights, spec, index, x.device)
-            yield _trace(blocks[index], index, layer, torch.from_numpy(kept).to(x.device), gradient)
+    chunks = [{"tokens": chunk} for chunk in tokens.split(chunk_size(tokens.shape[1], device))]
+    with TemporaryDirectory(dir=scratch) as folder:
+        for done, part in enumerate(spec.parts[:-1], 1):
+            given = {name: torch.cat([each[name] for each in chunks]).cpu() for name in part.inputs}
+            save_file(given, Path(folder, str(done)))
+            interpreter = Layer.load(weights, part, device).interpreter()
+            for at, values in enumerate(chunks):
+                outputs = run_part(replace(part, prefix=""), interpreter, values)
+                chunks[at] = still_needed(values | outputs, spec.parts[done:])
+        back = {"x": tail(torch.cat([values["x"] for values in chunks]))}
+        for done, part in reversed(list(enumerate(spec.blocks, 2))):
+            given = {n: t.to(device) for n, t in load_file(Path(folder, str(done))).items()}
+            yield _trace(part, Layer.load(weights, part, device), given, back)

@@ -56,13 +56,26 @@ def _restate(old: _Choice, bits: int | None, group: int | None, key: str) -> _Ch
     )
 
 
+def _names(spec: ModelSpec) -> str:
+    outer = (name for name in spec.shapes("table", "matrix") if not name.startswith("layers."))
+    inner = dict.fromkeys(matrix.name for block in spec.blocks for matrix in block.graph.matrices)
+    return (
+        f"The matrices are {', '.join(outer)} and layers.N.{', '.join(inner)}, "
+        f"with N from 0 to {spec.n_layers - 1}."
+    )
+
+
 def _choices(spec: ModelSpec, quant: Quant, problems: list[Problem]) -> dict[str, _Choice]:
     scheme = SCHEMES[quant.scheme]
     blocks = _Choice(scheme.bits, quant.group_size)
-    choices = {name: blocks for name, shape in spec.shapes().items() if len(shape) == 2}
+    plain = _Choice(None, quant.group_size)
+    choices = {
+        n: plain if spec.weights[n].sensitive else blocks for n in spec.shapes("table", "matrix")
+    }
     for name, table in (("embedding", quant.embedding), ("classifier", quant.classifier)):
         start = blocks if name in scheme.tables else _Choice(None, quant.group_size)
         choices[name] = _restate(start, table.bits, table.group_size, f"quant.{name}")
+    choices |= dict.fromkeys(spec.shapes("table"), choices["embedding"])
     for index, rule in enumerate(quant.rules):
         key = f"quant.rules.{index}"
         matched = fnmatch.filter(choices, rule.match)
@@ -71,8 +84,7 @@ def _choices(spec: ModelSpec, quant: Quant, problems: list[Problem]) -> dict[str
                 Problem(
                     f"{key}.match is {rule.match!r}, which matches no matrix",
                     key=f"{key}.match",
-                    detail="The matrices are embedding, classifier and layers.N.q, k, v, o, gate, "
-                    f"up and down, with N from 0 to {spec.n_layers - 1}.",
+                    detail=_names(spec),
                     fix="write a glob such as layers.*.down, or remove the rule",
                 )
             )
@@ -114,7 +126,8 @@ def plan_layout(spec: ModelSpec, quant: Quant) -> tuple[Layout, list[Problem]]:
         if choice.bits not in (4, 8):
             continue
         bits: Literal[4, 8] = 4 if choice.bits == 4 else 8
-        if scheme.bits is None and name != "embedding":
+        is_table = spec.weights[name].role == "table"
+        if scheme.bits is None and not is_table:
             problems.append(
                 Problem(
                     f"{choice.bits_key} is {bits}, but the scheme is none",
@@ -124,7 +137,7 @@ def plan_layout(spec: ModelSpec, quant: Quant) -> tuple[Layout, list[Problem]]:
             )
             continue
         # A lookup takes any group size; a matrix product only what its kernel does.
-        lookup = name == "embedding" and name not in scheme.tables
+        lookup = is_table and "embedding" not in scheme.tables
         stated_here = choice.group_key != "quant.group_size"
         size = None
         if bits in scheme.grouped or (lookup and stated_here):
@@ -145,4 +158,8 @@ def plan_layout(spec: ModelSpec, quant: Quant) -> tuple[Layout, list[Problem]]:
     used = {key for key, _, _ in rows_of}
     why = "no matrix takes it; float ones have no groups, and 8-bit ones have one scale a row"
     problems += [_idle(key, why) for key, size in stated.items() if size and key not in used]
+    kept = (w.name for name, w in spec.weights.items() if w.sensitive and name not in layout)
+    if scheme.bits and (small := ", ".join(dict.fromkeys(kept))):
+        message = f"each layer's {small} stays float: it is small, and gates a whole head"
+        problems.append(Problem(message, "a rule in quant.rules can quantize it", severity="note"))
     return layout, list(dict.fromkeys(problems))

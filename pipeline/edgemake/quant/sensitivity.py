@@ -4,7 +4,7 @@ Its result's "gains" are the KL divergence that each 4-bit matrix would save at 
 second-order estimate. For the guided method it also writes a guide for each layer.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,17 @@ from torch import Tensor
 from edgemake.checkpoint.weights import open_weights
 from edgemake.engine.task import Job
 from edgemake.graph.layout import Format, Layout
-from edgemake.graph.spec import LINEARS, ModelSpec, Weights
-from edgemake.interpreter.reference import embed
+from edgemake.graph.ops import Part
+from edgemake.graph.patterns import Group, groups
+from edgemake.graph.spec import Weights
 from edgemake.quant.calibration_params import FILE_NAME, WIDE, SensitivityParams
 from edgemake.quant.device import best_device, table_pieces
 from edgemake.quant.folding import Fold, Reader, column_scales, value_basis
 from edgemake.quant.gptq import Columns, row_costs
 from edgemake.quant.gradients import Trace, tail_gradient, trace_layers
 from edgemake.quant.moments import INPUT_DAMPING, OUTPUT_DAMPING, damped, moments_of
-from edgemake.quant.sublayers import SUBLAYERS
 
-_SHARING = [names for s in SUBLAYERS for names in (s.readers, (s.writer,))]  # an input
+_FOLDS = ("orders", "scales", "bases")
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,22 @@ class Guide:
     outputs: dict[str, Tensor]
 
     def save(self, path: Path) -> None:
-        tensors = vars(self.fold) | {name: g.bfloat16() for name, g in self.outputs.items()}
+        tensors = {f"{kind} {n}": t for kind in _FOLDS for n, t in getattr(self.fold, kind).items()}
+        tensors |= {f"outputs {name}": g.bfloat16() for name, g in self.outputs.items()}
         save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path)
 
     @classmethod
-    def load(cls, path: Path, device: torch.device) -> "Guide":
-        tensors = {name: tensor.to(device) for name, tensor in load_file(path).items()}
-        fold = Fold(**{field.name: tensors.pop(field.name) for field in fields(Fold)})
-        return cls(fold, {name: g.float() for name, g in tensors.items()})
+    def load(cls, path: Path, sharing: list[Group], device: torch.device) -> "Guide":
+        kinds: dict[str, dict[str, Tensor]] = {kind: {} for kind in (*_FOLDS, "outputs")}
+        for key, tensor in load_file(path).items():
+            kind, name = key.split()
+            kinds[kind][name] = tensor.to(device)
+        outputs = {name: g.float() for name, g in kinds.pop("outputs").items()}
+        return cls(Fold(sharing, **kinds), outputs)
 
 
-def guide_name(index: int) -> str:
-    return f"layers.{index}.safetensors"
+def guide_name(part: Part) -> str:
+    return f"{part.prefix}safetensors"
 
 
 def _heed(gradient: Tensor) -> Tensor:
@@ -63,7 +67,7 @@ def _heeded(trace: Trace, names: tuple[str, ...]) -> Tensor:
     return trace.inputs[names[0]] * heed.sqrt()
 
 
-def _choose_fold(spec: ModelSpec, trace: Trace, forms: Layout, rounded: bool) -> Fold:
+def _choose_fold(trace: Trace, sharing: list[Group], forms: Layout, rounded: bool) -> Fold:
     layer = trace.layer
     importance = {name: g.float().square().mean(0) for name, g in trace.gradients.items()}
 
@@ -74,17 +78,24 @@ def _choose_fold(spec: ModelSpec, trace: Trace, forms: Layout, rounded: bool) ->
         last = 1 / torch.cholesky_inverse(torch.linalg.cholesky(inputs)).diagonal()
         return column_scales(readers, x, inputs.diagonal().sqrt() * last.sqrt(), rounded)
 
-    attention, _, feed_forward, hidden = _SHARING
-    x = _heeded(trace, hidden)
-    weight = x.square().mean(0) * (importance["down"] @ layer["down"].square())
-    order = weight.argsort(descending=True, stable=True)
-    return Fold(
-        scales(attention, _heeded(trace, attention)),
-        scales(feed_forward, _heeded(trace, feed_forward)),
-        order,
-        scales(hidden, x[:, order], order),
-        value_basis(spec, layer["v"], layer["o"], importance["o"]),
-    )
+    orders, found, bases = {}, {}, {}
+    for group in sharing:
+        first = group.names[0]
+        order: Tensor | slice = slice(None)
+        if group.values:
+            written = layer[group.values[0]]
+            bases[first] = value_basis(group.value_heads, written, layer[first], importance[first])
+        if not (group.ordered or group.scaled):
+            continue
+        x = _heeded(trace, group.names)
+        if group.ordered:
+            reach = sum(importance[name] @ layer[name].square() for name in group.names)
+            order = orders[first] = (x.square().mean(0) * reach).argsort(
+                descending=True, stable=True
+            )
+        if group.scaled:
+            found[first] = scales(group.names, x[:, order], order)
+    return Fold(sharing, orders, found, bases)
 
 
 def _loss(weights: Tensor, form: Format, rows: Tensor, columns: Tensor) -> float:
@@ -106,13 +117,16 @@ def _column_costs(params: SensitivityParams, x: Tensor, form: Format) -> Tensor:
 
 
 def _sense_layer(params: SensitivityParams, trace: Trace, out: Path) -> dict[str, float]:
-    prefix, layer, fold = f"layers.{trace.index}.", trace.layer, None
-    forms = {n: params.layout[prefix + n] for n in LINEARS if prefix + n in params.layout}
+    prefix, layer, fold, sharing = trace.part.prefix, trace.layer, None, groups(trace.part.graph)
+    forms = {n: params.layout[prefix + n] for n in trace.gradients if prefix + n in params.layout}
+    # The gradients of gate and up are hardly correlated, and G takes more tokens than it has rows.
+    one_sided = {name for group in sharing for name in group.ordered}
+    one_sided |= {name for name in forms if len(layer[name]) > params.tokens}
     if params.guided:
-        fold = _choose_fold(params.spec, trace, forms, params.rounded)
+        fold = _choose_fold(trace, sharing, forms, params.rounded)
         layer = fold.apply(layer)
     gains, outputs = {}, {}
-    for names in _SHARING:
+    for names in (group.names for group in sharing):
         narrow = [name for name in names if name in forms and forms[name].bits == 4]
         if not narrow:
             continue
@@ -122,14 +136,14 @@ def _sense_layer(params: SensitivityParams, trace: Trace, out: Path) -> dict[str
             gradient = trace.gradients[name].float()
             gradient = fold.gradients(name, gradient) if fold else gradient
             rows = gradient.square().mean(0)
-            if name in params.two_sided:
+            if fold and name not in one_sided:
                 # A few tokens have most of the gradient. Evening them out gives a steadier G.
                 g = moments_of(gradient * _heed(gradient) ** -0.25)
                 outputs[name] = damped(g * (rows.sum() / (g.trace() + 1e-30)), OUTPUT_DAMPING)
                 rows = row_costs(layer[name], outputs[name]) / (1 + OUTPUT_DAMPING)
             gains[prefix + name] = _gain(layer[name], forms[name], rows, columns)
     if fold:
-        Guide(fold, outputs).save(out / guide_name(trace.index))
+        Guide(fold, outputs).save(out / guide_name(trace.part))
     return gains
 
 
@@ -145,7 +159,7 @@ def measure(job: Job[SensitivityParams]) -> dict[str, Any]:
     params, spec = job.params, job.params.spec
     weights, gains = open_weights(job.files["weights"], spec), {}
     tokens = torch.from_numpy(np.load(job.files["tokens"][FILE_NAME]))
-    x = embed(weights, tokens[: max(1, params.tokens // tokens.shape[1])]).to(best_device())
+    tokens = tokens[: max(1, params.tokens // tokens.shape[1])]
 
     def tail(last: Tensor) -> Tensor:
         gradient, inputs, rows = tail_gradient(spec, weights, last)
@@ -153,8 +167,9 @@ def measure(job: Job[SensitivityParams]) -> dict[str, Any]:
             gains["classifier"] = _classifier_gain(params, weights, inputs, rows)
         return gradient
 
-    for trace in trace_layers(spec, weights, x, tail, job.out):
+    done = 0  # enumerate would keep the last trace
+    for trace in trace_layers(spec, weights, tokens, best_device(), tail, job.out):
         gains |= _sense_layer(params, trace, job.out)
-        job.progress(spec.n_layers - trace.index, spec.n_layers)
+        job.progress(done := done + 1, spec.n_layers)
         del trace
     return {"gains": {name: float(f"{gain:.4g}") for name, gain in sorted(gains.items())}}

@@ -5,7 +5,7 @@ moved so that, from the inputs that it will really get, it gives more nearly wha
 does. Then GPTQ rounds it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +18,18 @@ from edgemake.engine.task import Job
 from edgemake.formats.quantized import Quantized
 from edgemake.formats.quantized_file import QuantizedWriter
 from edgemake.graph.layout import Format, Layout
-from edgemake.graph.spec import LINEARS, ModelSpec, Weights
-from edgemake.interpreter.reference import embed, rms_norm
+from edgemake.graph.ops import Node, Part
+from edgemake.graph.patterns import Group, groups
+from edgemake.graph.spec import ModelSpec, Weights
+from edgemake.interpreter.frame import Frame
+from edgemake.interpreter.operations import Interpreter, table_rows
+from edgemake.interpreter.reference import Values, still_needed
 from edgemake.quant.calibration_params import FILE_NAME, GptqParams
-from edgemake.quant.device import best_device, linear, load, narrow, table_pieces, table_rows
+from edgemake.quant.device import Layer, best_device, chunk_size, linear, narrow, table_pieces
 from edgemake.quant.gptq import Columns, gptq
 from edgemake.quant.moments import INPUT_DAMPING, Moments, damped
 from edgemake.quant.rounding import round_rows
 from edgemake.quant.sensitivity import Guide, guide_name
-from edgemake.quant.sublayers import ATTENTION, SUBLAYERS, Block, Sublayer, chunk_size, projector
 
 # How much of an error from upstream a matrix tries to undo. All of it would fit the text's noise.
 _UNDO_INPUT, _UNDO_RESIDUAL = 0.7, 0.4
@@ -55,96 +58,115 @@ class _Fit:
         return found, damped(inputs, INPUT_DAMPING)
 
 
-@dataclass(frozen=True)
-class _Streams:
-    """The text's hidden states, [windows, length, dim], in the float and the quantized model."""
+@dataclass
+class _Rounded(Interpreter):
+    """Looks up rows as the quantized tables have them."""
 
-    exact: Tensor
-    rounded: Tensor
+    forms: Any = None
 
-    def chunks(self) -> list[tuple[Tensor, Tensor]]:
-        step = chunk_size(self.exact)
-        return list(zip(self.exact.split(step), self.rounded.split(step), strict=True))
+    def lookup(self, node: Node, tokens: Tensor) -> Tensor:
+        x = super().lookup(node, tokens)
+        if not (form := self.forms.get(node.weights[0].name)):
+            return x
+        rows = round_rows(x.flatten(0, 1).cpu().numpy(), form, "mse").dequantize()
+        return torch.from_numpy(rows).to(x.device).view_as(x)
 
-    def fit_readers(self, norm: Tensor, eps: float, sink: bool = False) -> tuple[Tensor, Tensor]:
-        """W @ the first result is what to add to a matrix W behind this norm. The second is H."""
-        fit = _Fit(len(norm), len(norm), norm.device)
-        for exact, rounded in self.chunks():
-            wanted, h = rms_norm(exact, norm, eps), rms_norm(rounded, norm, eps)
-            if sink:  # all tokens attend to the first, so its keys and values count for them all
-                wanted[:, 0] *= h.shape[1] ** 0.5
+
+class _Pass:
+    """Takes both models' chunks of the text through one part, and quantizes its matrices."""
+
+    def __init__(
+        self, part: Part, layer: Layer, forms: Layout, streams: Sequence[list[Values]]
+    ) -> None:
+        self.results: dict[str, Quantized] = {}
+        self._part, self._layer, self._forms = part, layer, forms
+        self._so_far = Layer(dict(layer.tensors), layer.weights, layer.device)
+        self._exact = layer.interpreter()
+        self._frames = [
+            [Frame(part.graph, [values[name] for name in part.inputs]) for values in pair]
+            for pair in zip(*streams, strict=True)
+        ]
+
+    def _rounded(self) -> Interpreter:
+        return _Rounded(**vars(self._so_far.interpreter()), forms=self._forms)
+
+    def fit_readers(self, group: Group) -> tuple[Tensor, Tensor]:
+        """W @ the first result is what to add to a matrix W of the group. The second is H."""
+        (width,), so_far = self._part.graph.nodes[group.source].shape, self._rounded()
+        fit = _Fit(width, width, self._layer.device)
+        for exact, rounded in self._frames:
+            h = rounded.get(group.source, so_far).clone()
+            error = exact.get(group.source, self._exact) - h
+            if group.attends:  # all tokens attend to the first, so it counts for them all
+                error[:, 0] *= h.shape[1] ** 0.5
                 h[:, 0] *= h.shape[1] ** 0.5
-            fit.add(wanted.sub_(h), h)
+            fit.add(error, h)
         found, inputs = fit.solve()
         return _UNDO_INPUT * found, inputs
 
+    def _fit_writer(self, group: Group) -> tuple[Tensor, Tensor]:
+        """What to add to the group's one matrix, and H. Its wide input is kept only in bfloat16."""
+        (index,), graph, so_far = group.linears, self._part.graph, self._rounded()
+        node = graph.nodes[index]
+        fit = _Fit(node.shape[0], node.weights[0].shape[1], self._layer.device)
+        for exact, rounded in self._frames:
+            real, written = rounded.get(group.source, so_far), exact.get(index, self._exact)
+            if graph.users[group.source] == [index]:
+                rounded.values[group.source] = narrow(real)
+            error = _UNDO_INPUT * (written - self._exact.linear(node, narrow(real)))
+            if group.residual:
+                at, factor = group.residual
+                drift = exact.get(at, self._exact) - rounded.get(at, so_far)
+                error += _UNDO_RESIDUAL / factor * drift
+            fit.add(error, real)
+        return fit.solve()
 
-class _Layer:
-    """Quantizes a block, and moves both streams past it."""
-
-    def __init__(
-        self, block: Block, exact: dict[str, Tensor], forms: Layout, outputs: Mapping[str, Tensor]
-    ) -> None:
-        self._block, self._exact, self._forms, self._outputs = block, exact, forms, outputs
-        self._rounded = dict(exact)
-        self.results: dict[str, Quantized] = {}
-
-    def _round(self, aims: Mapping[str, Tensor], inputs: Tensor) -> None:
-        columns = {form: Columns.of(inputs, form) for form in {self._forms[n] for n in aims}}
+    def quantize(self, group: Group, outputs: Mapping[str, Tensor]) -> None:
+        tensors = self._layer.tensors
+        if not (names := [name for name in group.names if name in self._forms]):
+            return
+        rows, columns = tensors[names[0]].shape
+        if len(group.names) == 1 and (group.residual or rows <= columns):
+            undo, inputs = self._fit_writer(group)
+            aims = {names[0]: tensors[names[0]] + undo}
+        else:
+            undo, inputs = self.fit_readers(group)
+            aims = {name: tensors[name] + linear(tensors[name], undo.T) for name in names}
+        orders = {form: Columns.of(inputs, form) for form in {self._forms[n] for n in names}}
         for name, aim in aims.items():
             form = self._forms[name]
-            outputs = self._outputs.get(name) if form.bits == 4 else None
-            self.results[name] = gptq(aim, form, columns[form], outputs)
-            self._rounded[name] = torch.from_numpy(self.results[name].dequantize()).to(aim.device)
+            guide = outputs.get(name) if form.bits == 4 else None
+            self.results[name] = gptq(aim, form, orders[form], guide)
+            rounded = torch.from_numpy(self.results[name].dequantize())
+            self._so_far.tensors[name] = rounded.to(aim.device)
 
-    def run(self, sublayer: Sublayer, streams: _Streams) -> None:
-        block, exact, writer = self._block, self._exact, sublayer.writer
-        if readers := [name for name in sublayer.readers if name in self._forms]:
-            norm, eps = exact[sublayer.norm], block.spec.norm_eps
-            undo, inputs = streams.fit_readers(norm, eps, sink=sublayer is ATTENTION)
-            self._round({n: exact[n] + linear(exact[n], undo.T) for n in readers}, inputs)
-
-        names, vector = (*sublayer.readers, writer), exact.__getitem__
-        float_model, so_far = projector(exact, names), projector(self._rounded, names)
-        fit, waiting = _Fit(block.spec.dim, exact[writer].shape[1], streams.exact.device), []
-        for x, y in streams.chunks():
-            mixed = block.mix(sublayer, float_model, vector, block.normed(sublayer, vector, x))
-            real = block.mix(sublayer, so_far, vector, block.normed(sublayer, vector, y))
-            written = float_model(writer, mixed)
-            waiting.append(narrow(real))
-            if writer in self._forms:
-                missing = written - float_model(writer, waiting[-1])
-                fit.add(_UNDO_INPUT * missing + _UNDO_RESIDUAL * (x - y), real)
-            x += written
-        if writer in self._forms:
-            undo, inputs = fit.solve()
-            self._round({writer: exact[writer] + undo}, inputs)
-        finished = projector(self._rounded, (writer,))
-        for (_, y), real in zip(streams.chunks(), waiting, strict=True):
-            y += finished(writer, real)
+    def finish(self, streams: Sequence[list[Values]], later: Sequence[Part]) -> None:
+        """Moves both streams past the part."""
+        part, interpreters = self._part, (self._exact, self._rounded())
+        for at, frames in enumerate(self._frames):
+            for stream, frame, interpreter in zip(streams, frames, interpreters, strict=True):
+                results = (frame.get(index, interpreter) for index in part.graph.outputs)
+                outputs = dict(zip(part.outputs, results, strict=True))
+                stream[at] = still_needed(stream[at] | outputs, later)
 
 
 def _copy_table(
     name: str, spec: ModelSpec, weights: Weights, form: Format | None, writer: QuantizedWriter
 ) -> None:
-    for rows in table_rows(spec):
+    for rows in table_rows(*spec.weights[name].shape):
         values = weights.read(name, rows)
         writer.write(name, round_rows(values, form, "mse") if form else values, rows.start)
 
 
-def _finish(
-    params: GptqParams, weights: Weights, streams: _Streams, writer: QuantizedWriter
-) -> None:
-    spec, form, norm = params.spec, params.layout.get("classifier"), weights.read("norm")
-    writer.write("norm", norm)
+def _classifier(params: GptqParams, weights: Weights, tail: _Pass, writer: QuantizedWriter) -> None:
+    spec, form = params.spec, params.layout.get("classifier")
     # An 8-bit classifier that keeps its tied embedding's bytes is stored once.
     if form is None or (spec.tied and form.bits == 8 and form == params.layout.get("embedding")):
         _copy_table("classifier", spec, weights, form, writer)
         return
-    device = streams.exact.device
-    undo, inputs = streams.fit_readers(torch.from_numpy(norm).to(device), spec.norm_eps)
+    undo, inputs = tail.fit_readers(groups(spec.parts[-1].graph)[-1])
     columns = Columns.of(inputs, form)
-    for rows, piece in table_pieces(spec, weights, device):
+    for rows, piece in table_pieces(spec, weights, undo.device):
         writer.write("classifier", gptq(piece + linear(piece, undo.T), form, columns), rows.start)
 
 
@@ -153,26 +175,28 @@ def quantize(job: Job[GptqParams]) -> dict[str, Any]:
     spec, layout, device = job.params.spec, job.params.layout, best_device()
     weights = open_weights(job.files["weights"], spec)
     tokens = torch.from_numpy(np.load(job.files["tokens"][FILE_NAME]))
-    exact = embed(weights, tokens)
-    rounded = exact.clone()
-    if table := layout.get("embedding"):
-        for window in rounded.numpy():
-            window[:] = round_rows(window, table, "mse").dequantize()
-    streams = _Streams(exact.to(device), rounded.to(device))
+    chunks = tokens.split(chunk_size(tokens.shape[1], device))
+    streams = [[{"tokens": chunk} for chunk in chunks] for _ in ("float", "quantized")]
     with QuantizedWriter(job.out, spec, layout) as writer:
-        _copy_table("embedding", spec, weights, table, writer)
-        for i, block in enumerate(Block.all_of(spec, tokens.shape[1], device)):
-            tensors, outputs, prefix = load(weights, spec, i, device), {}, f"layers.{i}."
-            if "guides" in job.files:
-                guide = Guide.load(job.files["guides"][guide_name(i)], device)
-                tensors, outputs = guide.fold.apply(tensors), guide.outputs
-            forms = {n: layout[prefix + n] for n in LINEARS if prefix + n in layout}
-            layer = _Layer(block, tensors, forms, outputs)
-            for sublayer in SUBLAYERS:
-                layer.run(sublayer, streams)
-            for name, tensor in tensors.items():
-                writer.write(prefix + name, layer.results.get(name) or tensor.cpu().numpy())
-            del layer
-            job.progress(i + 1, spec.n_layers)
-        _finish(job.params, weights, streams, writer)
+        for name in spec.shapes("table"):
+            _copy_table(name, spec, weights, layout.get(name), writer)
+        for done, part in enumerate(spec.parts, 1):
+            layer, outputs = Layer.load(weights, part, device), {}
+            if path := job.files.get("guides", {}).get(guide_name(part)):
+                guide = Guide.load(path, groups(part.graph), device)
+                layer.tensors, outputs = guide.fold.apply(layer.tensors), guide.outputs
+            names = (weight.name for weight in part.graph.weights)
+            forms = {n: layout[part.prefix + n] for n in names if part.prefix + n in layout}
+            both = _Pass(part, layer, forms, streams)
+            for group in groups(part.graph):
+                if group.names == ("classifier",):
+                    _classifier(job.params, weights, both, writer)
+                else:
+                    both.quantize(group, outputs)
+            if done < len(spec.parts):
+                both.finish(streams, spec.parts[done:])
+            for name, tensor in layer.tensors.items():
+                writer.write(part.prefix + name, both.results.get(name) or tensor.cpu().numpy())
+            del layer, both
+            job.progress(done, len(spec.parts))
     return {}

@@ -2,18 +2,38 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from edgemake.errors import InputError, Problem
+from edgemake.families.common import decoder
+from edgemake.formats.flat.layout import STOCK_THETA, Header
 from edgemake.formats.flat.reader import FlatFile
-from edgemake.graph.spec import Floats
+from edgemake.graph.rope import Rope
+from edgemake.graph.spec import Floats, ModelSpec
 from edgemake.runtime.bin_arithmetic import Blas, Runq
 from edgemake.runtime.bin_decoder import Decoder
 
 # Decoding reads every weight for every token, so it keeps this many bytes of them.
 _KEPT_BYTES = 2**30
+
+
+def pattern(header: Header, theta: float = STOCK_THETA, eps: float | None = None) -> ModelSpec:
+    """The one model that the runners compute, at a header's sizes."""
+    names = (
+        "dim",
+        "hidden_dim",
+        "n_layers",
+        "n_heads",
+        "n_kv_heads",
+        "head_dim",
+        "vocab_size",
+        "tied",
+    )
+    sizes = {name: getattr(header, name) for name in names}
+    return decoder.Decoder(
+        **sizes, norm_eps=eps or header.norm_eps, rope=Rope(theta, header.head_dim)
+    )
 
 
 class BinRunner:
@@ -22,6 +42,8 @@ class BinRunner:
     `constants` is the manifest's `runtime.constants`: what the file cannot say. Without it they are
     the stock runner's. `exact_activations` leaves activations in float.
     """
+
+    rewinds = True
 
     def __init__(
         self,
@@ -33,12 +55,8 @@ class BinRunner:
     ) -> None:
         self.file = FlatFile(path)
         header, constants = self.file.header, constants or {}
-        spec = header.spec()
-        theta = constants.get("rope_theta", spec.rope.theta)
-        spec = replace(spec, rope=replace(spec.rope, theta=theta))
-        if header.variant.runner == "llama2.c":
-            spec = replace(spec, norm_eps=constants.get("norm_eps", spec.norm_eps))
-        self.spec = spec
+        eps = constants.get("norm_eps") if header.variant.runner == "llama2.c" else None
+        self.spec = spec = pattern(header, constants.get("rope_theta", STOCK_THETA), eps)
         self.context_length = header.seq_len
         rounds = header.variant.encoding == "q8" and not exact_activations
         self._decoder = Decoder(

@@ -1,5 +1,6 @@
 """Drives any language model's .pte in the real runtime, whatever its signature."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,10 @@ class PteRunner:
         self.signature = read_signature(outline, path)
         self.metadata = outline.metadata
         self.backends = outline.backends
+        # Other exporters' files do not say, but these operators give them away.
+        called = " ".join(name for method in outline.methods for name in method.operators)
+        recurrent = re.search("gated_delta_rule|update_cache_with_indices|convolution", called)
+        self.rewinds = bool(self.metadata.get("can_rewind", not recurrent))
         if threads and threads != runtime()._threadpool_get_thread_count():
             with native_output():
                 runtime()._unsafe_reset_threadpool(threads)
@@ -61,7 +66,11 @@ class PteRunner:
                     fix="use the tokenizer that the model was trained with",
                 )
             )
+        behind = not self.rewinds and 0 < position < len(self._history)
         self._history[position:] = map(int, tokens)
+        if behind:
+            for start in range(0, position, self.signature.chunk):
+                self._logits(start, min(start + self.signature.chunk, position))
         form = self.signature
         step = 1 if every and not form.all_logits else form.chunk
         if not form.kv_cache and not every:

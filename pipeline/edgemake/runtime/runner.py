@@ -10,10 +10,15 @@ class Runner(Protocol):
     @property
     def context_length(self) -> int: ...
 
+    @property
+    def rewinds(self) -> bool:
+        """Whether its state can go back. If not, `feed` at an earlier position starts from 0."""
+        ...
+
     def feed(self, tokens: Sequence[int], position: int, *, every: bool = False) -> Floats:
         """Logits after `tokens`, which start at `position`: [1, vocab], or [len, vocab] if `every`.
 
         Any number of tokens may be given. Position 0 starts a new text; any other must follow
-        the tokens fed before.
+        tokens fed before.
         """
         ...

@@ -92,7 +92,7 @@ def reference_task(target: Target, tensors: Input, tokenizer: Task | None) -> Ta
     """Gives tokens.npy, logits.npy for the last DECODED + 1 of them, and prompts.npy for prompts
     that repeat them. Its "noise" is the typical relative error from int8 activations."""
     spec, context = target.spec, target.export.context_length
-    window = min((w for w in spec.windows if w and w < context), default=0)
+    window = min((w for w in spec.windows_used if w < context), default=0)
     positions = min(context, max(_PREFILLED, window) + DECODED)  # decoding passes the window
     prompts = {min(length, context) for length in _SHORT_PROMPTS}
     prompts |= {context} if _work(spec, context) <= _CHEAP else set()

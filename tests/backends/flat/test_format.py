@@ -17,6 +17,7 @@ from edgemake.formats.quantized import Quantized
 from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, QuantizedWriter
 from edgemake.graph.layout import Format
 from edgemake.inspection.flat_file import describe, inspect_flat
+from edgemake.runtime.bin_runner import pattern
 
 SIZES = (64, 128, 2, 4, 2, 48, 16)
 HEADERS = [
@@ -31,7 +32,7 @@ V0_TIED, V0_UNTIED, V1_UNTIED, V2_TIED, RUST, RUST_4BIT = HEADERS
 
 
 def write_random(folder, header, seed=0, theta=10000.0):
-    random, spec, variant = np.random.default_rng(seed), header.spec(), header.variant
+    random, spec, variant = np.random.default_rng(seed), pattern(header), header.variant
     affine = variant is RS_4BIT
     form = Format(4 if affine else 8, header.group_size, affine=affine)
     values = {}
@@ -76,7 +77,7 @@ def test_any_rows_of_any_variant_read_back_exactly(tmp_path_factory, header, see
     path, tensors = write_random(tmp_path_factory.mktemp("flat"), header, seed)
     file = FlatFile(path)
     assert file.header == header
-    for name, shape in header.spec().shapes().items():
+    for name, shape in pattern(header).shapes().items():
         for rows in (slice(None), slice(first % shape[0], first % shape[0] + count + 1)):
             np.testing.assert_array_equal(file.read(name, rows), tensors.read(name, rows))
 

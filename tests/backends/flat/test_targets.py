@@ -15,6 +15,7 @@ from edgemake.errors import InputError, VerificationError
 from edgemake.formats.flat.constants import STOCK
 from edgemake.formats.flat.header import read_header
 from edgemake.formats.flat.reader import FlatFile
+from edgemake.runtime.bin_runner import pattern
 from edgemake.runtime.generate import sample
 from edgemake.runtime.open import open_runner
 from edgemake.tokenizer.load import load_tokenizer
@@ -190,7 +191,7 @@ def test_constants_that_a_bin_lacks_are_announced(build, check, tied, overrides,
 @pytest.mark.parametrize("fault", ["a weight", "the RoPE order", "the length"])
 def test_verify_catches_a_wrong_file(build, untied, tmp_path, monkeypatch, fault):
     header = read_header(build(untied, *C).model)
-    params = FlatTarget(header.spec(), header, dict(STOCK))
+    params = FlatTarget(pattern(header), header, dict(STOCK))
     files = {"tensors": {"model.safetensors": untied / "model.safetensors"}}
     if fault == "the RoPE order":  # in writer and reader alike, so that the weights read back
         monkeypatch.setattr("edgemake.formats.flat.writer.halves_to_pairs", lambda rows, _: rows)

@@ -43,6 +43,6 @@ def compute(node: Node, arguments: Sequence[NDArray[Any]], weight: Floats | None
             result = x[..., node.start : node.start + node.shape[3]]
         case "concat":
             result = np.concatenate(arguments, node.axis)
-        case "input":
-            raise ValueError(f"{node.name} is an input")
+        case _:
+            raise ValueError(f"{node.name} has no value here")
     return result

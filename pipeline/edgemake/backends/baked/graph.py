@@ -1,16 +1,24 @@
-"""The decoder as a graph of a dozen static-shape operations, which each compiler translates.
+"""The model's graph expanded to a dozen static-shape operations, which each compiler translates.
 
 Describing blocks this way takes microseconds, where tracing and lowering takes seconds for each,
 and no operation can be left on the CPU unnoticed: a compiler takes the whole graph or fails.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from edgemake.graph.rope import rope_tables
+from edgemake.graph import ops
+from edgemake.graph.rope import Rope, rope_tables
 from edgemake.graph.spec import Floats, ModelSpec
+
+# Those of the model's graph that `_Expansion` has, and that need no more than every compiler's.
+OPERATIONS = (
+    *("lookup", "linear", "norm", "rope", "cache", "attention", "reshape"),
+    *("add", "multiply", "scale", "silu"),
+)
 
 Op = Literal[
     "input",
@@ -22,6 +30,7 @@ Op = Literal[
     "add",
     "multiply",
     "sigmoid",
+    "gelu",
     "matmul",
     "softmax",  # over the last axis of the first argument, where the second is true
     "reshape",
@@ -60,136 +69,163 @@ def mask_name(window: int | None) -> str:
     return f"mask_{window}" if window else "mask"
 
 
-def rotation_tables(spec: ModelSpec, context: int) -> tuple[Floats, Floats]:
+def _table_names(spec: ModelSpec) -> dict[tuple[Rope, int], tuple[str, str]]:
+    nodes = (node for part in spec.parts for node in part.graph.nodes)
+    kinds = dict.fromkeys((node.rope, node.shape[1]) for node in nodes if node.rope)
+    return {kind: (f"cos{at or ''}", f"sin{at or ''}") for at, kind in enumerate(kinds)}
+
+
+def rotation_tables(spec: ModelSpec, context: int) -> dict[str, Floats]:
     """The rows of the "cos" and "sin" inputs, each as wide as a head.
 
     The sine carries the rotation's sign. That saves operations, and keeps OpenVINO from fusing
     them into one that reads out of bounds once it has been exported and imported.
     """
-    cos, sin = rope_tables(spec.rope, context)
-    still = np.zeros((context, spec.head_dim - spec.rope.dim), np.float32)
-    return np.hstack([cos, cos, still + 1]), np.hstack([-sin, sin, still])
+    tables = {}
+    for (rope, width), (cos, sin) in _table_names(spec).items():
+        tables[cos], tables[sin] = rope_tables(rope, width, np.arange(context))
+        tables[sin][:, : rope.dim // 2] *= -1
+    return tables
+
+
+def windows_of(parts: Sequence[ops.Part]) -> list[int | None]:
+    nodes = (node for part in parts for node in part.graph.nodes)
+    return list(dict.fromkeys(node.window for node in nodes if node.op == "attention"))
 
 
 class _Builder:
-    def __init__(self, spec: ModelSpec) -> None:
-        self.spec = spec
+    def __init__(self) -> None:
         self.graph = Graph()
-        self._shapes = spec.shapes()
         self._scope, self._count = "", 0
 
     def enter(self, scope: str) -> None:
         self._scope, self._count = scope, 0
 
-    def _name(self, op: Op) -> str:
+    def name(self, op: Op) -> str:
         self._count += 1
         return f"{self._scope}_{self._count}_{op}"
 
-    def _keep(self, node: Node) -> Node:
+    def keep(self, node: Node) -> Node:
         self.graph.nodes.append(node)
         return node
 
     def input(self, name: str, *shape: int) -> Node:
-        return self._keep(Node(name, "input", shape))
+        return self.keep(Node(name, "input", shape))
 
     def each(self, op: Op, *arguments: Node, weight: str = "", value: float = 0.0) -> Node:
         """An operation whose result is shaped as its first argument."""
-        return self._keep(Node(self._name(op), op, arguments[0].shape, arguments, weight, value))
-
-    def norm(self, x: Node, weight: str) -> Node:
-        return self.each("norm", x, weight=weight, value=self.spec.norm_eps)
-
-    def linear(self, x: Node, weight: str) -> Node:
-        shape = (*x.shape[:3], self._shapes[weight][0])
-        y = self._keep(Node(self._name("linear"), "linear", shape, (x,), weight))
-        bias = f"{weight}.bias"
-        return self.each("bias", y, weight=bias) if bias in self._shapes else y
+        return self.keep(Node(self.name(op), op, arguments[0].shape, arguments, weight, value))
 
     def matmul(self, a: Node, b: Node) -> Node:
-        return self._keep(Node(self._name("matmul"), "matmul", (*a.shape[:3], b.shape[3]), (a, b)))
+        return self.keep(Node(self.name("matmul"), "matmul", (*a.shape[:3], b.shape[3]), (a, b)))
 
     def reshape(self, x: Node, *shape: int) -> Node:
         if shape == x.shape:
             self._count += 1
             return x
-        return self._keep(Node(self._name("reshape"), "reshape", shape, (x,)))
+        return self.keep(Node(self.name("reshape"), "reshape", shape, (x,)))
 
     def transpose(self, x: Node, *order: int) -> Node:
         shape = tuple(x.shape[axis] for axis in order)
-        return self._keep(Node(self._name("transpose"), "transpose", shape, (x,), order=order))
+        return self.keep(Node(self.name("transpose"), "transpose", shape, (x,), order=order))
 
     def slice(self, x: Node, start: int, stop: int) -> Node:
         shape = (*x.shape[:3], stop - start)
-        return self._keep(Node(self._name("slice"), "slice", shape, (x,), start=start))
+        return self.keep(Node(self.name("slice"), "slice", shape, (x,), start=start))
 
     def concat(self, parts: list[Node], axis: int) -> Node:
         shape = _resized(parts[0], axis, sum(part.shape[axis] for part in parts))
-        return self._keep(Node(self._name("concat"), "concat", shape, tuple(parts), axis=axis))
+        return self.keep(Node(self.name("concat"), "concat", shape, tuple(parts), axis=axis))
 
     def after_past(self, new: Node, axis: int, length: int) -> Node:
-        past = Node(self._name("past"), "past", _resized(new, axis, length), (new,), axis=axis)
-        return self.concat([self._keep(past), new], axis)
+        past = Node(self.name("past"), "past", _resized(new, axis, length), (new,), axis=axis)
+        return self.concat([self.keep(past), new], axis)
 
 
 def _resized(node: Node, axis: int, size: int) -> tuple[int, ...]:
     return (*node.shape[:axis], size, *node.shape[axis + 1 :])
 
 
-def _rotate(b: _Builder, x: Node, cos: Node, sin: Node) -> Node:
-    """The tables are those of `rotation_tables`."""
-    turned, width = b.spec.rope.dim, x.shape[3]
-    parts = [b.slice(x, turned // 2, turned), b.slice(x, 0, turned // 2)]
-    if turned < width:
-        parts.append(b.slice(x, turned, width))
-    return b.each("add", b.each("multiply", x, cos), b.each("multiply", b.concat(parts, 3), sin))
+class _Expansion:
+    """One part's operations. A width is [1, 1, rows, width], and heads [1, heads, rows, width]."""
 
+    def __init__(self, b: _Builder, prefix: str, given: Mapping[Any, Any]) -> None:
+        self._b, self._prefix, self._given = b, prefix, given
 
-def _attention(b: _Builder, layer: str, x: Node, cos: Node, sin: Node, mask: Node) -> Node:
-    spec, (rows, keys) = b.spec, mask.shape[2:]
+    def lookup(self, node: ops.Node, rows: Node) -> Node:
+        return rows  # the CPU has looked them up
 
-    def heads(name: str, count: int) -> Node:  # [1, count, rows, head_dim]
-        y = b.reshape(b.linear(x, f"{layer}.{name}"), 1, rows, count, spec.head_dim)
-        if spec.qk_norm and name != "v":
-            y = b.norm(y, f"{layer}.{name}_norm")
-        return b.transpose(y, 0, 2, 1, 3)
+    def linear(self, node: ops.Node, x: Node) -> Node:
+        b, (weight, *bias) = self._b, (self._prefix + weight.name for weight in node.weights)
+        y = b.keep(Node(b.name("linear"), "linear", (*x.shape[:3], *node.shape), (x,), weight))
+        return b.each("bias", y, weight=bias[0]) if bias else y
 
-    q = b.each("scale", _rotate(b, heads("q", spec.n_heads), cos, sin), value=spec.head_dim**-0.5)
-    k = b.transpose(_rotate(b, heads("k", spec.n_kv_heads), cos, sin), 0, 1, 3, 2)
-    k = b.after_past(k, 3, keys - rows)
-    v = b.after_past(heads("v", spec.n_kv_heads), 2, keys - rows)
-    # The query heads that share a KV head are stacked as rows, so the cache is never repeated.
-    stacked = (1, spec.n_kv_heads, spec.n_heads // spec.n_kv_heads * rows)
-    scores = b.matmul(b.reshape(q, *stacked, spec.head_dim), k)
-    weights = b.each("softmax", b.reshape(scores, 1, spec.n_heads, rows, keys), mask)
-    y = b.matmul(b.reshape(weights, *stacked, keys), v)
-    y = b.transpose(b.reshape(y, 1, spec.n_heads, rows, spec.head_dim), 0, 2, 1, 3)
-    return b.linear(b.reshape(y, 1, 1, rows, spec.n_heads * spec.head_dim), f"{layer}.o")
+    def norm(self, node: ops.Node, x: Node) -> Node:
+        return self._b.each("norm", x, weight=self._prefix + node.weights[0].name, value=node.value)
 
+    def reshape(self, node: ops.Node, x: Node) -> Node:
+        b, rows = self._b, x.shape[2]
+        x = b.transpose(x, 0, 2, 1, 3) if x.shape[1] > 1 else x
+        if len(node.shape) == 1:
+            return b.reshape(x, 1, 1, rows, *node.shape)
+        return b.transpose(b.reshape(x, 1, rows, *node.shape), 0, 2, 1, 3)
 
-def _feed_forward(b: _Builder, layer: str, x: Node) -> Node:
-    gate = b.linear(x, f"{layer}.gate")
-    gate = b.each("multiply", gate, b.each("sigmoid", gate))
-    return b.linear(b.each("multiply", gate, b.linear(x, f"{layer}.up")), f"{layer}.down")
+    def rope(self, node: ops.Node, x: Node) -> Node:
+        assert node.rope
+        b, turned, width = self._b, node.rope.dim, node.shape[1]
+        cos, sin = self._given[node.rope, width]
+        parts = [b.slice(x, turned // 2, turned), b.slice(x, 0, turned // 2)]
+        if turned < width:
+            parts.append(b.slice(x, turned, width))
+        kept = b.each("multiply", x, cos)
+        return b.each("add", kept, b.each("multiply", b.concat(parts, 3), sin))
+
+    def cache(self, node: ops.Node, x: Node) -> Node:
+        return x  # attention keeps it, as keys and values grow along different axes
+
+    def attention(self, node: ops.Node, q: Node, k: Node, v: Node) -> Node:
+        b, mask, (heads, width) = self._b, self._given[node.window], node.shape
+        q, (rows, keys) = b.each("scale", q, value=node.value), mask.shape[2:]
+        k = b.after_past(b.transpose(k, 0, 1, 3, 2), 3, keys - rows)
+        v = b.after_past(v, 2, keys - rows)
+        # The query heads that share a KV head are stacked as rows, so the cache is never repeated.
+        stacked = (1, k.shape[1], heads // k.shape[1] * rows)
+        scores = b.matmul(b.reshape(q, *stacked, width), k)
+        weights = b.each("softmax", b.reshape(scores, 1, heads, rows, keys), mask)
+        return b.reshape(b.matmul(b.reshape(weights, *stacked, keys), v), 1, heads, rows, width)
+
+    def silu(self, node: ops.Node, x: Node) -> Node:
+        return self._b.each("multiply", x, self._b.each("sigmoid", x))
+
+    def _as_it_is(self, node: Any, *arguments: Node) -> Node:
+        return self._b.each(node.op, *arguments, value=node.value)
+
+    add = multiply = scale = gelu = _as_it_is
 
 
 def blocks_graph(spec: ModelSpec, layers: range, rows: int, past: int) -> Graph:
-    """`layers` over `rows` new tokens, which see `past` cached positions and each other."""
-    b = _Builder(spec)
+    """`layers` over `rows` new tokens, which see `past` cached positions and each other.
+
+    "hidden_0" is the embedding's rows, so the rest of its part comes before layer 0.
+    """
+    b, parts = _Builder(), spec.blocks[layers.start : layers.stop]
     x = b.input(f"hidden_{layers.start}", 1, 1, rows, spec.dim)
-    cos, sin = (b.input(name, 1, 1, rows, spec.head_dim) for name in ("cos", "sin"))
-    windows = dict.fromkeys(spec.window(index) for index in layers)
-    masks = {window: b.input(mask_name(window), 1, 1, rows, past + rows) for window in windows}
-    for index in layers:
-        layer, mask = f"layers.{index}", masks[spec.window(index)]
-        b.enter(f"layer{index}")
-        attended = _attention(b, layer, b.norm(x, f"{layer}.attn_norm"), cos, sin, mask)
-        x = b.each("add", x, attended)
-        x = b.each("add", x, _feed_forward(b, layer, b.norm(x, f"{layer}.ffn_norm")))
+    used = {(node.rope, node.shape[-1]) for part in parts for node in part.graph.nodes if node.rope}
+    given: dict[Any, Any] = {
+        kind: [b.input(name, 1, 1, rows, kind[1]) for name in names]
+        for kind, names in _table_names(spec).items()
+        if kind in used
+    }
+    given |= {w: b.input(mask_name(w), 1, 1, rows, past + rows) for w in windows_of(parts)}
+    scopes = {f"layer{index}": part for index, part in zip(layers, parts, strict=True)}
+    for scope, part in (scopes if layers.start else {"head": spec.parts[0], **scopes}).items():
+        b.enter(scope)
+        (x,) = part.graph.walk(_Expansion(b, part.prefix, given), [x])
     return b.graph
 
 
 def classifier_graph(spec: ModelSpec, rows: int) -> Graph:
-    b = _Builder(spec)
+    b = _Builder()
     b.enter("tail")
-    b.linear(b.norm(b.input("final", 1, 1, rows, spec.dim), "norm"), "classifier")
+    spec.parts[-1].graph.walk(_Expansion(b, "", {}), [b.input("final", 1, 1, rows, spec.dim)])
     return b.graph

@@ -3,15 +3,15 @@
 from collections import Counter
 from typing import Any
 
-from edgemake.backends.baked.assembly import Assembly, Value
 from edgemake.backends.baked.params import BLOB, Link
 from edgemake.backends.baked.prologue import prologue
 from edgemake.backends.delegation import delegation
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
 from edgemake.formats.pte.program import Blob
+from edgemake.linker.assembly import Assembly, Axis, Delegate, Value, zeroed_state
 from edgemake.linker.contract import requirements
-from edgemake.linker.link import Instance, link
+from edgemake.linker.link import Instance, Method, link
 
 
 def _call(a: Assembly, job: Job[Link], index: int, values: dict[str, Value]) -> Value:
@@ -19,16 +19,16 @@ def _call(a: Assembly, job: Job[Link], index: int, values: dict[str, Value]) -> 
     inputs, pasts = [values[node.name] for node in graph.of("input")], graph.of("past")
     caches, rows = [], []
     if delegate.cache_type:
-        caches = [a.state(delegate.cache_type, *past.shape) for past in pasts]
-        rows = [a.scratch(delegate.cache_type, *past.arguments[0].shape) for past in pasts]
+        caches = [zeroed_state(delegate.cache_type, *past.shape) for past in pasts]
+        rows = [Value(delegate.cache_type, past.arguments[0].shape) for past in pasts]
     elif pasts:
         inputs.append(values["slots"])
-    result = a.scratch("FLOAT", *graph.nodes[-1].shape)
+    result = Value("FLOAT", graph.nodes[-1].shape)
     path, compiled = job.files[f"shard{index}"][BLOB], job.results[f"shard{index}"]
     settings = {key: bytes.fromhex(value) for key, value in sorted(compiled["settings"].items())}
     settings |= {key: value.encode() for key, value in delegate.requests.items()}
     blob = Blob.in_file(path, 0, path.stat().st_size)
-    a.delegate(delegate.id, blob, settings, [*inputs, *caches, *rows, result])
+    a.steps.append(Delegate(delegate.id, blob, settings, [*inputs, *caches, *rows, result]))
     for past, cache, new in zip(pasts, caches, rows, strict=False):
         places = [*[None] * past.axis, values["positions"]]
         a.kernel("aten::index_put_", cache, places, new, False, cache)
@@ -45,20 +45,20 @@ def _logits(a: Assembly, job: Job[Link], x: Value, count: Value) -> Value:
     every = _call(a, job, len(blocks), {"final": x})
     if not job.params.all_logits:
         return a.reshape(every, 1, spec.vocab_size)
-    logits = a.scratch("FLOAT", 1, rows, spec.vocab_size, dynamic=rows > 1)
-    every = a.reshape(every, *logits.shape)
+    logits = Value("FLOAT", (1, Axis("tokens", rows), spec.vocab_size))
+    every = a.reshape(every, *logits.bounds)
     a.kernel("aten::slice_copy.Tensor_out", every, 1, 0, count, 1, logits, logits)
     return logits
 
 
 def run(job: Job[Link]) -> dict[str, Any]:
     params, a = job.params, Assembly()
-    values = prologue(a, params, open_tensors(job.files["tensors"], params.shards[0].spec))
+    values, weights = prologue(a, params, open_tensors(job.files["tensors"], params.shards[0].spec))
     for index, shard in enumerate(params.shards[:-1]):
         x = values[f"hidden_{shard.stop}"] = _call(a, job, index, values)
     part = a.program([_logits(a, job, x, values["count"])])
-    instance = Instance(part, ("tokens", "input_pos"), ("logits",))
-    forward = link(job.out / "model.pte", [instance], params.constants)
+    instance = Instance(part, ("tokens", "input_pos"), ("logits",), weights)
+    (forward,) = link(job.out / "model.pte", {"forward": Method([instance])}, params.constants)
     nodes = [node for shard in params.shards for node in shard.graph().nodes]
     delegated = Counter(str(node.op) for node in nodes if node.op not in ("input", "past"))
     report = {"delegation": delegation(forward, delegated)}

@@ -7,7 +7,6 @@ from typing import Any
 from edgemake.backends.baked.params import Compile, Delegate, Link, Shard
 from edgemake.backends.support import stored_bytes
 from edgemake.engine.task import Input, Stage, Task
-from edgemake.graph.spec import LINEARS
 from edgemake.linker.contract import constant_methods, most_tokens
 from edgemake.linker.target import Target
 
@@ -21,8 +20,8 @@ def _shards(target: Target, shard_mb: float) -> dict[Shard, int]:
     spec, export = target.spec, target.export
     rows, found = most_tokens(export), {}
     sizes = [
-        sum(stored_bytes(target, f"layers.{index}.{name}") for name in LINEARS)
-        for index in range(spec.n_layers)
+        sum(stored_bytes(target, block.prefix + matrix.name) for matrix in block.graph.matrices)
+        for block in spec.blocks
     ]
     first = 0
     for stop in range(1, spec.n_layers + 1):

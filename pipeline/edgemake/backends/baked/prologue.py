@@ -7,45 +7,26 @@ be written to the cache over it, and the last row always holds the last token's 
 
 import numpy as np
 
-from edgemake.backends.baked.assembly import Assembly, Value
-from edgemake.backends.baked.graph import mask_name, rotation_tables
+from edgemake.backends.baked.graph import mask_name, rotation_tables, windows_of
 from edgemake.backends.baked.params import Link
+from edgemake.formats.pte.program import Blob
 from edgemake.formats.quantized_file import QuantizedFile
 from edgemake.graph.spec import Weights
-from edgemake.linker.encodings import encode
+from edgemake.linker.assembly import Assembly, Axis, Value
+from edgemake.linker.stage import real_weights
+from edgemake.linker.stand_ins import Slots
 from edgemake.linker.weights import ModelTensors
 
 _HIDDEN = -30000.0  # far below any score, and finite in fp16
-_TYPES = {"fp32": "FLOAT", "fp16": "HALF"}
-_FLOAT = 6  # ScalarType::Float, as an argument
 
 
-def _embed(a: Assembly, params: Link, weights: Weights, tokens: Value) -> Value:
-    spec = params.shards[0].spec
-    source, shape = ModelTensors(spec, weights, 1), (*tokens.shape, spec.dim)
-
-    def stored(key: str, dtype: str, columns: int, encoding: str) -> Value:
-        size = (spec.vocab_size, columns)
-        return a.stored(dtype, size, encode(source, key, size, encoding))
-
+def _embed(
+    a: Assembly, params: Link, weights: Weights, tokens: Value
+) -> tuple[Value, dict[str, Blob]]:
+    spec, slots = params.shards[0].spec, Slots()
     form = weights.layout.get("embedding") if isinstance(weights, QuantizedFile) else None
-    if form is None:
-        table = stored("embedding", _TYPES[params.table_dtype], spec.dim, params.table_dtype)
-        x = a.tensor_of(
-            "aten::embedding.out", (table, tokens, -1, False, False), table.dtype, *shape
-        )
-        if x.dtype == "FLOAT":
-            return x
-        return a.tensor_of("aten::_to_copy.out", (x, False, None), "FLOAT", *shape)
-    if form.bits == 4:
-        kernel, table = "4bit", stored("embedding:q", "BYTE", spec.dim // 2, "nibbles swapped")
-    else:
-        kernel, table = "byte", stored("embedding:q", "CHAR", spec.dim, "bytes")
-    precision = form.scale_dtype
-    scale = stored("embedding:scale", _TYPES[precision], form.groups(spec.dim), precision)
-    arguments = (table, scale, None, *form.limits, tokens, _FLOAT)
-    operator = f"quantized_decomposed::embedding_{kernel}.dtype_out"
-    return a.tensor_of(operator, arguments, "FLOAT", *shape)
+    x = slots.lookup(a, spec.weights["embedding"], form, params.table_dtype, tokens)
+    return a.cast(x, "FLOAT"), real_weights(ModelTensors(spec, weights), "", slots)
 
 
 def _either(a: Assembly, condition: Value, yes: float, no: float) -> Value:
@@ -65,7 +46,7 @@ def _masks(a: Assembly, params: Link, start: Value, positions: Value) -> dict[st
     queries, shape = a.reshape(positions, 1, 1, rows, 1), (1, 1, rows, context + rows)
     causal = a.tensor_of("aten::le.Tensor_out", (keys, queries), "BOOL", *shape)
     found = {}
-    for window in dict.fromkeys(map(shard.spec.window, range(shard.spec.n_layers))):
+    for window in windows_of(shard.spec.parts):
         mask = causal
         if window:
             ends = a.tensor_of("aten::add.out", (keys, np.array([window]), 1), "LONG", *keys.shape)
@@ -81,21 +62,25 @@ def _masks(a: Assembly, params: Link, start: Value, positions: Value) -> dict[st
     return found
 
 
-def prologue(a: Assembly, params: Link, weights: Weights) -> dict[str, Value]:
+def prologue(
+    a: Assembly, params: Link, weights: Weights
+) -> tuple[dict[str, Value], dict[str, Blob]]:
     """Takes the method's inputs. Gives the graphs' inputs by name, the call's "count" of tokens,
-    its rows' "positions", and for a delegate with state "slots": 1 at [slot, the row it gets]."""
+    its rows' "positions", and for a delegate with state "slots": 1 at [slot, the row it gets].
+    Also gives the weights for the linker."""
     shard = params.shards[0]
     spec, rows = shard.spec, shard.rows
-    given, start = a.input("LONG", 1, rows, dynamic=rows > 1), a.input("LONG", 1)
-    count = a.integer_of("aten::sym_size.int", given, 1)
-    last = a.integer_of("executorch_prim::sub.Scalar", count, 1)
+    given, start = a.input("LONG", 1, Axis("tokens", rows)), a.input("LONG", 1)
+    count = a.scalar_of("aten::sym_size.int", given, 1)
+    last = a.scalar_of("executorch_prim::sub.Scalar", count, 1)
     order = a.tensor_of("aten::clamp.out", (np.arange(rows), None, last), "LONG", rows)
     tokens = a.tensor_of("aten::index_select.out", (given, 1, order), "LONG", 1, rows)
     positions = a.tensor_of("aten::add.out", (order, start, 1), "LONG", rows)
-    hidden = a.reshape(_embed(a, params, weights, tokens), 1, 1, rows, spec.dim)
+    embedded, table_data = _embed(a, params, weights, tokens)
+    hidden = a.reshape(embedded, 1, 1, rows, spec.dim)
     found = {"count": count, "positions": positions, "hidden_0": hidden}
-    for name, table in zip(("cos", "sin"), rotation_tables(spec, shard.context), strict=True):
+    for name, table in rotation_tables(spec, shard.context).items():
         # A position past the context fails here, before any cache is written.
         arguments, shape = (table[None, None], 2, positions), (1, 1, rows, table.shape[1])
         found[name] = a.tensor_of("aten::index_select.out", arguments, "FLOAT", *shape)
-    return found | _masks(a, params, start, positions)
+    return found | _masks(a, params, start, positions), table_data

@@ -4,6 +4,7 @@ import importlib.util
 import sys
 from dataclasses import replace
 
+from edgemake.backends.baked.graph import OPERATIONS
 from edgemake.backends.baked.params import Delegate
 from edgemake.backends.baked.plan import link_tasks
 from edgemake.backends.coreml.settings import Settings
@@ -15,7 +16,7 @@ from edgemake.linker.target import Target, Upstream
 from edgemake.recipe.schema.accelerators import CoremlOptions
 from edgemake.verify.tasks import verify_task
 
-SUPPORT = Support("coreml", ("8w", "4w", "none"), ("fp16", "fp32"), (4, 8, None), chunk=32)
+SUPPORT = Support("coreml", ("8w", "4w", "none"), ("fp16", "fp32"), (4, 8, None), 32, OPERATIONS)
 
 _TOOLS = ("executorch", "coremltools", "numpy")
 _COMPILE = Stage("compile", "edgemake.backends.coreml.compile_stage:run", _TOOLS)

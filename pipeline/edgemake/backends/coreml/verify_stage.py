@@ -9,7 +9,7 @@ from coremltools.converters.mil.mil import types
 from edgemake.backends.coreml.packages import matrix_of, packages, read_function
 from edgemake.backends.coreml.settings import METADATA
 from edgemake.backends.delegation import describe
-from edgemake.backends.static_checks import fail, linear_names, unrun_result
+from edgemake.backends.static_checks import fail, unrun_result
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
 from edgemake.formats.pte.program import Tree, read_program
@@ -31,7 +31,7 @@ def _check_call(function: Any, metadata: dict[str, Any], arguments: list[Tree]) 
 def read_back(job: Job[ModelSpec]) -> dict[str, Any]:
     spec, runtime = job.params, job.results["model"]["runtime"]
     program = read_program(job.files["model"]["model.pte"])
-    weights, names = open_tensors(job.files["tensors"], spec), linear_names(spec)
+    weights, names = open_tensors(job.files["tensors"], spec), list(spec.shapes("matrix"))
     forward, states = program.method(), 0
     steps = [step["instr_args"] for step in forward["chains"][0]["instructions"]]
     calls = [step["args"] for step in steps if "delegate_index" in step]
@@ -48,7 +48,8 @@ def read_back(job: Job[ModelSpec]) -> dict[str, Any]:
                 fail(f"Core ML's copy of {name} is not the model's")
     if names:
         fail(f"no Core ML model holds {names[0]}")
-    if states != (2 * spec.n_layers if "state" in runtime["coreml"]["kv_cache"] else 0):
+    caches = sum(len(part.graph.of("cache")) for part in spec.parts)
+    if states != (caches if "state" in runtime["coreml"]["kv_cache"] else 0):
         fail(f"the Core ML models update {states} states, for {spec.n_layers} layers")
     units = runtime["requested"]["compute_units"]
     return unrun_result(

@@ -1,14 +1,19 @@
 """What neither runner can compute, and which settings a flat file has no place for."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 from edgemake.errors import Problem
+from edgemake.families.common.decoder import Decoder
 from edgemake.formats.flat.constants import STOCK, runner_changes, show
 from edgemake.formats.flat.layout import Header
 from edgemake.graph.layout import Format
+from edgemake.graph.ops import Graph, operations
+from edgemake.graph.rewrites import drop_long_windows
 from edgemake.linker.target import Target
 from edgemake.recipe.schema import Export
+from edgemake.runtime.bin_runner import pattern
 
 _KEYS = {
     "rope_theta": "params.rope_theta",
@@ -18,33 +23,57 @@ _KEYS = {
 }
 
 
+def _decoder(target: Target) -> Decoder:
+    assert isinstance(target.spec, Decoder)
+    return target.spec
+
+
 def constants_of(target: Target) -> dict[str, Any]:
     """What a runner must know of the model, and a flat file cannot say."""
+    spec = _decoder(target)
     return {
-        "rope_theta": float(target.spec.rope.theta),
-        "norm_eps": float(target.spec.norm_eps),
+        "rope_theta": float(spec.rope.theta if spec.rope else STOCK["rope_theta"]),
+        "norm_eps": float(spec.norm_eps),
         "bos_id": target.bos_id,
         "eos_ids": list(target.eos_ids),
     }
 
 
+def _plain(graph: Graph, context: int) -> Graph:
+    """Without what changes nothing: a window that is never outgrown, and a RoPE scaled by 1."""
+    nodes = list(drop_long_windows(graph, context).nodes)
+    for at, node in enumerate(nodes):
+        if (rope := node.rope) and rope.kind == "linear" and rope.factor == 1:
+            nodes[at] = replace(node, rope=replace(rope, kind="default"))
+    return replace(graph, nodes=tuple(nodes))
+
+
 def _features(target: Target, header: Header) -> Iterator[tuple[str, str]]:
-    """What the model has, and what the runner does instead."""
-    spec, rope = target.spec, target.spec.rope
-    unscaled = rope.kind == "default" or (rope.kind == "linear" and rope.factor == 1)
-    if not unscaled or rope.attention_factor != 1:
-        yield f"{rope.kind} RoPE scaling", "has only plain RoPE"
-    if rope.dim != spec.head_dim:
-        yield f"RoPE on {rope.dim} of a head's {spec.head_dim} channels", "turns them all"
+    """What the model has, and what the runner does instead. The graphs alone decide."""
+    spec, constants = _decoder(target), constants_of(target)
+    runners = pattern(header, constants["rope_theta"], constants["norm_eps"]).parts
+    if [_plain(part.graph, header.seq_len) for part in spec.parts] == [p.graph for p in runners]:
+        return
+    found, rope = [], spec.rope
+    if lacked := [name for name in operations(spec.parts) if name not in operations(runners)]:
+        found.append((f"the operation{'s' * (len(lacked) > 1)} {', '.join(lacked)}", "does not"))
+    if rope and rope.kind != "default":
+        found.append((f"{rope.kind} RoPE scaling", "has only plain RoPE"))
+    if rope and rope.dim != spec.head_dim:
+        found.append((f"RoPE on {rope.dim} of a head's {spec.head_dim} channels", "turns them all"))
     if spec.biases:
-        yield f"biases on {', '.join(spec.biases)}", "has none"
+        found.append((f"biases on {', '.join(spec.biases)}", "has none"))
     if spec.qk_norm:
-        yield "QK norm", "has none"
+        found.append(("QK norm", "has none"))
     if spec.head_dim * spec.n_heads != spec.dim:
-        yield f"a head size of {spec.head_dim}", f"takes dim / n_heads, {spec.dim / spec.n_heads:g}"
-    # A window that the context never outgrows changes nothing.
-    if short := [window for window in spec.windows if window and window < header.seq_len]:
-        yield f"a sliding window of {min(short)}", f"attends to all {header.seq_len} positions"
+        found.append(
+            (f"a head size of {spec.head_dim}", f"takes dim / n_heads, {spec.dim / spec.n_heads:g}")
+        )
+    if short := [window for window in spec.windows_used if window < header.seq_len]:
+        found.append(
+            (f"a sliding window of {short[0]}", f"attends to all {header.seq_len} positions")
+        )
+    yield from found or [(f"the blocks of {spec.NAME}", "has only Llama 2's")]
 
 
 def check_model(target: Target, header: Header) -> Iterator[Problem]:
@@ -116,7 +145,7 @@ def wrong_scheme(target: Target, backend: str, schemes: str) -> Problem:
 
 
 def header_sizes(target: Target) -> tuple[int, int, int, int, int, int]:
-    s = target.spec
+    s = _decoder(target)
     return s.dim, s.hidden_dim, s.n_layers, s.n_heads, s.n_kv_heads, s.vocab_size
 
 

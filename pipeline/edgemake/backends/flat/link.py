@@ -23,7 +23,9 @@ def link(job: Job[FlatTarget]) -> dict[str, Any]:
     # A calibrated method tunes a tied classifier apart from the embedding.
     if header.tied and header.group_size and not _tables_equal(header, tensors):
         header = replace(header, tied=False)
-    write_flat(job.out / FILE_NAME, header, tensors, spec.rope.theta, job.threads, job.progress)
+    write_flat(
+        job.out / FILE_NAME, header, tensors, constants["rope_theta"], job.threads, job.progress
+    )
 
     converted = Converted(None, ("tokenizer.bin is not written: the source has no tokenizer",))
     if "tokenizer" in job.files:

@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from edgemake.backends.baked.graph import OPERATIONS
 from edgemake.backends.baked.params import Delegate
 from edgemake.backends.baked.plan import link_tasks
 from edgemake.backends.protocol import Estimate, Steps
@@ -17,7 +18,9 @@ from edgemake.runtime import vendor_libraries
 from edgemake.verify.tasks import verify_task
 
 # Every call computes a whole chunk, and a CPU pays for each row of it.
-SUPPORT = Support("openvino", ("8w", "4w", "none"), ("fp32",), (4, 8, None), chunk=1)
+SUPPORT = Support(
+    "openvino", ("8w", "4w", "none"), ("fp32",), (4, 8, None), 1, (*OPERATIONS, "gelu")
+)
 
 _COMPILE = Stage(
     "compile", "edgemake.backends.openvino.compile_stage:run", ("openvino", "numpy"), local=True

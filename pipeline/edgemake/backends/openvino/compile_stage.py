@@ -52,6 +52,8 @@ def _translate(ov: Any, weights: Weights, node: Node, arguments: list[Any]) -> A
             return ops.multiply(normed, weights.read(node.weight))
         case "scale":
             return ops.multiply(x, np.float32(node.value))
+        case "gelu":
+            return ops.gelu(x, "tanh")
         case "matmul":
             return ops.matmul(x, y, False, False)
         case "softmax":

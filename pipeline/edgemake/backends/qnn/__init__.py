@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from edgemake.backends.baked.graph import OPERATIONS
 from edgemake.backends.baked.params import Delegate
 from edgemake.backends.baked.plan import link_tasks
 from edgemake.backends.protocol import Estimate, Steps
@@ -16,7 +17,7 @@ from edgemake.runtime import vendor_libraries
 from edgemake.verify.tasks import reference_task, verify_task
 
 # Every call computes a whole chunk, so this weighs a prompt's speed against decoding's.
-SUPPORT = Support("qnn", ("16a8w", "16a4w", "none"), ("fp16", "fp32"), (4, 8), chunk=32)
+SUPPORT = Support("qnn", ("16a8w", "16a4w", "none"), ("fp16", "fp32"), (4, 8), 32, OPERATIONS)
 
 _SDK = ("executorch", "onnxruntime-qnn")
 _SNAP = Stage("snap", "edgemake.backends.qnn.steps:run", ("numpy",), light=True)

@@ -15,6 +15,7 @@ from edgemake.backends.baked.graph import (
     classifier_graph,
     mask_name,
     rotation_tables,
+    windows_of,
 )
 from edgemake.backends.qnn.settings import Calibrate
 from edgemake.checkpoint.weights import open_tensors
@@ -89,21 +90,19 @@ def run(job: Job[Calibrate]) -> dict[str, Any]:
     spec = job.params.spec
     weights = open_tensors(job.files["tensors"], spec)
     tokens = np.load(job.files["calibration"]["tokens.npy"])
-    cos, sin = rotation_tables(spec, job.params.context_length)
+    tables = rotation_tables(spec, job.params.context_length)
     samples = list(_samples(job.params, tokens))
     rows = {t: weights.read("embedding", slice(t, t + 1))[0] for t in np.unique(tokens).tolist()}
     hidden = [np.stack([rows[t] for t in ids.tolist()])[None, None] for ids, _, _ in samples]
     seen: Ranges = {}
     for index in range(spec.n_layers):
-        layers, window = range(index, index + 1), spec.window(index)
+        layers = range(index, index + 1)
         layer = _read(weights, blocks_graph(spec, layers, 1, 0))
         for at, (ids, positions, back) in enumerate(samples):
-            inputs = {
-                f"hidden_{index}": hidden[at],
-                "cos": cos[positions][None, None],
-                "sin": sin[positions][None, None],
-                mask_name(window): (back >= 0) & (back < (window or len(ids))),
-            }
+            inputs: dict[str, NDArray[Any]] = {f"hidden_{index}": hidden[at]}
+            inputs |= {name: table[positions][None, None] for name, table in tables.items()}
+            for window in windows_of(spec.blocks[index : index + 1]):
+                inputs[mask_name(window)] = (back >= 0) & (back < (window or len(ids)))
             hidden[at] = _observe(blocks_graph(spec, layers, len(ids), 0), layer, inputs, seen)
         job.progress(index + 1, spec.n_layers + 1)
     tail = _read(weights, classifier_graph(spec, 1))

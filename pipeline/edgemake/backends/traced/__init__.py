@@ -1,1 +1,1 @@
-"""What the backends share that trace a part and let ExecuTorch lower it."""
+"""What the builds share that trace the interpreter, and let ExecuTorch's compiler lower that."""

@@ -1,56 +1,103 @@
 """The compile stage: ExecuTorch lowers a block or the tail for Vulkan, with stand-in weights."""
 
+import zlib
 from collections import Counter
 from typing import Any
 
+import numpy as np
 import torch
-from executorch import exir
 from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
-from executorch.exir.memory_planning import MemoryPlanningAlgorithmSuite, naive
-from executorch.exir.passes import MemoryPlanningPass
+from numpy.typing import NDArray
+from torch import Tensor
 
+from edgemake.backends.cpu.params import PartCompile
 from edgemake.backends.delegation import delegation
-from edgemake.backends.traced.compile import StandIns
-from edgemake.backends.traced.modules import Supply
-from edgemake.backends.traced.params import PartCompile
-from edgemake.backends.traced.parts import Block, Tail
+from edgemake.backends.traced.interpreter import Module, Traced, lower, rope_key
 from edgemake.backends.vulkan.graphs import operation_name, read_graph
-from edgemake.backends.vulkan.modules import BlockModule, TailModule
 from edgemake.engine.task import Job
-from edgemake.formats.pte.program import read_program
+from edgemake.formats.pte.program import Program, read_program
+from edgemake.formats.quantized import Quantized, pack4
+from edgemake.graph.layout import Format
+from edgemake.graph.ops import Node, Weight
+from edgemake.linker.encodings import encode
+from edgemake.linker.positions import rope_names
+from edgemake.linker.stage import LOWERED
 
 
-def _export(part: Block | Tail, supply: Supply, most: int) -> Any:
-    count = min(most, 3)
-    tokens = {1: torch.export.Dim("tokens", min=1, max=most)} if most > 1 else None
-    if isinstance(part, Tail):
-        module: Any = TailModule(supply, part)
-        inputs, shapes = [torch.zeros(1, count, part.classifier.columns)], [tokens]
-    else:
-        module = BlockModule(supply, part)
-        inputs = [torch.zeros(1, count, part.linears[0].columns), torch.zeros(1, dtype=torch.int64)]
-        inputs += [torch.zeros(1, count, 1, part.head_dim) for _ in ("cos", "sin")]
-        shapes = [tokens, None, tokens, tokens]
-    with torch.no_grad():
-        return torch.export.export(module.eval(), tuple(inputs), dynamic_shapes=shapes)
+class _StandIns:
+    """Distinct tensors that can be found again by their hashes.
+
+    Only the first rows are random. The rest is untouched zeros, which cost no memory.
+    """
+
+    def __init__(self) -> None:
+        self._arrays: dict[str, NDArray[Any]] = {}
+
+    def add(self, module: Module, weight: Weight, form: Format | None) -> None:
+        name, random = weight.name, np.random.default_rng(zlib.crc32(weight.name.encode()))
+        values = np.zeros(weight.shape, np.int8 if form else np.float32)
+        if form is None:
+            values[:32] = random.integers(128, 256, values[:32].shape) / 128
+            self._arrays[name] = values
+            return module.hold(name, torch.from_numpy(values))
+        values[:32] = random.integers(*form.limits, values[:32].shape, endpoint=True)
+        scale = np.ones((len(values), form.groups(weight.shape[1])), np.float32)
+        scale[:32] = random.integers(128, 256, scale[:32].shape) / 128
+        self._arrays |= {f"{name}:q": pack4(values, 8), f"{name}:scale": scale}
+        return module.hold_matrix(name, Quantized(values, scale), grouped=True)
+
+    def raw(self, key: str, rows: slice = slice(None)) -> NDArray[Any]:
+        return self._arrays[key][rows]
+
+    def find_in(self, program: Program) -> dict[str, Any]:
+        """For each stand-in's hash in the program: its tensor, shape and encoding."""
+        held = {b.digest for b in (*program.tensor_data.values(), *program.named_data.values())}
+        slots = {}
+        for key, array in self._arrays.items():
+            for encoding in ("bytes",) if key.endswith(":q") else ("fp32", "fp32 transposed"):
+                if (digest := encode(self, key, array.shape, encoding).digest) in held:
+                    slots[digest] = {"tensor": key, "shape": array.shape, "encoding": encoding}
+                    break
+            else:
+                raise RuntimeError(f"the compiler stored {key} in a form that cannot be linked")
+        return slots
+
+
+class _Vulkan(Traced):
+    def attention(self, node: Node, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """The shader's scale is fixed, so any other is put into q."""
+        if abs((factor := node.value * node.shape[1] ** 0.5) - 1) > 1e-9:
+            q = q * factor
+        return torch.ops.llama.custom_sdpa(q, k, v, self.position, None, 0.0, True)
 
 
 def run(job: Job[PartCompile]) -> dict[str, Any]:
-    part, most, stand_ins = job.params.part, job.params.lowering.most_tokens, StandIns()
-    assert isinstance(part, Block | Tail)
-    edge = exir.to_edge_transform_and_lower(
-        _export(part, Supply(stand_ins.make, torch.float32, fused=True), most),
-        partitioner=[VulkanPartitioner({"require_dynamic_shapes": most > 1})],
-        compile_config=exir.EdgeCompileConfig(_check_ir_validity=False),
-    )
-    planning = MemoryPlanningPass(MemoryPlanningAlgorithmSuite([naive]), alloc_graph_input=False)
-    config = exir.ExecutorchBackendConfig(
-        memory_planning_pass=planning, emit_mutable_buffer_names=True
-    )
-    with (job.out / "part.pte").open("wb") as file:
-        edge.to_executorch(config).write_to_file(file)
-    program = read_program(job.out / "part.pte")
+    graph, settings, stand_ins = job.params.graph, job.params.settings, _StandIns()
+    ropes, caches = {rope_key(node): node for node in graph.nodes if node.rope}, graph.of("cache")
+
+    def forward(module: Module, x: Tensor, *rest: Tensor) -> Tensor:
+        position, tables = (rest[0][0].item(), rest[1:]) if caches else (0, rest)
+        rows = {key: list(tables[2 * at : 2 * at + 2]) for at, key in enumerate(ropes)}
+        interpreter = _Vulkan(module.read, module=module, position=position, rows=rows)
+        return graph.walk(interpreter, [x[:, -1] if settings.last_only else x])[0]
+
+    module, count = Module(forward), min(settings.chunk, 3)
+    for weight in graph.weights:
+        stand_ins.add(module, weight, dict(job.params.forms).get(weight.name))
+    for at, index in enumerate(caches, 1):
+        module.hold(f"cache{at}", torch.zeros(1, settings.context, *graph.nodes[index].shape))
+    example = {"0": (torch.zeros(1, count, *graph.nodes[0].shape), True)}
+    if caches:
+        example["input_pos"] = torch.zeros(1, dtype=torch.int64), False
+    for node in ropes.values():
+        example |= {
+            n: (torch.zeros(1, count, 1, node.shape[1]), True) for n in rope_names(node, "FLOAT")
+        }
+    partitioner = VulkanPartitioner({"require_dynamic_shapes": settings.chunk > 1})
+    lower(module, list(example.values()), settings.chunk, [partitioner], job.out / LOWERED)
+    program = read_program(job.out / LOWERED)
     graphs = [read_graph(program.delegate_data(entry)) for entry in program.method()["delegates"]]
-    inside = Counter(operation_name(call) for graph in graphs for call in graph["chain"])
+    inside = Counter(operation_name(call) for each in graphs for call in each["chain"])
     delegated = delegation(program.method(), inside)["delegated"]
-    return {"delegated": delegated, "slots": stand_ins.find_in(program, "fp32")}
+    names = {"inputs": list(example), "outputs": ["0"]}
+    return {"delegated": delegated, "slots": stand_ins.find_in(program), **names}

@@ -11,7 +11,7 @@ from edgemake.linker.stage import Linking, link_model
 
 def run(job: Job[Linking]) -> dict[str, Any]:
     runtime, delegated = link_model(job)["runtime"], Counter[str]()
-    for placement in job.params.placements:
-        delegated.update(job.results[placement.part].get("delegated", {}))
+    for name in job.params.compiled:
+        delegated.update(job.results[name].get("delegated", {}))
     report = delegation(read_program(job.out / "model.pte").method(), delegated)
     return {"runtime": runtime | {"delegation": report}}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from edgemake.backends.delegation import describe
-from edgemake.backends.static_checks import fail, linear_names, unrun_result
+from edgemake.backends.static_checks import fail, unrun_result
 from edgemake.backends.vulkan.graphs import operation_name, read_graph
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
@@ -36,7 +36,7 @@ def _matrices(program: Program, graph: Tree) -> Iterator[Floats]:
 
 def run(job: Job[ModelSpec]) -> dict[str, Any]:
     spec, program = job.params, read_program(job.files["model"]["model.pte"])
-    weights, names = open_tensors(job.files["tensors"], spec), linear_names(spec)
+    weights, names = open_tensors(job.files["tensors"], spec), list(spec.shapes("matrix"))
     attentions = 0
     for delegate in program.method()["delegates"]:
         graph = read_graph(program.delegate_data(delegate))
@@ -52,7 +52,7 @@ def run(job: Job[ModelSpec]) -> dict[str, Any]:
                 fail(f"Vulkan's copy of {name} is not the model's")
     if names:
         fail(f"no Vulkan graph holds {names[0]}")
-    if attentions != spec.n_layers:
+    if attentions != sum(len(part.graph.of("attention")) for part in spec.parts):
         fail(f"the Vulkan graphs attend {attentions} times, for {spec.n_layers} layers")
     return unrun_result(
         [

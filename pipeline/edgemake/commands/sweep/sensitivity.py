@@ -1,5 +1,6 @@
 """The stage that finds where a point loses quality: the KL with one part quantized at a time."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,13 @@ import torch.nn.functional as F
 
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
+from edgemake.graph.ops import Part
 from edgemake.graph.spec import ModelSpec, Weights
 from edgemake.interpreter import reference
+from edgemake.interpreter.operations import Interpreter
+from edgemake.interpreter.reference import Values
 
 _TOKENS = 128
-_BATCH = 4
 
 
 @torch.inference_mode()
@@ -22,20 +25,20 @@ def measure(job: Job[tuple[ModelSpec, int]]) -> dict[str, Any]:
     exact, rounded = (open_tensors(job.files[name], spec) for name in ("weights", "tensors"))
     ids = np.load(job.files["tokens"]["tokens.npy"])
     tokens = torch.from_numpy(ids[:1, :_TOKENS].astype(np.int64))
-    rope = reference.rope_rows(spec, context_length, 0, tokens.shape[1])
+    head, *blocks, _ = spec.for_context(context_length).parts
 
-    # Row 0 stays float. Row 1 has the quantized embedding, and row 2 + i has layer i quantized.
-    paths = torch.cat([reference.embed(weights, tokens) for weights in (exact, rounded)])
+    def run(part: Part, weights: Weights, paths: Sequence[Values]) -> list[Values]:
+        interpreter = Interpreter(reference.Reader(weights, torch.inf))
+        return [values | reference.run_part(part, interpreter, values) for values in paths]
+
+    # Path 0 stays float. Path 1 has the quantized embedding, and path 2 + i has layer i quantized.
+    paths = [run(head, weights, [{"tokens": tokens}])[0] for weights in (exact, rounded)]
     steps = 2 * spec.n_layers
-    for i in range(spec.n_layers):
-        window = spec.window(i)
-        layer = reference.load_layer(rounded, spec, i)
-        branch = reference.block(spec, layer, paths[:1], rope, window=window)
-        layer = reference.load_layer(exact, spec, i)
-        ahead = [reference.block(spec, layer, x, rope, window=window) for x in paths.split(_BATCH)]
-        paths = torch.cat([*ahead, branch])
-        job.progress((i + 1) ** 2 // spec.n_layers, steps)
-    clean, *changed = paths.split(1)
+    for done, block in enumerate(blocks, 1):
+        paths = run(block, exact, paths) + run(block, rounded, paths[:1])
+        job.progress(done**2 // spec.n_layers, steps)
+
+    clean, *changed = (values["x"] for values in paths)
     names = ["embedding", *(f"layers.{i}" for i in range(spec.n_layers))]
 
     def log_probabilities(weights: Weights, hidden: torch.Tensor) -> torch.Tensor:

@@ -8,8 +8,6 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemake.graph.spec import LINEARS, ModelSpec, Rope
-
 Encoding = Literal["f32", "q8", "q4"]
 
 STOCK_THETA = 10000.0
@@ -18,6 +16,7 @@ RS_GROUPS = (32, 64, 128)
 
 # A block's tensor stands for all its layers, one after the other.
 _ATTENTION, _FFN = ("q", "k", "v", "o"), ("gate", "down", "up")
+LINEARS = ("q", "k", "v", "o", "gate", "up", "down")
 _BLOCK = ("attn_norm", "ffn_norm", *LINEARS)
 _LEGACY = (
     *("embedding", "attn_norm", *_ATTENTION, "ffn_norm", *_FFN),
@@ -123,25 +122,27 @@ class Header:
     def head_dim(self) -> int:
         return self.dim // self.n_heads
 
-    def spec(self) -> ModelSpec:
-        """The model as a stock runner takes it."""
-        return ModelSpec(
-            dim=self.dim,
-            hidden_dim=self.hidden_dim,
-            n_layers=self.n_layers,
-            n_heads=self.n_heads,
-            n_kv_heads=self.n_kv_heads,
-            head_dim=self.head_dim,
-            vocab_size=self.vocab_size,
-            norm_eps=self.norm_eps,
-            rope=Rope(STOCK_THETA, self.head_dim),
-            tied=self.tied,
-        )
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor by its canonical name, a tied classifier included."""
+        dim, kv, hidden = self.dim, self.n_kv_heads * self.head_dim, self.hidden_dim
+        matrices = [
+            (dim, dim),
+            (kv, dim),
+            (kv, dim),
+            (dim, dim),
+            (hidden, dim),
+            (hidden, dim),
+            (dim, hidden),
+        ]
+        block = dict(zip(_BLOCK, [(dim,), (dim,), *matrices], strict=True))
+        layers = {f"layers.{i}.{n}": s for i in range(self.n_layers) for n, s in block.items()}
+        table = (self.vocab_size, dim)
+        return {"embedding": table, **layers, "norm": (dim,), "classifier": table}
 
     def records(self) -> Iterator[Record]:
         """The body, in the file's order."""
         table = (self.seq_len, self.head_dim // 2)
-        shapes = self.spec().shapes() | {"cos": table, "sin": table}
+        shapes = self.shapes() | {"cos": table, "sin": table}
         at = self.variant.header_bytes
         for kind in self.variant.order:
             if kind == "classifier" and self.tied:

@@ -39,6 +39,17 @@ class Blob:
         return Blob(len(data), lambda: (data,))
 
     @staticmethod
+    def stand_in(digest: str, size: int) -> "Blob":
+        """Has no bytes. The linker finds it by `digest`, and puts real ones in its place."""
+        blob = Blob(size, tuple)
+        blob.__dict__["_digest"] = digest
+        return blob
+
+    @property
+    def is_stand_in(self) -> bool:
+        return self.chunks is tuple
+
+    @staticmethod
     def in_file(path: Path, offset: int, size: int) -> "Blob":
         def chunks() -> Iterator[bytes]:
             with path.open("rb") as file:

@@ -1,11 +1,9 @@
 """Each way of naming a decoder's tensors, as a table. A tensor is used, dropped or reported."""
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Literal
-
-from edgemake.graph.spec import LINEARS
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 FUSED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}
 
@@ -21,16 +19,18 @@ class Scheme:
     block: Mapping[str, str]
     weight: str = "weight"  # what a norm calls its parameter
     prefix: str = ""  # usual before all but the classifier; `unwrap` removes it
+    bare: tuple[str, ...] = ()  # canonical names whose entry is a tensor's, not a module's
 
     def canonical(self, stored: str) -> str | None:
+        prefix, table = "", self.outer
+        if match := re.fullmatch(rf"{re.escape(self.layers)}\.(0|[1-9][0-9]{{0,3}})\.(.+)", stored):
+            prefix, table, stored = f"layers.{match[1]}.", self.block, match[2]
+        if table.get(stored) in self.bare:
+            return prefix + table[stored]
         module, _, parameter = stored.rpartition(".")
-        if match := re.fullmatch(rf"{re.escape(self.layers)}\.(0|[1-9][0-9]{{0,3}})\.(.+)", module):
-            prefix, short = f"layers.{match[1]}.", self.block.get(match[2])
-        else:
-            prefix, short = "", self.outer.get(module)
-        if short is None:
+        if (short := table.get(module)) is None:
             return None
-        if parameter == "bias" and (short in LINEARS or short in FUSED):
+        if parameter == "bias":
             return f"{prefix}{short}.bias"
         return prefix + short if parameter == self._parameter(short) else None
 
@@ -42,6 +42,8 @@ class Scheme:
         module = next(module for module, known in table.items() if known == short)
         prefix = f"{self.layers}.{layer[1]}." if layer else ""
         prefix = prefix if short == "classifier" else self.prefix + prefix
+        if short in self.bare:
+            return prefix + module
         return f"{prefix}{module}.{self._parameter(short) if name == canonical else 'bias'}"
 
     def _parameter(self, short: str) -> str:
@@ -112,16 +114,34 @@ TORCHTUNE = Scheme(
 )
 SCHEMES = (HUGGING_FACE, META, TORCHTUNE)
 
+
+def hugging_face(
+    block: Mapping[str, str], outer: Mapping[str, str] | None = None, **changes: Any
+) -> tuple[Scheme]:
+    """The one scheme of a family whose names differ from Llama's by these."""
+
+    def merged(own: Mapping[str, str], usual: Mapping[str, str]) -> dict[str, str]:
+        return {**own, **{key: name for key, name in usual.items() if key not in own}}
+
+    block, outer = merged(block, HUGGING_FACE.block), merged(outer or {}, HUGGING_FACE.outer)
+    return (replace(HUGGING_FACE, block=block, outer=outer, **changes),)
+
+
 # Buffers that follow from the parameters, and are computed again.
 DROPPED = {
     "RoPE frequencies": r"(.*\.)?(rotary_emb\.(original_)?inv_freq|rope\.freqs)",
     "RoPE tables": r"(.*\.)?(freqs_(cos|sin|cis)|rotary_emb\.(cos|sin)_cached)",
-    "attention masks": r"(.*\.)?(causal_)?mask",
+    "attention masks": r"(.*\.)?((causal_)?mask|attn\.(masked_)?bias)",
     "KV caches": r"(.*\.)?([kv]_cache|cache_[kv]|cache_pos)",
 }
+# What a checkpoint may hold beside its text model.
+TOWERS = re.compile(
+    r"(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio|mtp)\."
+)
+
 # DistributedDataParallel, torch.compile, FSDP, activation checkpointing, PEFT, and transformers.
 _WRAPPERS = re.compile(
-    r"^((module|_orig_mod|_fsdp_wrapped_module|base_model|model)\.)+"
+    r"^((module|_orig_mod|_fsdp_wrapped_module|base_model|model|language_model|transformer)\.)+"
     r"|(?<=\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer|original_module)\."
 )
 
@@ -135,9 +155,9 @@ def drop_rule(name: str) -> str | None:
     return next((rule for rule, names in DROPPED.items() if re.fullmatch(names, name)), None)
 
 
-def best_scheme(names: Iterable[str]) -> Scheme:
+def best_scheme(names: Iterable[str], schemes: Sequence[Scheme]) -> Scheme:
     listed = list(names)
-    for scheme in SCHEMES:
+    for scheme in schemes:
         if all(scheme.canonical(name) for name in listed):
             return scheme
-    return max(SCHEMES, key=lambda scheme: sum(bool(scheme.canonical(name)) for name in listed))
+    return max(schemes, key=lambda scheme: sum(bool(scheme.canonical(name)) for name in listed))

@@ -1,4 +1,4 @@
-"""Each family, and LoRA, from transformers or peft to a float .pte."""
+"""LoRA, from peft to a float .pte."""
 
 import numpy as np
 import pytest
@@ -11,33 +11,6 @@ from edgemake.interpreter import reference
 from edgemake.runtime.open import open_runner
 
 TOKENS = np.random.default_rng(0).integers(0, tiny.VOCAB, 200).tolist()
-LONGROPE = {
-    "rope_type": "longrope",
-    "rope_theta": 10000.0,
-    "partial_rotary_factor": 0.75,
-    "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
-    "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0],
-}
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 500000.0,
-    "factor": 32.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-PHI4 = {"rope_parameters": LONGROPE, "tie_word_embeddings": True, "max_position_embeddings": 8192}
-FAMILIES = {
-    "llama2": ("llama", {}),
-    "llama3": ("llama", {"rope_parameters": LLAMA3}),
-    "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
-    "mistral": ("mistral", {"sliding_window": 48}),
-    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 48, "max_window_layers": 1}),
-    "qwen3": ("qwen3", {"head_dim": 32}),
-    "phi3": ("phi3", {"sliding_window": 48}),
-    "phi4-mini": ("phi3", PHI4 | {"original_max_position_embeddings": 1024}),
-    "phi4-mini-long": ("phi3", PHI4 | {"original_max_position_embeddings": 128}),
-}
 
 
 @torch.no_grad()
@@ -53,18 +26,6 @@ def largest_error(built, model):
     return max(
         np.abs(np.concatenate(rows) - expected).max(), np.abs(prefilled - expected[99]).max()
     )
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_family_matches_transformers(name, tmp_path, build, record_property):
-    family, config = FAMILIES[name]
-    model = tiny.save_model(tmp_path, family, **config)
-    built = build(tmp_path, "quant=none")
-    record_property("error", float(error := largest_error(built, model)))
-    assert error < 1e-3
-    said = [p.message for p in built.problems if "chance" not in p.message]
-    assert ["long factors" in message for message in said] == [True] * name.endswith("-long")
-    assert (48 in built.manifest["model"]["windows"]) == ("sliding_window" in config)
 
 
 def adapt(model, **config):
@@ -100,8 +61,7 @@ class Held(dict):
 
 def computed(spec, tensors):
     hidden = reference.hidden_states(spec, Held(tensors), torch.tensor([TOKENS]), 1024)[0]
-    normed = reference.rms_norm(hidden, torch.from_numpy(tensors["norm"]), spec.norm_eps)
-    return normed.numpy() @ tensors["classifier"].T
+    return reference.logits(spec, Held(tensors), hidden).numpy()
 
 
 ADAPTERS = {

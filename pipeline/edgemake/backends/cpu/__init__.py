@@ -1,0 +1,184 @@
+"""What the two CPU backends share: parts compiled without weights, then linked."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from edgemake.backends.cpu.params import WHOLE_OPERATIONS, PartCompile, Settings, WholeCompile
+from edgemake.backends.cpu.stateful import Lowering
+from edgemake.backends.protocol import Estimate, Steps
+from edgemake.backends.support import check_operations
+from edgemake.engine.task import Input, Stage, Task
+from edgemake.errors import Problem
+from edgemake.graph.layout import Format
+from edgemake.graph.ops import VARIANTS, operations
+from edgemake.graph.state import states
+from edgemake.linker.contract import check_extra, constant_methods, most_tokens
+from edgemake.linker.stage import Linking
+from edgemake.linker.target import Target, Upstream
+from edgemake.recipe.schema.backend import CpuOptions
+from edgemake.verify.tasks import verify_task
+
+_LIBRARIES = ("executorch", "numpy")
+COMPILE = Stage(
+    "compile", "edgemake.backends.cpu.compile_stage:compile_part", _LIBRARIES, light=True
+)
+_COMPILE_WHOLE = Stage(
+    "compile", "edgemake.backends.traced.whole:compile_whole", (*_LIBRARIES, "torch", "torchao")
+)
+_LINK = Stage("link", "edgemake.linker.stage:link_model", _LIBRARIES, light=True)
+_COMPILER_MEMORY = 750 << 20
+# Upper bounds on the bytes of code and padding, from files that were built.
+_CODE_PER_NODE, _CODE_ONCE = 1_100, 80_000
+
+
+def _width(form: Format | None) -> str:
+    group = f"/{form.group_size}" if form and form.group_size else ""
+    return f"{form.bits}-bit{group}" if form else "float"
+
+
+def _label(params: PartCompile, kind: str) -> str:
+    forms, large = dict(params.forms), (w for w in params.graph.weights if len(w.shape) == 2)
+    widths = [_width(forms.get(weight.name)) for weight in large]
+    return f"{kind} ({widths[0] if len(set(widths)) == 1 else ', '.join(widths)})"
+
+
+def linking(
+    target: Target, settings: Settings, task: Callable[[PartCompile, str], Task], *, fused: bool
+) -> tuple[Linking, dict[str, Input]]:
+    """A link's params, and a compile task for each distinct part."""
+    head, *blocks, tail = target.spec.parts
+    ends, last_only = replace(settings, decode_path=False), target.export.logits == "last"
+    kinds = [(head, ends, "head"), *((block, settings, "block") for block in blocks)]
+    kinds.append(
+        (tail, replace(ends, last_only=last_only), "tail" if last_only else "all-logits tail")
+    )
+    names: dict[object, str] = {}
+    tasks: dict[str, Input] = {}
+    compiled = []
+    for part, own, kind in kinds:
+        identity = (
+            id(part.graph),
+            *(target.layout.get(part.prefix + w.name) for w in part.graph.weights),
+        )
+        if (name := names.setdefault(identity, f"part{len(names)}")) not in tasks:
+            params = PartCompile.of(part, target.layout, own)
+            tasks[name] = task(params, _label(params, kind))
+        compiled.append(name)
+    constants, external = (
+        constant_methods(target, fused_attention=fused, rings=True),
+        target.export.external_weights,
+    )
+    return Linking(
+        target.spec, tuple(compiled), settings.context, settings.chunk, constants, external
+    ), tasks
+
+
+@dataclass(frozen=True)
+class CpuBackend:
+    name: str
+    xnnpack: bool
+    schemes: tuple[str, ...]
+    dtypes: tuple[str, ...]
+    lacks: tuple[str, ...] = ()  # of the operations that `Lowering` has
+    file_name: str = "model.pte"
+
+    def check(self, target: Target) -> list[Problem]:
+        export, problems = target.export, check_extra(target)
+        has = [name for name in (*dir(Lowering), *VARIANTS) if name not in self.lacks]
+        problems += check_operations(target.spec, has, f"the {self.name} backend")
+        if not export.link:
+            problems += check_operations(
+                target.spec, WHOLE_OPERATIONS, "export.link=false", "export.link"
+            )
+        if target.scheme not in self.schemes:
+            message = f"the {self.name} backend has no kernels for quant={target.scheme}"
+            fix = f"use {' or '.join(f'quant={s}' for s in self.schemes)}, or another backend"
+            problems.append(Problem(message, fix, key="quant.scheme"))
+        if export.dtype not in self.dtypes:
+            message = f"the {self.name} backend has no kernels for export.dtype={export.dtype}"
+            fix = f"use {' or '.join(self.dtypes)}, or another backend"
+            problems.append(Problem(message, fix, key="export.dtype"))
+        key = "backend.kv_cache_bits"
+        if target.int8_cache and not (self.xnnpack and export.dtype == "fp32"):
+            message = (
+                f"{key} is 8, but only xnnpack with export.dtype=fp32 has that attention kernel"
+            )
+            problems.append(Problem(message, f"use those, or remove {key}", key=key))
+        elif target.int8_cache and "soft_cap" in operations(target.spec.parts):
+            message = f"{key} is 8, but that attention kernel lacks this model's soft_cap"
+            problems.append(Problem(message, f"remove {key}", key=key))
+        if export.external_weights and not export.link:
+            message = "export.external_weights needs the linker, but export.link is false"
+            problems.append(Problem(message, "remove one of the two", key="export.link"))
+        return problems
+
+    def estimate(self, target: Target) -> Estimate:
+        spec, export, layout = target.spec, target.export, target.layout
+        item, context, tokens = (
+            4 if export.dtype == "fp32" else 2,
+            export.context_length,
+            most_tokens(export),
+        )
+        sizes = Counter(
+            {
+                name: layout[name].size(*shape) if name in layout else math.prod(shape) * item
+                for name, shape in spec.shapes().items()
+            }
+        )
+        nodes = [node for part in spec.parts for node in part.graph.nodes]
+        turned = {(node.rope, node.shape[1]) for node in nodes if node.rope}
+        tables = sum((2 * context + width) * width * item for _, width in turned)
+        loaded = sizes.total() + tables + _CODE_ONCE + _CODE_PER_NODE * len(nodes)
+        table = layout.get("embedding")
+        same_bytes = table == layout.get("classifier") and (table is None or table.bits == 8)
+        shared = spec.tied and same_bytes and self.xnnpack and export.link
+        kept = 0
+        for state in states(spec.parts, context, tokens if export.link else context):
+            # An int8 cache has a byte a value, and five a head for its scale and zero point.
+            int8 = target.int8_cache and state.kind in ("cache", "ring")
+            kept += (
+                state.size * (state.shape[-1] + 5) // state.shape[-1] if int8 else state.size * item
+            )
+        activations = tokens * (6 * spec.dim + 3 * spec.widest)
+        logits = spec.vocab_size * (tokens if export.logits == "all" else 1)
+        working = kept + (activations + logits) * item
+        return Estimate(loaded - shared * sizes["classifier"], loaded + working)
+
+    def plan(self, target: Target, upstream: Upstream) -> Steps:
+        export, twin, size = target.export, None, self.estimate(target)
+        link = (self._link if export.link else self._whole)(
+            target, upstream.tensors, size.file_bytes
+        )
+        if export.link and export.logits == "last" and most_tokens(export) > 1:
+            scoring = replace(target, export=replace(export, logits="all"))
+            twin = replace(
+                self._link(scoring, upstream.tensors, size.file_bytes), label="all-logits twin"
+            )
+        memory = size.runtime_memory_bytes
+        verify = verify_task(target, upstream, link, memory=memory, divisible=export.link)
+        return Steps(link, verify, twin=twin)
+
+    def _settings(self, target: Target) -> Settings:
+        assert isinstance(target.options, CpuOptions)
+        export, tuned = target.export, self.xnnpack and target.options.decode_path
+        sizes = export.context_length, most_tokens(export)
+        return Settings(
+            self.xnnpack, export.dtype, *sizes, decode_path=tuned, int8_cache=target.int8_cache
+        )
+
+    def _link(self, target: Target, tensors: Input, size: int) -> Task:
+        def task(params: PartCompile, label: str) -> Task:
+            return Task(COMPILE, params, label=label, memory=30 << 20)
+
+        params, compiles = linking(target, self._settings(target), task, fused=self.xnnpack)
+        return Task(_LINK, params, {"tensors": tensors, **compiles}, memory=100 << 20, disk=size)
+
+    def _whole(self, target: Target, tensors: Input, size: int) -> Task:
+        settings = replace(
+            self._settings(target), decode_path=False, last_only=target.export.logits == "last"
+        )
+        constants = constant_methods(target, fused_attention=self.xnnpack)
+        params, memory = WholeCompile(target.spec, settings, constants), _COMPILER_MEMORY + 8 * size
+        return Task(_COMPILE_WHOLE, params, {"tensors": tensors}, "whole model", memory, size)

@@ -1,0 +1,76 @@
+"""The compile stage: one part's graph as ExecuTorch instructions, with stand-ins for its weights.
+
+XNNPACK's nodes are as coarse as the graph's, so they are written directly. That takes a fraction
+of a second and no torch, and every axis keeps its name. `export.link=false` has ExecuTorch's own
+compiler lower the same graph, and the tests hold the two to the same bits.
+"""
+
+from typing import Any
+
+from edgemake.backends.cpu.delegates import delegated
+from edgemake.backends.cpu.lowering import Shared
+from edgemake.backends.cpu.params import PartCompile
+from edgemake.backends.cpu.primitives import Primitive, as_kernels
+from edgemake.backends.cpu.stateful import Cache, Lowering
+from edgemake.engine.task import Job
+from edgemake.graph import rewrites
+from edgemake.graph.ops import INPUTS, Graph
+from edgemake.linker.assembly import Assembly, Axis, Skip, Value
+from edgemake.linker.stage import ASSEMBLED
+
+
+def _lower(graph: Graph, shared: Shared, tokens: Axis) -> tuple[list[Any], dict[str, Value]]:
+    """One way through the part: its steps, and its outputs by name."""
+    way, settings, inputs = Lowering(shared, tokens), shared.settings, list[Any]()
+    for at, node in enumerate(graph.nodes[index] for index in graph.of(*INPUTS)):
+        if node.op == "shared_cache":
+            inputs.append(way.shared_cache(str(at), node))
+        else:
+            inputs.append(
+                way.given(str(at), shared.dtype if node.shape else "LONG", 1, tokens, *node.shape)
+            )
+    if settings.last_only:
+        x, way.lead = inputs[0], (1,)
+        inputs = [way.a.tensor_of("aten::select_copy.int_out", (x, 1, -1), x.dtype, 1, x.shape[2])]
+    outputs: dict[str, Value] = {}
+    for at, value in enumerate(graph.walk(way, inputs)):
+        is_cache = isinstance(value, Cache)
+        outputs |= (
+            {f"{at}:{i}": t for i, t in enumerate(value.tensors)} if is_cache else {str(at): value}
+        )
+    if settings.xnnpack:
+        cut, results = settings.decode_path, list(outputs.values())
+        views = cut and tokens.bound == 1
+        return delegated(way.a.steps, results, shared.a.named, cut=cut, views=views), outputs
+    plain = Assembly()
+    for step in way.a.steps:
+        as_kernels(plain, step) if isinstance(step, Primitive) else plain.steps.append(step)
+    return plain.steps, outputs
+
+
+def compile_part(job: Job[PartCompile]) -> dict[str, Any]:
+    graph, settings, forms = job.params.graph, job.params.settings, dict(job.params.forms)
+    graph = rewrites.fold_attention_scale(graph)
+    if settings.xnnpack:
+        graph = rewrites.join_ropes(rewrites.join_linears(graph, forms.get))
+    shared, first, one = Shared(settings, forms), graph.nodes[0], Axis("tokens", 1, 1)
+    x = shared.input(
+        "0",
+        shared.dtype if first.shape else "LONG",
+        1,
+        Axis("tokens", settings.chunk),
+        *first.shape,
+    )
+    shared.count = shared.integer("aten::sym_size.int", x, 1)
+    many = Axis("tokens", settings.chunk, shared.count) if settings.chunk > 1 else one
+    steps, outputs = _lower(graph, shared, many)
+    if settings.decode_path and many is not one:
+        # A jump on the token count leads to a second sequence, of fixed shapes.
+        single, same = _lower(graph, shared, one)
+        for name, value in same.items():
+            value.same = outputs[name]
+        several = shared.a.scalar_of("executorch_prim::gt.Scalar", shared.count, 1, dtype="Bool")
+        steps = [Skip(len(steps) + 1, several), *steps, Skip(len(single), Value("Bool")), *single]
+    shared.a.steps += steps
+    shared.a.program(list(outputs.values())).save(job.out / ASSEMBLED)
+    return {"slots": shared.slots, "inputs": shared.names, "outputs": list(outputs)}

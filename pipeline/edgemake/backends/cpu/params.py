@@ -1,0 +1,47 @@
+"""What a compile stage's key covers: all that shapes the code, and no weights or metadata."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from edgemake.graph.layout import Format, Layout
+from edgemake.graph.ops import ELEMENTWISE, Graph, Part
+from edgemake.graph.rewrites import drop_long_windows
+from edgemake.graph.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Settings:
+    xnnpack: bool  # else only portable kernels
+    dtype: str
+    context: int
+    chunk: int  # the most tokens in a call; 1 makes shapes static
+    last_only: bool = False
+    decode_path: bool = False  # blocks get code of their own for one token
+    int8_cache: bool = False
+
+
+@dataclass(frozen=True)
+class PartCompile:
+    graph: Graph
+    forms: tuple[tuple[str, Format], ...]
+    settings: Settings
+
+    @staticmethod
+    def of(part: Part, layout: Layout, settings: Settings) -> "PartCompile":
+        names = (weight.name for weight in part.graph.weights)
+        forms = tuple((n, layout[part.prefix + n]) for n in names if part.prefix + n in layout)
+        return PartCompile(drop_long_windows(part.graph, settings.context), forms, settings)
+
+
+# Of the whole model, as export.link=false lowers it.
+WHOLE_OPERATIONS = (
+    *("lookup", "linear", "norm", "rope", "cache", "attention", "reshape", "slice", "gain", "bias"),
+    *("norm_without_gain", "second_input", *ELEMENTWISE),
+)
+
+
+@dataclass(frozen=True)
+class WholeCompile:
+    spec: ModelSpec
+    settings: Settings
+    constants: dict[str, Any]

@@ -1,0 +1,1 @@
+"""What the families share: the Llama decoder, and the reading of configs and names."""

@@ -1,0 +1,223 @@
+"""The Llama decoder, in pieces that a family replaces where it differs."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, Self
+
+from edgemake.families.common import naming
+from edgemake.families.common.fields import LOCAL
+from edgemake.families.common.rope import read_rope
+from edgemake.families.common.stated import Found
+from edgemake.formats.fields import Kind
+from edgemake.graph.builder import Builder, Value
+from edgemake.graph.ops import Part
+from edgemake.graph.rope import Rope
+from edgemake.graph.spec import Floats, ModelSpec
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def setting(kind: Kind, default: Any, *spellings: str) -> Any:
+    """A family's field that is read from the config, under its own name or these others."""
+    return field(default=default, metadata={"kind": kind, "spellings": spellings})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoder(ModelSpec):
+    """The fields are the manifest's `model`."""
+
+    # In a config
+    NAME: ClassVar[str] = "llama"  # its model_type
+    CLASSES: ClassVar[str] = "Llama"  # how its `architectures` begin, as a regular expression
+    WRAPPERS: ClassVar[tuple[str, ...]] = ()  # the model_types that hold it as their text_config
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {}  # transformers', for a config that has the NAME
+    SPELLINGS: ClassVar[Mapping[str, str]] = {}  # its own names for the shared fields
+    NEUTRAL: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # fields, and the values it computes
+    HARMLESS: ClassVar[str] = "(?!)"  # fields that change nothing, or that the tensors settle
+    LAYER_TYPES: ClassVar[tuple[str, ...]] = (FULL, SLIDING)
+    EPS: ClassVar[tuple[float, float]] = (1e-6, 1e-5)  # assumed with a model_type, and without
+    WINDOW: ClassVar[int | None] = None  # assumed
+    SLIDES: ClassVar[bool] = True  # transformers applies sliding_window
+    PARTIAL_ROPE: ClassVar[bool] = False  # transformers applies partial_rotary_factor
+    LOCAL_ROPE: ClassVar[bool] = False  # layers with a window have a RoPE of their own
+    OWN_CODE: ClassVar[bool] = False  # transformers took over the code that its auto_map names
+    # In a checkpoint
+    SCHEMES: ClassVar[tuple[naming.Scheme, ...]] = naming.SCHEMES  # Hugging Face's first
+    HALVES: ClassVar[bool] = False  # first published in Hugging Face's RoPE order
+    FIXED_BIASES: ClassVar[bool] = False  # they follow no field
+    TRANSPOSED: ClassVar[tuple[str, ...]] = ()  # matrices that are stored as [in, out]
+    # For the tests: changes to a tiny Llama config, by what each tries. `...` removes a field.
+    TINY: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+
+    hidden_dim: int
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+    norm_eps: float
+    rope: Rope | None
+    local_rope: Rope | None = None
+    biases: tuple[str, ...] = ()  # which of a block's matrices have one
+    qk_norm: bool = False
+    layer_types: tuple[str, ...] = ()  # empty when all are FULL
+    windows: tuple[int | None, ...] = ()  # for each layer; empty when none has one
+    # Only for reading a checkpoint whose q and k are not in its naming scheme's usual order.
+    stored_rope_order: Literal["halves", "pairs"] | None = None
+
+    # The graph
+
+    def build(self) -> Iterator[Part]:
+        b = Builder()
+        b.output("x", self.embed(b.input("tokens")))
+        yield b.part()
+        for layer in range(self.n_layers):
+            b = Builder(self.biases)
+            b.output("x", self.block(b.input("x", self.dim), layer))
+            yield b.part(f"layers.{layer}.")
+        b = Builder()
+        b.output("logits", self.classify(self.norm(b.input("x", self.dim), "norm")))
+        yield b.part()
+
+    def embed(self, tokens: Value) -> Value:
+        return tokens.lookup("embedding", self.vocab_size, self.dim)
+
+    def block(self, x: Value, layer: int) -> Value:
+        x = x + self.mix(self.norm(x, "attn_norm"), layer)
+        return x + self.feed_forward(self.norm(x, "ffn_norm"), layer)
+
+    def norm(self, x: Value, name: str) -> Value:
+        return x.norm(name, self.norm_eps)
+
+    def mix(self, h: Value, layer: int) -> Value:
+        q, k, v = self.project(h)
+        return self.attend(q, k, v, layer).flat().linear("o", self.dim)
+
+    def project(self, h: Value) -> list[Value]:
+        """q, k and v, each [heads, head_dim]."""
+        counts = {"q": self.n_heads, "k": self.n_kv_heads, "v": self.n_kv_heads}
+        products = [h.linear(name, count * self.head_dim) for name, count in counts.items()]
+        return [product.heads(self.head_dim) for product in products]
+
+    def attend(self, q: Value, k: Value, v: Value, layer: int) -> Value:
+        q, k = self.head_norm(q, "q_norm"), self.head_norm(k, "k_norm")
+        (q, k), window = self.turn(q, k, layer), self.window(layer)
+        return q.attend(k.cache(window), v.cache(window), *self.scoring(layer))
+
+    def head_norm(self, x: Value, name: str) -> Value:
+        return self.norm(x, name) if self.qk_norm else x
+
+    def turn(self, q: Value, k: Value, layer: int) -> tuple[Value, Value]:
+        return q.rope(self.rope_of(layer)), k.rope(self.rope_of(layer))
+
+    def scoring(self, layer: int) -> tuple[float, float | None]:
+        """The scale of attention's scores, and their soft cap."""
+        return self.head_dim**-0.5, None
+
+    def feed_forward(self, h: Value, layer: int) -> Value:
+        gate, up = h.linear("gate", self.hidden_dim), h.linear("up", self.hidden_dim)
+        return (gate.apply("silu") * up).linear("down", self.dim)
+
+    def classify(self, h: Value) -> Value:
+        return h.linear("classifier", self.vocab_size)
+
+    def layer_type(self, layer: int) -> str:
+        return self.layer_types[layer] if self.layer_types else FULL
+
+    def window(self, layer: int) -> int | None:
+        return self.windows[layer] if self.windows else None
+
+    def rope_of(self, layer: int) -> Rope | None:
+        return (
+            self.local_rope if self.local_rope and self.layer_type(layer) == SLIDING else self.rope
+        )
+
+    def for_context(self, length: int) -> Self:
+        def settled(rope: Rope | None) -> Rope | None:
+            long = bool(rope and rope.kind == "longrope" and length > rope.original_context)
+            return rope and replace(rope, long=long)
+
+        ropes = settled(self.rope), settled(self.local_rope)
+        same = ropes == (self.rope, self.local_rope)
+        return self if same else replace(self, rope=ropes[0], local_rope=ropes[1])
+
+    # The checkpoint
+
+    def converted(self, name: str, values: Floats) -> Floats:
+        """A stored tensor's rows, as the graph takes them."""
+        return values
+
+    def ignores(self, name: str) -> bool:
+        """Whether a stored tensor that the graph lacks is one that transformers drops too."""
+        return False
+
+    @classmethod
+    def resembles(cls, found: Found) -> int:
+        """For a checkpoint without a model_type, the family with the highest answer is taken."""
+        return 0
+
+    @classmethod
+    def usual_shapes(cls, found: Found) -> Found:
+        """For a family whose layers differ in size: `usual` is what the config's sizes describe."""
+        return found
+
+    @classmethod
+    def attention_rows(cls, found: Found) -> tuple[int, int, int | None]:
+        """The rows of the queries and of the keys, and a head's width if the tensors tell it."""
+        usual = found.usual
+        return usual["q"][0], usual["k"][0], usual["q_norm"][0] if "q_norm" in usual else None
+
+    @classmethod
+    def read(cls, found: Found, sizes: dict[str, Any]) -> dict[str, Any]:
+        """The fields, given the `sizes` that the tensors have settled."""
+        types = cls.read_layer_types(found)
+        return sizes | {
+            "rope": cls.read_rope(found, sizes["head_dim"], local=False),
+            "local_rope": cls.read_rope(found, sizes["head_dim"], local=True),
+            "layer_types": types if set(types) != {FULL} else (),
+            "windows": cls.read_windows(found, types),
+        }
+
+    @classmethod
+    def read_rope(cls, found: Found, head_dim: int, *, local: bool) -> Rope | None:
+        if local and not cls.LOCAL_ROPE:
+            return None
+        if local:
+            own = {n.removeprefix(LOCAL): s for n, s in found.stated.items() if n.startswith(LOCAL)}
+            shared = {n: s for n, s in found.stated.items() if n in ("model_type", "max_seq_len")}
+            found = replace(found, stated=shared | own)
+        return read_rope(found, head_dim, partial=cls.PARTIAL_ROPE)
+
+    @classmethod
+    def usual_layer_type(cls, found: Found, layer: int) -> str:
+        """For a config without layer_types."""
+        stated = found.value("sliding_window") if "sliding_window" in found.stated else cls.WINDOW
+        on = stated and found.value("use_sliding_window", True)
+        return SLIDING if on and layer >= found.value("max_window_layers", 0) else FULL
+
+    @classmethod
+    def read_layer_types(cls, found: Found) -> tuple[str, ...]:
+        stated: tuple[str, ...] = found.value("layer_types", ())
+        if len(stated) == found.n_layers:
+            return stated
+        if stated:
+            found.object_to("layer_types", f", but the model has {found.n_layers} layers")
+        return tuple(cls.usual_layer_type(found, layer) for layer in range(found.n_layers))
+
+    @classmethod
+    def read_windows(cls, found: Found, types: tuple[str, ...]) -> tuple[int | None, ...]:
+        name = "sliding_window"
+        window, in_recipe = found.value(name), name in found.stated and not found.stated[name].file
+        if not found.value("use_sliding_window", True):
+            if in_recipe and window:
+                fix = "set params.use_sliding_window=true, or remove it"
+                found.object_to(name, ", but windows are turned off", fix)
+            return ()
+        if name not in found.stated and cls.WINDOW:
+            window = found.announced(name, cls.WINDOW, f"the default for {cls.NAME}")
+        if window and not (cls.SLIDES or in_recipe):
+            rest = f", which transformers does not apply to a {cls.NAME} model, so it is not used"
+            fix = "set params.sliding_window if the model was trained with it"
+            found.object_to(name, rest, fix, "warning")
+            return ()
+        if not window or window >= found.value("max_seq_len", window + 1) or SLIDING not in types:
+            return ()
+        return tuple(window if kind == SLIDING else None for kind in types)

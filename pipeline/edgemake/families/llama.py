@@ -1,0 +1,24 @@
+"""Llama 2 and 3, and the many models of their shape, such as SmolLM2 and TinyLlama."""
+
+from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.stated import Found
+
+_SCALED = {"rope_theta": 5e5, "factor": 8.0, "original_max_position_embeddings": 64}
+_LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_YARN = {"rope_type": "yarn", "beta_fast": 8.0, "beta_slow": 0.5, "truncate": False}
+
+
+class Llama(Decoder):
+    SLIDES = False
+    TINY = {
+        "plain": {},
+        "biases": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+        "llama3": {"rope_parameters": _SCALED | _LLAMA3},
+        "linear": {"rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+        "yarn": {"rope_parameters": _SCALED | {"rope_type": "yarn"}},
+        "yarn-ramp": {"rope_parameters": _SCALED | _YARN | {"mscale": 2.0, "mscale_all_dim": 1.0}},
+    }
+
+    @classmethod
+    def resembles(cls, found: Found) -> int:
+        return 1

@@ -1,0 +1,14 @@
+"""Mistral: Llama with a sliding window."""
+
+from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.stated import Found
+
+
+class Mistral(Decoder):
+    NAME, CLASSES = "mistral", "Mistral"
+    WINDOW = 4096
+    TINY = {"window": {"sliding_window": 48}}
+
+    @classmethod
+    def resembles(cls, found: Found) -> int:
+        return 2 if found.value("sliding_window") else 0

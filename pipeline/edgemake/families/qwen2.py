@@ -1,0 +1,15 @@
+"""Qwen2 and Qwen2.5: biases on q, k and v, and an optional window in the later layers."""
+
+from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.stated import Found
+
+
+class Qwen2(Decoder):
+    NAME, CLASSES = "qwen2", "Qwen2"
+    DEFAULTS = {"use_sliding_window": False, "max_window_layers": 28}
+    EPS, WINDOW, HALVES, FIXED_BIASES = (1e-6, 1e-6), 4096, True, True
+    TINY = {"window": {"use_sliding_window": True, "sliding_window": 48, "max_window_layers": 1}}
+
+    @classmethod
+    def resembles(cls, found: Found) -> int:
+        return 4 if "q.bias" in found.usual and "o.bias" not in found.usual else 0

@@ -1,0 +1,14 @@
+"""Qwen3: a norm on each head of q and k."""
+
+from edgemake.families.common.stated import Found
+from edgemake.families.qwen2 import Qwen2
+
+
+class Qwen3(Qwen2):
+    NAME, CLASSES = "qwen3", "Qwen3"
+    FIXED_BIASES = False
+    TINY = {"wide-heads": {"head_dim": 32}}
+
+    @classmethod
+    def resembles(cls, found: Found) -> int:
+        return 5 if "q_norm" in found.usual else 0

@@ -1,0 +1,125 @@
+"""Writing a graph as expressions: `x + x.norm("ffn_norm", eps).linear("up", rows).gelu()`."""
+
+import math
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
+
+from edgemake.graph.ops import Graph, Node, Part, Weight
+from edgemake.graph.rope import Rope
+
+
+class Builder:
+    """One part. `biases` names the matrices and convolutions that have one."""
+
+    def __init__(self, biases: Container[str] = ()) -> None:
+        self.biases = biases
+        self.nodes: list[Node] = []
+        self._inputs: list[str] = []
+        self._outputs: dict[str, int] = {}
+
+    def add(self, node: Node) -> "Value":
+        self.nodes.append(node)
+        return Value(self, len(self.nodes) - 1)
+
+    def input(self, name: str, *shape: int) -> "Value":
+        self._inputs.append(name)
+        return self.add(Node("input", (), shape))
+
+    def shared_cache(self, name: str, heads: int, width: int, window: int | None) -> "Value":
+        """A cache that an earlier part fills, and gives as its output `name`."""
+        self._inputs.append(name)
+        return self.add(Node("shared_cache", (), (heads, width), window=window))
+
+    def output(self, name: str, value: "Value") -> None:
+        self._outputs[name] = value.index
+
+    def part(self, prefix: str = "") -> Part:
+        graph = Graph(tuple(self.nodes), tuple(self._outputs.values()))
+        return Part(prefix, graph, tuple(self._inputs), tuple(self._outputs))
+
+
+@dataclass(frozen=True)
+class Value:
+    builder: Builder
+    index: int
+
+    @property
+    def node(self) -> Node:
+        return self.builder.nodes[self.index]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.node.shape
+
+    def apply(
+        self, op: str, *others: "Value", shape: tuple[int, ...] = (), **fields: Any
+    ) -> "Value":
+        """Any operation. By default its result is shaped as this value."""
+        inputs = tuple(value.index for value in (self, *others))
+        return self.builder.add(Node(op, inputs, shape or self.shape, **fields))
+
+    def __add__(self, other: "Value") -> "Value":
+        return self.apply("add", other)
+
+    def __mul__(self, other: "Value | float") -> "Value":
+        if isinstance(other, Value):
+            return self.apply("multiply", other)
+        return self if other == 1 else self.apply("scale", value=float(other))
+
+    def _biased(self, weight: Weight) -> tuple[Weight, ...]:
+        bias = Weight(f"{weight.name}.bias", weight.shape[:1], "bias")
+        return (weight, bias) if weight.name in self.builder.biases else (weight,)
+
+    def lookup(self, name: str, rows: int, width: int) -> "Value":
+        return self.apply("lookup", shape=(width,), weights=(Weight(name, (rows, width), "table"),))
+
+    def linear(self, name: str, rows: int, *, sensitive: bool = False) -> "Value":
+        matrix = Weight(name, (rows, self.shape[-1]), "matrix", sensitive)
+        return self.apply("linear", shape=(rows,), weights=self._biased(matrix))
+
+    def norm(self, name: str | None, eps: float) -> "Value":
+        """RMS norm over the last axis, with the gain `name` if there is one."""
+        weights = (Weight(name, self.shape[-1:], "norm"),) if name else ()
+        return self.apply("norm", weights=weights, value=eps)
+
+    def heads(self, width: int) -> "Value":
+        return self.apply("reshape", shape=(math.prod(self.shape) // width, width))
+
+    def flat(self) -> "Value":
+        return self.apply("reshape", shape=(math.prod(self.shape),))
+
+    def slice(self, start: int, size: int, axis: int = -1) -> "Value":
+        axis %= len(self.shape)
+        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+        return self.apply("slice", shape=shape, axis=axis, start=start)
+
+    def split(self, *sizes: int) -> list["Value"]:
+        return [self.slice(sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+
+    def rope(self, rope: Rope | None) -> "Value":
+        return self.apply("rope", rope=rope, value=1.0) if rope else self
+
+    def cache(self, window: int | None) -> "Value":
+        """These heads after those of the earlier tokens. Only attention can read the result."""
+        return self.apply("cache", window=window)
+
+    def attend(
+        self, keys: "Value", values: "Value", scale: float, cap: float | None = None
+    ) -> "Value":
+        """Causal attention of these queries to two caches, within their window."""
+        return self.apply("attention", keys, values, value=scale, window=keys.node.window, cap=cap)
+
+    def conv(self, name: str, taps: int) -> "Value":
+        """Each channel's own filter over its last `taps` tokens."""
+        kernel = Weight(name, (self.shape[0], 1, taps), "constant")
+        return self.apply("conv", weights=self._biased(kernel))
+
+    def gain(self, name: str, size: int) -> "Value":
+        return self.apply("gain", weights=(Weight(name, (size,), "constant"),))
+
+    def bias(self, name: str) -> "Value":
+        return self.apply("bias", weights=(Weight(name, self.shape[-1:], "bias"),))
+
+    def soft_cap(self, cap: float | None) -> "Value":
+        return (self * (1 / cap)).apply("tanh") * cap if cap else self

@@ -1,0 +1,50 @@
+"""What a model keeps between calls.
+
+The apps' `reset()` only sets the position to 0, so that must clear every state. A cache is cleared
+by reading only the rows that this text has written. The other kinds are filled with zeros.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from edgemake.graph.ops import Node, Part
+
+
+@dataclass(frozen=True)
+class State:
+    kind: Literal["cache", "ring", "tail", "matrix"]
+    shape: tuple[int, ...]
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether a call may start at any earlier position, and not only at 0."""
+        return self.kind == "cache"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def cache_rows(window: int | None, context: int, chunk: int) -> int:
+    """A window needs a ring of its own length, and room for the `chunk` tokens of a call."""
+    return min(context, window + chunk) if window else context
+
+
+def states(parts: Sequence[Part], context: int, chunk: int) -> list[State]:
+    found = (state_of(n, p.graph.nodes, context, chunk) for p in parts for n in p.graph.nodes)
+    return [state for state in found if state]
+
+
+def state_of(node: Node, nodes: Sequence[Node], context: int, chunk: int) -> State | None:
+    match node.op:
+        case "cache":
+            rows = cache_rows(node.window, context, chunk)
+            return State("ring" if rows < context else "cache", (rows, *node.shape))
+        case "conv":
+            return State("tail", (node.weights[0].shape[2] - 1, *node.shape))
+        case "delta_rule":
+            heads, width = node.shape
+            return State("matrix", (heads, nodes[node.inputs[1]].shape[1], width))
+    return None

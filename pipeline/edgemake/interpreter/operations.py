@@ -1,0 +1,205 @@
+"""What each operation of the graph computes. Values are [texts, tokens, *node.shape]."""
+
+import builtins
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from edgemake.graph.ops import Node
+from edgemake.graph.rope import Rope, rope_tables
+
+Read = Callable[[str, slice], Tensor]  # rows of a tensor, by its canonical name
+Linear = Callable[[str, Tensor, Tensor], Tensor]  # name, input, weight -> output without the bias
+
+ALL = slice(0, None)
+_PIECE = 1 << 22  # elements of the classifier held at once
+_DELTA_CHUNK = 64
+
+
+def plain_linear(name: str, x: Tensor, weight: Tensor) -> Tensor:
+    return F.linear(x, weight)
+
+
+def table_rows(rows: int, columns: int) -> list[slice]:
+    step = max(1, _PIECE // columns)
+    return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
+
+
+@lru_cache(maxsize=8)
+def _tables(rope: Rope, width: int, start: int, count: int, factor: float) -> list[np.ndarray]:
+    return list(rope_tables(rope, width, np.arange(start, start + count), factor))
+
+
+@dataclass
+class Memory:
+    """The states of one part, in running order. A cache has room for `capacity` tokens."""
+
+    capacity: int
+    states: list[Tensor] = field(default_factory=list)
+
+
+@dataclass
+class Interpreter:
+    """For one call of one part, on tokens from `start` on. Without `memory` a call is a whole text.
+
+    `attended` changes q, k and v as they enter attention.
+    """
+
+    read: Read
+    prefix: str = ""
+    product: Linear = plain_linear
+    attended: Callable[[Tensor], Tensor] = lambda x: x
+    start: int = 0
+    memory: Memory | None = None
+    _states: int = 0
+
+    def weight(self, node: Node, index: int = 0, rows: builtins.slice = ALL) -> Tensor:
+        return self.read(self.prefix + node.weights[index].name, rows)
+
+    def _state(self, like: Tensor, *shape: int, clear: bool) -> Tensor:
+        """The part's next state, to be changed in place."""
+        if self.memory is None:
+            return like.new_zeros(shape)
+        if self._states == len(self.memory.states):
+            self.memory.states.append(like.new_empty(shape))
+        state, self._states = self.memory.states[self._states], self._states + 1
+        return state.zero_() if clear and not self.start else state
+
+    def lookup(self, node: Node, tokens: Tensor) -> Tensor:
+        """Reads only the rows that `tokens` name."""
+        ids, places = tokens.unique(return_inverse=True)
+        rows = torch.cat([self.weight(node, rows=slice(i, i + 1)) for i in ids.tolist()])
+        return rows.float()[places.to(rows.device)]
+
+    def linear(self, node: Node, x: Tensor) -> Tensor:
+        matrix = node.weights[0]
+        if matrix.name == "classifier":
+            y = x.new_empty(*x.shape[:-1], matrix.shape[0])
+            for rows in table_rows(*matrix.shape):
+                y[..., rows] = self.product(matrix.name, x, self.weight(node, rows=rows))
+        else:
+            y = self.product(self.prefix + matrix.name, x, self.weight(node))
+        return y + self.weight(node, 1) if node.weights[1:] else y
+
+    def norm(self, node: Node, x: Tensor) -> Tensor:
+        normed = x * torch.rsqrt((x * x).mean(-1, keepdim=True) + node.value)
+        return normed * self.weight(node) if node.weights else normed
+
+    def tables(self, node: Node, x: Tensor) -> list[Tensor]:
+        """cos and sin, each [tokens, 1, width]."""
+        found = _tables(node.rope, node.shape[1], self.start, x.shape[1], node.value)
+        return [torch.from_numpy(table)[:, None].to(x.device) for table in found]
+
+    def rope(self, node: Node, x: Tensor) -> Tensor:
+        assert node.rope
+        (cos, sin), half = self.tables(node, x), node.rope.dim // 2
+        swapped = [-x[..., half : 2 * half], x[..., :half]]
+        if 2 * half < node.shape[1]:  # the tables leave these channels as they are
+            swapped.append(x[..., 2 * half :])
+        return x * cos + torch.cat(swapped, -1) * sin
+
+    def cache(self, node: Node, x: Tensor) -> Tensor:
+        if self.memory is None:
+            return self.attended(x)
+        (heads, width), end = node.shape, self.start + x.shape[1]
+        rows = self._state(x, len(x), heads, self.memory.capacity, width, clear=False)
+        rows[:, :, self.start : end] = self.attended(x).transpose(1, 2)
+        return rows[:, :, :end].transpose(1, 2)
+
+    def attention(self, node: Node, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        count, first = q.shape[1], 0
+        if node.window:
+            first = max(0, k.shape[1] - count + 1 - node.window)
+        q, k, v = (x.transpose(1, 2) for x in (self.attended(q), k[:, first:], v[:, first:]))
+        seen = torch.arange(k.shape[2], device=q.device)
+        age = seen[-count:, None] - seen
+        mask = (age >= 0) & (age < (node.window or len(seen)))
+        if count > 1 and not node.cap:
+            causal = count == len(seen) <= (node.window or count)
+            y = F.scaled_dot_product_attention(
+                q, k, v, None if causal else mask, 0, causal, scale=node.value, enable_gqa=True
+            )
+            return y.transpose(1, 2)
+        # The heads that share a key head are rows of one product.
+        scores = q.reshape(*k.shape[:2], -1, q.shape[3]) @ k.mT * node.value
+        if node.cap:
+            scores = torch.tanh(scores / node.cap) * node.cap
+        scores = scores.masked_fill(~mask.repeat(q.shape[1] // k.shape[1], 1), -torch.inf)
+        y = (scores.softmax(-1) @ v).view(q.shape)
+        return y.transpose(1, 2)
+
+    def conv(self, node: Node, x: Tensor) -> Tensor:
+        kernel, count = self.weight(node).float()[:, 0], x.shape[1]
+        tail = self._state(x, len(x), kernel.shape[1] - 1, len(kernel), clear=True)
+        padded = torch.cat([tail, x], 1)
+        tail.copy_(padded[:, count:].detach())
+        y = padded[:, :count] * kernel[:, 0]
+        for tap in range(1, kernel.shape[1]):
+            y = y + padded[:, tap : tap + count] * kernel[:, tap]
+        return y + self.weight(node, 1) if node.weights[1:] else y
+
+    def delta_rule(
+        self, node: Node, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rate: Tensor
+    ) -> Tensor:
+        """For each token and head: S *= decay; S += k (rate * (v - k S)); the result is q S.
+
+        A chunk's updates depend on each other through a triangular system, which is solved at once.
+        """
+        heads, width = node.shape
+        q, k = (x.repeat_interleave(heads // x.shape[2], 2) for x in (q, k))
+        kept = self._state(v, len(v), heads, k.shape[3], width, clear=True)
+        state, results = kept.clone(), []
+        inputs = (q, k, v, log_decay[..., None], rate[..., None])
+        chunks = (x.transpose(1, 2).split(_DELTA_CHUNK, 2) for x in inputs)
+        for q, k, v, decay, beta in zip(*chunks, strict=True):
+            total = decay.cumsum(2)  # [texts, heads, tokens, 1]
+            between, since = (total - total.mT).tril().exp().tril(), total.exp()
+            earlier, missing = beta * (k @ k.mT) * between, beta * (v - since * (k @ state))
+            updates = torch.linalg.solve_triangular(
+                earlier, missing, upper=False, unitriangular=True
+            )
+            results.append(since * (q @ state) + ((q @ k.mT) * between) @ updates)
+            state = since[:, :, -1:] * state + (k * between[:, :, -1, :, None]).mT @ updates
+        kept.copy_(state.detach())
+        return torch.cat(results, 2).transpose(1, 2)
+
+    def reshape(self, node: Node, x: Tensor) -> Tensor:
+        return x.reshape(x.shape[0], -1, *node.shape)
+
+    def slice(self, node: Node, x: Tensor) -> Tensor:
+        return x.narrow(2 + node.axis, node.start, node.shape[node.axis])
+
+    def add(self, node: Node, a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+    def multiply(self, node: Node, a: Tensor, b: Tensor) -> Tensor:
+        return a * b
+
+    def scale(self, node: Node, x: Tensor) -> Tensor:
+        return x * node.value
+
+    def gain(self, node: Node, x: Tensor) -> Tensor:
+        return x * self.weight(node)
+
+    def bias(self, node: Node, x: Tensor) -> Tensor:
+        return x + self.weight(node)
+
+    def sigmoid(self, node: Node, x: Tensor) -> Tensor:
+        return x.sigmoid()
+
+    def tanh(self, node: Node, x: Tensor) -> Tensor:
+        return x.tanh()
+
+    def silu(self, node: Node, x: Tensor) -> Tensor:
+        return F.silu(x)
+
+    def gelu(self, node: Node, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate="tanh")
+
+    def softplus(self, node: Node, x: Tensor) -> Tensor:
+        return F.softplus(x)

@@ -1,0 +1,101 @@
+"""The linker takes any graph: odd shapes, several methods, and state that parts share."""
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from edgemake.backends.cpu import linking
+from edgemake.backends.cpu.compile_stage import compile_part
+from edgemake.backends.cpu.params import Settings
+from edgemake.engine.task import Job
+from edgemake.families.common.decoder import Decoder
+from edgemake.formats.pte.program import Blob
+from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, QuantizedWriter
+from edgemake.graph.rope import Rope
+from edgemake.interpreter.reference import ReferenceRunner
+from edgemake.linker.assembly import Assembly, Value
+from edgemake.linker.link import Instance, Method, link
+from edgemake.linker.stage import link_model
+from edgemake.linker.target import Target
+from edgemake.recipe.schema import Export
+from edgemake.runtime.native import load_program
+from edgemake.runtime.open import open_runner
+from logits import largest_error
+
+
+def linked(spec, export, options, folder):
+    """A float file of random weights, and those weights."""
+    random = np.random.default_rng(0)
+    with QuantizedWriter(folder, spec, {}) as writer:
+        for name, shape in spec.shapes().items():
+            writer.write(name, random.normal(len(shape) == 1, shape[-1] ** -0.5, shape))
+
+    def compiled(params, label):
+        (out := folder / f"part{len(list(folder.iterdir()))}").mkdir()
+        return {"part.json": out / "part.json"}, compile_part(Job(params, {}, {}, out, print))
+
+    target = Target(spec, "none", {}, export, None, None, (), {}, None)
+    params, parts = linking(target, options, compiled, fused=options.xnnpack)
+    files = {name: part[0] for name, part in parts.items()} | {
+        "tensors": {FILE_NAME: folder / FILE_NAME}
+    }
+    link_model(Job(params, files, {name: part[1] for name, part in parts.items()}, folder, print))
+    return folder / "model.pte", QuantizedFile(folder / FILE_NAME)
+
+
+ODD = st.sampled_from([1, 2, 3, 5, 37])
+
+
+@settings(max_examples=16)
+@given(
+    sizes=st.tuples(ODD, ODD, ODD),
+    heads=st.tuples(st.sampled_from([1, 2, 3]), st.sampled_from([1, 3]), st.sampled_from([2, 6])),
+    windows=st.lists(st.sampled_from([None, 1, 3, 5]), min_size=1, max_size=2),
+    lengths=st.tuples(st.sampled_from([2, 3, 37]), st.sampled_from([1, 2, 3, 37])),
+    kind=st.sampled_from([(True, True), (True, False), (False, False)]),
+    logits=st.sampled_from(["last", "all"]),
+)
+@example((37, 37, 37), (1, 3, 6), [None], (3, 3), (True, True), "all")
+@example((3, 3, 3), (3, 3, 2), [3], (37, 3), (True, True), "last")
+@example((37, 5, 37), (2, 3, 6), [None], (2, 2), (True, True), "last")
+def test_a_file_of_odd_shapes_computes_what_the_interpreter_does(
+    tmp_path_factory, sizes, heads, windows, lengths, kind, logits
+):
+    (groups, sharing, width), context, chunk = heads, lengths[0], min(lengths)
+    spec = Decoder(
+        **dict(zip(("dim", "hidden_dim", "vocab_size"), sizes, strict=True)),
+        n_layers=len(windows),
+        n_heads=groups * sharing,
+        n_kv_heads=groups,
+        head_dim=width,
+        norm_eps=1e-2,
+        rope=Rope(100.0, width),
+        windows=tuple(windows),
+    )
+    export = Export(context_length=context, prefill_chunk=chunk, logits=logits)
+    options = Settings(kind[0], "fp32", context, chunk, decode_path=kind[1])
+    path, weights = linked(spec, export, options, tmp_path_factory.mktemp("odd"))
+    texts = np.random.default_rng(1).integers(0, spec.vocab_size, (2, context)).tolist()
+    expected = [ReferenceRunner(spec, weights, context).feed(t, 0, every=True) for t in texts]
+    runner = open_runner(path)
+    assert runner.rewinds == all(not window or window + chunk >= context for window in windows)
+    assert largest_error(runner, expected, texts) < 1e-3
+
+
+def test_methods_store_their_common_weights_once(tmp_path):
+    weights = np.arange(50_000, dtype=np.float32)
+
+    def method(operator, *more):
+        a = Assembly()
+        table = Value("FLOAT", weights.shape, Blob.stand_in("table", weights.nbytes))
+        y = a.tensor_of(operator, (table, a.input("FLOAT", 1), *more), "FLOAT", len(weights))
+        part = Instance(a.program([y]), ("x",), ("y",), {"table": Blob.of(weights.tobytes())})
+        return Method([part], ("x",), ("y",))
+
+    path = tmp_path / "two.pte"
+    link(path, {"shift": method("aten::add.out", 1), "scale": method("aten::mul.out")}, {})
+    module, x = load_program(path), [np.float32([2])]
+    assert np.from_dlpack(module.run_method("shift", x)[0]) == pytest.approx(weights + 2)
+    assert np.from_dlpack(module.run_method("scale", x)[0]) == pytest.approx(weights * 2)
+    assert path.stat().st_size < 1.1 * weights.nbytes
