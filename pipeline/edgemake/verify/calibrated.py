@@ -72,7 +72,8 @@ def verify(job: Job[Quantization]) -> dict[str, Any]:
     ratios = []
     for name, error in errors(quantized).items():
         if not error <= (limit := _ALLOWED * explained[name] + _FLOOR):
-            fail(f"model's output at {name}", error, limit)
+            fix = "calibrate on more tokens; if it happens again, report it with the recipe"
+            fail(f"model's output at {name}", error, limit, fix)
         ratios.append(error / limit)
     check = "each layer's output is as near to the checkpoint's as this scheme explains"
     return {"checks": [check], "figures": {"share_of_limit": max(ratios)}}

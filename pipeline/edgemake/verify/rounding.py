@@ -12,14 +12,16 @@ from edgemake.graph.layout import Format
 from edgemake.graph.spec import Floats
 from edgemake.verify.tasks import Quantization
 
-_CHUNK = 1 << 18  # weights; so few stay in the processor's cache
+# Of each tensor, so many runs of rows with so many weights each. All would take as long as rounding.
+_RUNS, _WEIGHTS = 4, 1 << 15
+_FIX = "run `edgemake cache --clear`; if it happens again, report it with the recipe"
 
 
-def fail(name: str, error: float, limit: float) -> NoReturn:
+def fail(name: str, error: float, limit: float, fix: str = _FIX) -> NoReturn:
     raise VerificationError(
         Problem(
             f"verification failed: the quantized {name} is too far from the checkpoint's",
-            "run `edgemake cache --clear`; if it happens again, report it with the recipe",
+            fix,
             f"Its relative error is {error:.3g}; this scheme explains at most {limit:.3g}.",
         )
     )
@@ -45,8 +47,9 @@ def verify(job: Job[Quantization]) -> dict[str, Any]:
     original, quantized = (open_tensors(job.files[name], spec) for name in ("weights", "tensors"))
     for done, (name, shape) in enumerate(spec.shapes().items(), 1):
         width = math.prod(shape[1:])
-        count = max(1, _CHUNK // width)
-        for rows in (slice(i, min(i + count, shape[0])) for i in range(0, shape[0], count)):
+        count = min(max(1, _WEIGHTS // width), shape[0])
+        starts = {(shape[0] - count) * run // (_RUNS - 1) for run in range(_RUNS)}
+        for rows in (slice(start, start + count) for start in sorted(starts)):
             wanted, got = (w.read(name, rows).reshape(-1, width) for w in (original, quantized))
             # Rounding moves a weight by half a step at most, and a scale's own by 2 ** -8 of it.
             # The last term is for rows below the smallest scale that fp16 holds.
@@ -58,4 +61,4 @@ def verify(job: Job[Quantization]) -> dict[str, Any]:
                 row = np.argmin(errors <= limits)
                 fail(name, *np.sqrt(np.array([errors[row], limits[row]]) / (size[row] or 1)))
         job.progress(done, len(spec.shapes()))
-    return {"checks": ["each row of weights is within half a step of the checkpoint's"]}
+    return {"checks": ["rows from all over each tensor are within half a step of the checkpoint's"]}
