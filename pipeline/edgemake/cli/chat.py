@@ -25,7 +25,9 @@ class Chatted:
 
 def _lines() -> Iterator[str]:
     if not sys.stdin.isatty():
-        yield from (line.removeprefix("\ufeff").rstrip("\r\n") for line in sys.stdin)
+        # Bytes that are not UTF-8 reach the session, which names them.
+        lines = (line.decode("utf-8-sig", "surrogateescape") for line in sys.stdin.buffer)
+        yield from (line.rstrip("\r\n") for line in lines)
         return
     click.echo(f"[{_RESET} starts again; Ctrl-C stops an answer; Ctrl-D ends]", err=True)
     with suppress(click.Abort):

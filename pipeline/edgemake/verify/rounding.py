@@ -12,7 +12,7 @@ from edgemake.graph.layout import Format
 from edgemake.graph.spec import Floats
 from edgemake.verify.tasks import Quantization
 
-# Of each tensor, so many runs of rows with so many weights each. All would take as long as rounding.
+# Of each tensor, so many runs of rows of so many weights. All would take as long as rounding.
 _RUNS, _WEIGHTS = 4, 1 << 15
 _FIX = "run `edgemake cache --clear`; if it happens again, report it with the recipe"
 
