@@ -113,6 +113,7 @@ def test_a_sweep_over_backends_takes_each_ones_own_scheme_and_keys(recipe):
     swept = api.sweep(recipe("", "quant: 8da4w\n"), words, dry_run=True)
     assert [point.status for point in swept.points] == ["planned"] * 3
     assert "backend=coreml takes its own quant=8w" in str(swept.problems)
+    assert swept.points[2].overrides == ("quant=8w", "backend=coreml")
 
 
 @pytest.mark.slow

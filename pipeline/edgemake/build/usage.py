@@ -8,7 +8,7 @@ from string import Template
 from typing import Any
 
 from edgemake.engine.disk import format_size
-from edgemake.inspection.libraries import Library, needed_libraries
+from edgemake.inspection.libraries import BACKEND_IDS, Library, needed_libraries
 from edgemake.inspection.profile import STOCK
 
 FILE_NAME = "USAGE.md"
@@ -47,6 +47,8 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
             yield f"BOS tokens to add to a {kind} prompt", f"{count}{which}"
     for kind, text in prompt.get("formats", {}).items():
         yield f"Chat format, {kind}", _code(text)
+    for backend in BACKEND_IDS.keys() & manifest["runtime"].keys():
+        yield f"For {backend}", _code(manifest["runtime"][backend])
     if prompt.get("unicode_form"):
         yield "Normalize each prompt to", prompt["unicode_form"]
 

@@ -1,6 +1,9 @@
 """The compile stage: OpenVINO compiles one shard for the CPU, with its weights left compressed."""
 
+import multiprocessing
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -71,6 +74,12 @@ def _translate(ov: Any, weights: Weights, node: Node, arguments: list[Any]) -> A
 
 
 def run(job: Job[Compile]) -> dict[str, Any]:
+    """In a new process: OpenVINO names nodes by a count of all that its process has ever made."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_compile, replace(job, progress=print)).result()  # it pickles
+
+
+def _compile(job: Job[Compile]) -> dict[str, Any]:
     ov, graph = import_openvino(), job.params.shard.graph()
     weights = open_tensors(job.files["tensors"], job.params.shard.spec)
     given, values = graph.of("input") + graph.of("past"), {}

@@ -6,13 +6,13 @@ saves over its checkpoint would then change a release's data.
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from edgemake.engine import disk
 from edgemake.engine.digests import digest_file
-from edgemake.errors import Problem
+from edgemake.errors import EdgemakeError, Problem
 from edgemake.sources import dvc_client
 
 SAFE = ["reflink", "copy"]  # DVC's default
@@ -31,20 +31,27 @@ def _links_set(settings: Any) -> bool:
 
 
 def _linked_files(repo: Any) -> Iterator[Path]:
-    """A symbolic link to elsewhere, as in a copy of the hub's snapshot, is the user's own."""
-    cache = Path(repo.cache.local_cache_dir).resolve()
+    """Those of DVC's outputs that are one file with an object of its cache."""
+
+    def identity(path: Path) -> tuple[int, int]:
+        return (status := path.stat()).st_dev, status.st_ino
+
+    cached = set(map(identity, Path(repo.cache.local.path).glob("??/*")))
     for place in (Path(out.fs_path) for out in repo.index.outs if out.use_cache):
-        for path in filter(Path.is_file, (place, *place.rglob("*"))):
-            if path.resolve().is_relative_to(cache) or path.lstat().st_nlink > 1:
-                yield path
+        files = filter(Path.is_file, (place, *place.rglob("*")))
+        yield from (path for path in files if identity(path) in cached)
 
 
 def warnings(root: Path) -> tuple[Problem, ...]:
-    with dvc_client.opened(root, "DVC could not read the project", "correct that") as repo:
-        if not (_links_set(repo.config) or any(_linked_files(repo))):
-            return ()
-    message = "this project links its files to DVC's cache, so writing to one can change a release"
-    return (Problem(message, "run `edgemake init --repair`, and commit", severity="warning"),)
+    # A pipeline that DVC cannot read is reported by the commands that need it.
+    with suppress(EdgemakeError), opened(root, "", "") as repo:
+        if _links_set(repo.config) or any(_linked_files(repo)):
+            message = (
+                "this project's files are links to DVC's cache, so a write can change a release"
+            )
+            fix = "run `edgemake init --repair`, and commit"
+            return (Problem(message, fix, severity="warning"),)
+    return ()
 
 
 def _separate(path: Path, mode: int) -> None:
@@ -61,6 +68,7 @@ def repair(root: Path) -> Iterator[Problem]:
             with repo.config.edit(level) as config:
                 config["cache"]["type"] = ",".join(SAFE)
         linked = list(_linked_files(repo))
+        count = len(linked)
         targets = {path.resolve() for path in linked}
         for path in Path(repo.cache.local.path).resolve().glob("??/*"):
             if path in targets or path.stat().st_nlink > 1:
@@ -75,6 +83,4 @@ def repair(root: Path) -> Iterator[Problem]:
                     yield Problem(message, fix, where=str(path), severity="warning")
                 elif path.stat().st_nlink > 1:  # with the store, or the hub's cache
                     _separate(path, 0o444)
-        for path in linked:
-            _separate(path, 0o644)
-    yield Problem(f"{len(targets)} linked files are now copies", severity="note")
+    yield Problem(f"{count} linked files are now copies", severity="note")

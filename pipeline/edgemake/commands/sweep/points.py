@@ -80,7 +80,7 @@ def check_points(
             raise InputError(*model)
         return check_recipe(composed, model)
 
-    def check_for_its_backend(words: list[Word], swept: Word) -> Checked:
+    def check_for_its_backend(words: list[Word], swept: Word) -> tuple[Checked, list[Word]]:
         """The point leaves out other backends' keys, and a scheme that its backend cannot take."""
         own = Composer(None, root=composer.root).compose([swept])
         keys = [word for word in words if word.key[0] == "backend" and word.key[1:]]
@@ -94,9 +94,10 @@ def check_points(
             if is_stated or all(problem.key != "quant.scheme" for problem in error.problems):
                 raise
             notes.append(f"backend={swept.text} takes its own quant={own.groups['quant']}")
-            checked = check([Word(("quant",), own.groups["quant"], swept.where), *words])
+            words = [Word(("quant",), own.groups["quant"], swept.where), *words]
+            checked = check(words)
         said = (Problem(note, severity="note") for note in notes)
-        return replace(checked, problems=(*checked.problems, *said))
+        return replace(checked, problems=(*checked.problems, *said)), words
 
     candidates = []
     for number, (values, swept) in enumerate(grid.points(), 1):
@@ -105,7 +106,10 @@ def check_points(
         point = Point(number, shown, _overrides(words), "planned")
         try:
             backend = next((word for word in swept if word.key == ("backend",)), None)
-            checked = check_for_its_backend(words, backend) if backend else check(words)
+            checked, words = (
+                check_for_its_backend(words, backend) if backend else (check(words), words)
+            )
+            point = replace(point, overrides=_overrides(words))
             candidates.append(Candidate(replace(point, problems=checked.problems), checked))
         except InputError as error:
             invalid = replace(point, status="invalid", problems=error.problems)
