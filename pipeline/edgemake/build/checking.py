@@ -106,7 +106,10 @@ def _check_export(export: Export, checkpoint: Checkpoint) -> Iterator[Problem]:
             key="export.context_length",
             severity="warning",
         )
-    if trained and context > trained:
+    if context > spec.longest:
+        message = f"export.context_length is {context}, but the model has {spec.longest} positions"
+        yield Problem(message, f"set it to {spec.longest} or less", key="export.context_length")
+    elif trained and context > trained:
         yield Problem(
             f"export.context_length is {context}, but the model was trained on {trained} positions",
             f"set it to {trained} or less; past that, expect gibberish",

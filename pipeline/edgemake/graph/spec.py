@@ -33,6 +33,11 @@ class ModelSpec:
         """The model as a file of this context computes it, if that differs."""
         return self
 
+    @property
+    def longest(self) -> int:
+        """The most positions that the model can compute at all."""
+        return 2**31
+
     @cached_property
     def parts(self) -> tuple[Part, ...]:
         graphs: dict[Graph, Graph] = {}  # equal layers share one object

@@ -77,9 +77,11 @@ def calibration_task(
 ) -> Task:
     """Gives tokens.npy, int64 [windows, length]: the user's text, or one that the model writes."""
     if text and tokenizer:
-        reading = TextParams(settings.tokens, bos_id, is_jsonl(text.path))
+        reading = TextParams(settings.tokens, spec.longest, bos_id, is_jsonl(text.path))
         return Task(_READ, reading, {"text": {"text": text}, "tokenizer": tokenizer})
-    writing = SamplingParams(spec, *windows_of(settings.tokens), bos_id, settings.seed)
+    writing = SamplingParams(
+        spec, *windows_of(settings.tokens, spec.longest), bos_id, settings.seed
+    )
     return Task(_WRITE, writing, {"weights": weights}, memory=writing.memory)
 
 

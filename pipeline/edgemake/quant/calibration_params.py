@@ -14,15 +14,16 @@ _KV_CACHE = 3 << 28
 _WINDOW = 256
 
 
-def windows_of(tokens: int) -> tuple[int, int]:
+def windows_of(tokens: int, longest: int) -> tuple[int, int]:
     """How many windows of what length. Under one token a window is left over."""
-    count = math.ceil(tokens / _WINDOW)
+    count = math.ceil(tokens / min(_WINDOW, longest))
     return count, tokens // count
 
 
 @dataclass(frozen=True)
 class TextParams:
     tokens: int
+    longest: int
     bos_id: int | None
     jsonl: bool
 

@@ -45,7 +45,7 @@ class Layer:
 
         def read(name: str, rows: slice) -> Tensor:
             if name in self.tensors:
-                return self.tensors[name]
+                return self.tensors[name][rows]
             return torch.from_numpy(self.weights.read(name, rows)).to(self.device)
 
         return Interpreter(read, product=lambda name, x, _: linear(x, narrowed(name)))

@@ -24,7 +24,7 @@ def read_text(job: Job[TextParams]) -> dict[str, Any]:
                 key="quant.calibration.text",
             )
         )
-    count, length = windows_of(params.tokens)
+    count, length = windows_of(params.tokens, params.longest)
     tokens = np.array(ids[: count * length], np.int64).reshape(count, length)
     if tokenizer.bos_id is not None and params.bos_id is not None:
         tokens[tokens[:, 1 % length] != tokenizer.bos_id, 0] = tokenizer.bos_id  # never two

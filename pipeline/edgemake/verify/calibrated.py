@@ -14,14 +14,14 @@ from torch import Tensor
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
 from edgemake.graph.layout import Layout
-from edgemake.graph.spec import Floats, Weights
+from edgemake.graph.patterns import groups
+from edgemake.graph.spec import Floats, ModelSpec, Weights
 from edgemake.interpreter import reference
 from edgemake.verify.reference import probe_tokens
 from edgemake.verify.rounding import fail, step_sizes
 from edgemake.verify.tasks import Quantization
 
 _TOKENS = 48
-_WRITERS = (".o", ".down")  # of the residual stream, which no method transforms
 _ALLOWED, _FLOOR = 2.0, 2e-3  # times plain rounding's error, and beyond that
 
 
@@ -39,12 +39,28 @@ class _PlainlyRounded:
         return rounded.reshape(values.shape).astype(np.float32, copy=False)
 
 
+def _writers(spec: ModelSpec) -> set[str]:
+    """The matrices that write the residual stream, whose rows no method transforms."""
+    found = set()
+    for block in spec.blocks:
+        sharing = groups(block.graph)
+        folded = {
+            name for group in sharing for name in (*group.scaled, *group.ordered, *group.values)
+        }
+        alone = (group.names[0] for group in sharing if len(group.names) == 1)
+        found |= {block.prefix + name for name in alone if name not in folded}
+    return {name for name in found if spec.weights[name].shape[0] == spec.dim}
+
+
 @torch.no_grad()
 def verify(job: Job[Quantization]) -> dict[str, Any]:
     params, spec = job.params, job.params.spec
     original, quantized = (open_tensors(job.files[name], spec) for name in ("weights", "tensors"))
-    tokens = torch.from_numpy(probe_tokens(job.files, spec.vocab_size, _TOKENS))[None]
+    tokens = torch.from_numpy(probe_tokens(job.files, spec.vocab_size, min(_TOKENS, spec.longest)))[
+        None
+    ]
     exact: dict[str, Tensor] = {}
+    writers = _writers(spec)
 
     def errors(weights: Weights, rounded: tuple[str, ...] = ()) -> dict[str, float]:
         """The median token's relative error. The first weights given are the exact ones."""
@@ -58,7 +74,7 @@ def verify(job: Job[Quantization]) -> dict[str, Any]:
         def linear(name: str, x: Tensor, weight: Tensor) -> Tensor:
             nonlocal stream
             y = product(name, x, weight)
-            if name.endswith(_WRITERS):
+            if name in writers:
                 note(name, stream := stream + y)
             return y
 
