@@ -90,6 +90,13 @@ class Interpreter:
         normed = x * torch.rsqrt((x * x).mean(-1, keepdim=True) + node.value)
         return normed * self.weight(node) if node.weights else normed
 
+    def layer_norm(self, node: Node, x: Tensor) -> Tensor:
+        return F.layer_norm(x, node.shape[-1:], self.weight(node), self.weight(node, 1), node.value)
+
+    def add_positions(self, node: Node, x: Tensor) -> Tensor:
+        """Adds each token's row of a table."""
+        return x + self.weight(node, rows=slice(self.start, self.start + x.shape[1]))
+
     def tables(self, node: Node, x: Tensor) -> list[Tensor]:
         """cos and sin, each [tokens, 1, width]."""
         found = _tables(node.rope, node.shape[1], self.start, x.shape[1], node.value)

@@ -136,6 +136,14 @@ class Arithmetic:
         normed = self.cast(self.emit("mul", wide, root), x.dtype)
         return self.emit("mul", normed, self.weight(node)) if node.weights else normed
 
+    def layer_norm(self, node: Node, x: Value) -> Value:
+        centred = self.emit("sub", x, self._mean(x))
+        return self.emit("add", self.norm(node, centred), self.weight(node, 1))
+
+    def add_positions(self, node: Node, x: Value) -> Value:
+        name = positions.name_of("slots", rows=self.settings.context, batched=True)
+        return self.emit("add", x, self.lookup(node, self.given(name, "LONG", *self.lead)))
+
     def rope(self, node: Node, x: Value) -> Value:
         assert node.rope
         width, half = node.shape[1], node.rope.dim // 2

@@ -1,0 +1,7 @@
+# GPT-2, 124M. It continues a text, and has no chat template.
+defaults:
+  - override /quant: 8da4w
+  - override /backend: xnnpack
+source:
+  uri: hf://openai-community/gpt2
+  revision: 607a30d783dfa663caf39e06633721c8d4cfcd7e
