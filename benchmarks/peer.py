@@ -47,7 +47,7 @@ def prepare(checkpoint: Path, work: Path, context: int = 1024) -> list[str]:
         "n_kv_heads": config["num_key_value_heads"],
         "vocab_size": config["vocab_size"],
         "norm_eps": config["rms_norm_eps"],
-        "rope_theta": config["rope_theta"],
+        "rope_theta": config.get("rope_parameters", config)["rope_theta"],
     }
     (work / "params.json").write_text(json.dumps(params))
     ids = {"get_bos_id": config["bos_token_id"], "get_eos_ids": [config["eos_token_id"]]}
