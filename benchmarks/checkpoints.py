@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shapes import describe
+from published import describe
 
 SMOLLM2 = ("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac")
 _POOL = 1 << 22

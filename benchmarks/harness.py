@@ -131,7 +131,7 @@ class Bench:
         return checkpoints.smollm2()
 
     def random_model(self, shape: str, layers: int | None = None, seed: int = 0) -> Path:
-        """A bf16 Hugging Face checkpoint of random weights, in one of `shapes.SHAPES`."""
+        """A bf16 Hugging Face checkpoint of random weights, in one of `published.SHAPES`."""
         folder = self.work / f"{shape}-{layers or 'all'}-{seed}"
         if not folder.exists():
             checkpoints.write_random(folder, shape, layers, seed)

@@ -10,13 +10,20 @@ from edgemake.errors import InputError
 from edgemake.families import FAMILIES
 from edgemake.graph.ops import operations
 from edgemake.interpreter.reference import ReferenceRunner
+from edgemake.runtime.generate import TextRunner
 from edgemake.runtime.open import open_runner
 from logits import TEXTS, build, checked, largest_error
 
 CASES = [
     pytest.param(name, case, id=f"{name}-{case}") for name, f in FAMILIES.items() for case in f.TINY
 ]
+UNLIKE = ("gpt2", "gemma4_text", "qwen3_5_text")
 FIRST = [pytest.param(name, next(iter(f.TINY)), id=name) for name, f in FAMILIES.items()]
+# Calibrating takes seconds, so only the graphs that are least like Llama's are in every run.
+CALIBRATED = [
+    pytest.param(*each.values, id=each.id, marks=[pytest.mark.slow] * (each.id not in UNLIKE))
+    for each in FIRST
+]
 RING = ["export.context_length=256", "export.prefill_chunk=40"]
 
 
@@ -75,6 +82,17 @@ def test_the_portable_backend_matches_transformers_or_names_the_operation(
 
 
 @pytest.mark.parametrize(("name", "case"), FIRST)
+def test_the_text_runner_says_the_same_twice(saved, name, case, tmp_path):
+    built = build(saved(name, case)[0], tmp_path / "out", *RING, "metadata.eos_ids=[0]")
+    runner = TextRunner(built.model, built.out / built.manifest["tokenizer_file"])
+    first, _, again = (
+        runner.generate(p, max_new_tokens=40).text for p in (tiny.TEXT, "Why?", tiny.TEXT)
+    )
+    assert len(first) > 10
+    assert again == first
+
+
+@pytest.mark.parametrize(("name", "case"), CALIBRATED)
 def test_best_loses_less_than_the_default(saved, name, case, tmp_path, record_property):
     more = [*RING, "eval=quick", "eval.tokens=512"]
     default = build(saved(name, case)[0], tmp_path / "a", *more)

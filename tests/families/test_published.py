@@ -18,7 +18,7 @@ from edgemake.families import FAMILIES
 from edgemake.graph.state import states
 from edgemake.interpreter.reference import ReferenceRunner
 from logits import TOKENS, checked
-from shapes import SHAPES, describe
+from published import SHAPES, describe
 
 
 def hollow(name, folder):

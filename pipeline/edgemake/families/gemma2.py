@@ -1,7 +1,8 @@
 """Gemma 2: a norm on both sides of each sublayer, soft caps, and a window in every other layer."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from edgemake.families.common.decoder import FULL, SLIDING, Decoder, setting
 from edgemake.families.common.naming import hugging_face
@@ -31,7 +32,7 @@ class Gemma2(Decoder):
         "attn_logit_softcapping": 50.0,
         "final_logit_softcapping": 30.0,
     }
-    NEUTRAL = {"hidden_activation": ("gelu_pytorch_tanh",)}
+    NEUTRAL: ClassVar[Mapping[str, tuple[Any, ...]]] = {"hidden_activation": ("gelu_pytorch_tanh",)}
     HARMLESS = r"hidden_act|sliding_window_size"
     SCHEMES = hugging_face(NORMS)
     PATTERN: ClassVar[int] = 2  # every so many layers, one has no window

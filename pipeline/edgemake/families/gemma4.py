@@ -15,7 +15,12 @@ from edgemake.graph.spec import Floats
 
 _OWN = ("per_layer_input_gate", "per_layer_projection", "post_per_layer_input_norm", "layer_scalar")
 _OUTER = ("embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm")
-_SMALL = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 24, "tie_word_embeddings": True}
+_SMALL: dict[str, Any] = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 24,
+    "tie_word_embeddings": True,
+}
 _EDGE = {
     "num_hidden_layers": 5,
     "layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL],

@@ -1,6 +1,7 @@
 """LFM2 and LFM2.5: most layers mix tokens by a short, gated convolution."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from edgemake.families.common.decoder import FULL, Decoder, setting
 from edgemake.families.common.naming import hugging_face
@@ -33,7 +34,7 @@ class Lfm2(Decoder):
         r"intermediate_size|block_.*|conv_(bias|dim.*|use_.*)|full_attn_idxs|num_heads"
         r"|use_pos_enc|theta"
     )
-    LAYER_TYPES = (FULL, CONV)
+    LAYER_TYPES: ClassVar[tuple[str, ...]] = (FULL, CONV)
     SLIDES = False
     SCHEMES = hugging_face(
         NAMES | {f"self_attn.{module}": name for module, name in _ATTENTION.items()},

@@ -37,7 +37,8 @@ def _yarn_kept(rope: Rope) -> NDArray[np.float64]:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, rope.dim - 1)
     ramp: NDArray[np.float64] = (np.arange(rope.dim // 2) - first) / (last - first or 1e-3)
-    return (1 - ramp.clip(0, 1)).astype(np.float64)
+    kept: NDArray[np.float64] = 1 - ramp.clip(0, 1)
+    return kept
 
 
 def _frequencies(rope: Rope) -> NDArray[np.float64]:
