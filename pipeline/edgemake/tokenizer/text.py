@@ -55,13 +55,13 @@ def is_chat(items: Any) -> bool:
     return isinstance(items, list) and bool(items) and all(map(is_message, items))
 
 
-def _parse(path: Path, text: str, line: int) -> Any:
+def _parse(path: Path, text: str, line: int, fix: str = _RECORD) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         line += getattr(error, "lineno", 1) - 1
         reason = getattr(error, "msg", "it is too large")
-        raise _bad(path, f"this line is not JSON: {reason}", _RECORD, line) from None
+        raise _bad(path, f"this line is not JSON: {reason}", fix, line) from None
 
 
 def _record(path: Path, record: Any, what: str, line: int | None = None) -> str | Chat:
@@ -111,7 +111,7 @@ def read_chat(path: Path) -> Chat:
         found = json.loads(text)
     except (ValueError, RecursionError):
         lines = [(1, text)] if _SPANS_LINES.match(text) else enumerate(text.split("\n"), 1)
-        found = [_parse(path, line, number) for number, line in lines if line.strip()]
+        found = [_parse(path, line, number, fix) for number, line in lines if line.strip()]
     found = found.get("messages", [found]) if isinstance(found, dict) else found
     if not is_chat(found):
         raise _bad(path, "this is not one conversation, with a role and content in each turn", fix)
