@@ -9,7 +9,7 @@ from harness import PEERS_SCHEME, Bench, spread
 
 _ROUNDS = 3
 _FASTER = {
-    "empty cache": 10,
+    "empty cache": 30,
     "new weights": 30,
     "another method": 30,
     "only metadata changed": 50,

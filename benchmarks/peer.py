@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 NAMES = {
     "model.embed_tokens": "tok_embeddings",
@@ -20,45 +21,78 @@ NAMES = {
 }
 
 
+Tensors = dict[str, Any]
+
+
+def _llama(config: dict[str, Any], tensors: Tensors) -> tuple[str, Tensors, dict[str, Any]]:
+    head_dim, state = config["hidden_size"] // config["num_attention_heads"], {}
+    for name, tensor in tensors.items():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):  # halves to adjacent pairs
+            halves = tensor.view(-1, 2, head_dim // 2, tensor.shape[1])
+            tensor = halves.transpose(1, 2).reshape(tensor.shape)
+        for theirs, meta in NAMES.items():
+            name = name.replace(theirs, meta)
+        state[name] = tensor
+    state.setdefault("output.weight", state["tok_embeddings.weight"])
+    return "llama2", state, {}
+
+
+def _lfm2(config: dict[str, Any], tensors: Tensors) -> tuple[str, Tensors, dict[str, Any]]:
+    from executorch.examples.models.lfm2.convert_weights import lfm_2_to_meta
+
+    return "lfm2_1_2b", lfm_2_to_meta(tensors), _HYBRID | {"layer_types": config["layer_types"]}
+
+
+def _qwen3_5(config: dict[str, Any], tensors: Tensors) -> tuple[str, Tensors, dict[str, Any]]:
+    from executorch.examples.models.qwen3_5.convert_weights import qwen_3_5_to_meta
+
+    same = [key for key in config if key.startswith("linear_")] + ["head_dim", "layer_types"]
+    params = _HYBRID | {key: config[key] for key in same}
+    params["partial_rotary_factor"] = config["rope_parameters"]["partial_rotary_factor"]
+    params |= {"use_q_gate": True, "rms_norm_add_unit_offset": True}
+    return "qwen3_5_0_8b", qwen_3_5_to_meta(tensors), params
+
+
+_HYBRID = {"use_hf_rope": True, "use_qk_norm": True, "qk_norm_before_rope": True}
+_FAMILIES = {"llama": _llama, "lfm2": _lfm2, "qwen3_5_text": _qwen3_5}
+
+
 def prepare(checkpoint: Path, work: Path, context: int = 1024) -> list[str]:
-    """Convert a Hugging Face Llama to Meta's form, untimed; return the export_llm command."""
+    """Convert a Hugging Face checkpoint to Meta's form, untimed; return the export_llm command."""
     import torch
     from safetensors.torch import load_file
 
-    config = json.loads((checkpoint / "config.json").read_text())
-    head_dim = config["hidden_size"] // config["num_attention_heads"]
-    state = {}
+    config, tensors = json.loads((checkpoint / "config.json").read_text()), {}
     for shard in sorted(checkpoint.glob("*.safetensors")):
-        for name, tensor in load_file(shard).items():
-            if name.endswith(("q_proj.weight", "k_proj.weight")):  # halves to adjacent pairs
-                halves = tensor.view(-1, 2, head_dim // 2, tensor.shape[1])
-                tensor = halves.transpose(1, 2).reshape(tensor.shape)
-            for theirs, meta in NAMES.items():
-                name = name.replace(theirs, meta)
-            state[name] = tensor
-    state.setdefault("output.weight", state["tok_embeddings.weight"])
+        tensors |= load_file(shard)
+    model_class, state, params = _FAMILIES[config["model_type"]](config, tensors)
     work.mkdir(parents=True, exist_ok=True)
     torch.save(state, work / "weights.pth")
-    params = {
+    params |= {
         "dim": config["hidden_size"],
         "hidden_dim": config["intermediate_size"],
         "n_layers": config["num_hidden_layers"],
         "n_heads": config["num_attention_heads"],
         "n_kv_heads": config["num_key_value_heads"],
         "vocab_size": config["vocab_size"],
-        "norm_eps": config["rms_norm_eps"],
+        "norm_eps": config.get("rms_norm_eps") or config["norm_eps"],
         "rope_theta": config.get("rope_parameters", config)["rope_theta"],
     }
     (work / "params.json").write_text(json.dumps(params))
-    ids = {"get_bos_id": config["bos_token_id"], "get_eos_ids": [config["eos_token_id"]]}
+    ids = {"get_bos_id": config["bos_token_id"] or 0, "get_eos_ids": [config["eos_token_id"]]}
     settings = {
         "base": {
-            "model_class": "llama2",
+            "model_class": model_class,
             "checkpoint": str(work / "weights.pth"),
             "params": str(work / "params.json"),
             "metadata": json.dumps(ids),
         },
-        "model": {"use_kv_cache": True, "use_sdpa_with_kv_cache": True, "dtype_override": "fp32"},
+        "model": {
+            "use_kv_cache": True,
+            "use_sdpa_with_kv_cache": True,
+            "dtype_override": "fp32",
+            "enable_dynamic_shape": model_class != "qwen3_5_0_8b",  # which takes a token a call
+        },
         "quantization": {"qmode": "8da4w", "group_size": 32, "embedding_quantize": "8,0"},
         "export": {
             "max_seq_length": context,

@@ -22,7 +22,7 @@ def _gemma4(period: int, sizes: tuple[int, ...], **fields: Any) -> tuple[str, di
 
 
 _LLAMA2 = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-5}
-_QWEN = {"tie_word_embeddings": True, "rope_theta": 1e7}
+_QWEN = {"tie_word_embeddings": True, "rope_theta": 1e7, "eos_token_id": 248044}
 _LFM2 = {"full_attn_idxs": [2, 5, 8, 10, 12, 14], "block_auto_adjust_ff_dim": False}
 
 SHAPES = {

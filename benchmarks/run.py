@@ -20,6 +20,7 @@ NAMES = (
     "flat",
     "state_dict",
     "scale",
+    "families",
     "seven_b",
 )
 

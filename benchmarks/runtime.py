@@ -69,14 +69,19 @@ def _decode_after(path: Path, depth: int) -> float:
     return speed
 
 
+def decode_speeds(files: Mapping[str, Path], depth: int, runs: int) -> dict[str, list[float]]:
+    speeds = defaultdict(list)
+    for _ in range(runs):
+        for name, path in files.items():
+            command = [sys.executable, __file__, path, depth]
+            speeds[name].append(measure(command, sampled=False).data)
+    return speeds
+
+
 def _deeper(bench: Bench, files: Mapping[str, Path], runs: int) -> None:
     """Attention's share of a step grows with the text before it."""
     for depth in _DEPTHS:
-        speeds = defaultdict(list)
-        for _ in range(runs):
-            for name, path in files.items():
-                command = [sys.executable, __file__, path, depth]
-                speeds[name].append(measure(command, sampled=False).data)
+        speeds = decode_speeds(files, depth, runs)
         for name, values in speeds.items():
             ratio = statistics.median(values) / statistics.median(speeds["export_llm"])
             bench.note(f"decode after {depth}, {name}", f"{spread(values, 'tok/s')}, {ratio:.2f}x")

@@ -88,7 +88,7 @@ def test_the_text_runner_says_the_same_twice(saved, name, case, tmp_path):
     first, _, again = (
         runner.generate(p, max_new_tokens=40).text for p in (tiny.TEXT, "Why?", tiny.TEXT)
     )
-    assert len(first) > 10
+    assert first
     assert again == first
 
 

@@ -36,7 +36,16 @@ def hollow(name, folder):
     return [f"source.uri={folder}", "source.revision=null"]
 
 
-@pytest.mark.parametrize("name", [name for name, (kind, _) in SHAPES.items() if kind != "llama"])
+# A check hashes the whole checkpoint, so every run has only the smallest of three families.
+_QUICK = ("gemma3-270m", "qwen3_5-0_8b", "lfm2-350m")
+RECIPES = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name not in _QUICK))
+    for name, (kind, _) in SHAPES.items()
+    if kind != "llama"
+]
+
+
+@pytest.mark.parametrize("name", RECIPES)
 def test_each_recipe_passes_check_at_its_true_shapes(name, tmp_path):
     report = api.check(name, [*hollow(name, tmp_path), "params.tie_word_embeddings=null"])
     assert report.family == SHAPES[name][0]
