@@ -26,6 +26,7 @@ import tiny
 from edgemake.checkpoint.row_scaled import split_words
 from edgemake.errors import InputError
 from edgemake.formats.quantized import pack4
+from edgemake.recipe.compose import compose
 from edgemake.runtime.open import open_runner
 from trainers import assert_same_tensors, said
 
@@ -108,8 +109,9 @@ def test_a_qat_checkpoints_file_matches_its_converted_model(copy, tmp_path, buil
 def test_the_real_model_trained_aware_matches_its_converted_model(check, tmp_path, build):
     from edgemake.tokenizer.load import load_tokenizer
 
-    source = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
-    folder = check(source).model.fetched.files["config.json"].path.parent
+    source = compose("smollm2", []).recipe.source
+    files = check(source.uri, f"source.revision={source.revision}").model.fetched.files
+    folder = files["config.json"].path.parent
     tokens = load_tokenizer(folder).encode(tiny.TEXT)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     save_pickled(converted := train_aware(model, tokens, steps=2), tmp_path)
