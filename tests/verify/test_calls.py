@@ -37,7 +37,8 @@ def verify_toy(tmp_path, monkeypatch):
         result = {"finite": True, "english_loss": None, "prompts": prompts, **noise}
         params = Verification(1e-3, {"get_max_context_len": [CONTEXT]}, "fp32", long_prompt=CONTEXT)
         inputs = {"model": files, "reference": files}
-        return verify(Job(params, inputs, {"reference": result}, tmp_path, print))
+        results = {"reference": result, "model": {"runtime": {"backends": []}}}
+        return verify(Job(params, inputs, results, tmp_path, print))
 
     return run
 

@@ -26,6 +26,7 @@ from edgemake.recipe.composed import Composed
 from edgemake.recipe.schema import Export, Recipe
 from edgemake.recipe.schema.quant import Quant
 from edgemake.sources import Fetched, fetch
+from edgemake.verify.app_runtime import check_arm, check_min_runtime
 
 _WHOLE_FILE_GB = 5
 
@@ -213,6 +214,7 @@ def check_recipe(composed: Composed, model: Model) -> Checked:
     problems += _check_export(recipe.export, checkpoint)
     problems += check_profile(recipe.gates.runtime, backend.file_name)
     paths = {name: file.path for name, file in model.fetched.files.items()}
+    problems += [*check_min_runtime(recipe, spec, checkpoint.tokenizer, paths), *check_arm(recipe)]
     wanted, of_wanted = check_own_task(recipe, composed.root, paths if kind else None, model.store)
     texts = _read_texts(recipe, model, problems) | wanted.files
     problems += of_wanted

@@ -27,6 +27,7 @@ from edgemake.recipe.compose import compose
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.targets import each_target
 from edgemake.tokenizer.load import ship_task
+from edgemake.verify.app_runtime import min_release, with_app_checks, with_oldest
 from edgemake.verify.tasks import proof, reference_task, with_source_checks
 
 __all__ = ["Checked", "Model", "check_recipe", "load_model"]
@@ -105,7 +106,8 @@ def _sources(checked: Checked) -> tuple[Input, Task | None, Task]:
     """The weights, the tokenizer and the calibration tokens."""
     checkpoint, files = checked.model.checkpoint, checked.model.fetched.files
     weights = {name: files[name] for name in checkpoint.weight_files}
-    tokenizer = ship_task(checkpoint.tokenizer, files) if checkpoint.tokenizer else None
+    info, paired = checkpoint.tokenizer, min_release(checked.composed.recipe) == "1.0"
+    tokenizer = ship_task(info, files, paired_merges=paired) if info else None
     settings = checked.composed.recipe.quant.calibration
     text = checked.texts.get("quant.calibration.text")
     # The checkpoint's own bos id, so that a change of metadata does not calibrate again.
@@ -164,7 +166,7 @@ def plan(checked: Checked, engine: Engine) -> Plan:
     )
     pte = checked.backend.file_name.endswith(".pte")
     verify = with_source_checks(steps.verify, target, upstream, calibrated=tuned, pte=pte)
-    steps = replace(steps, verify=verify)
+    steps = replace(steps, verify=with_app_checks(verify, recipe))
     evaluation = cost = None
     # Requantizing is costed by comparing weights, or by scoring if the method folds them.
     again = checked.route == "requantize"
@@ -201,6 +203,10 @@ def _manifest(plan: Plan, outputs: Outputs, files: Mapping[str, Any]) -> dict[st
     verified = plan.verify and proof(plan.verify, lambda task: _done(outputs, task).result)
     libraries = {name for task in (*makers, plan.steps.verify) for name in task.stage.libraries}
 
+    of_tokenizer = _done(outputs, tokenizer).result["needs"] if tokenizer else {}
+    model = files[checked.backend.file_name].path
+    runtime = _done(outputs, plan.steps.link).result["runtime"]
+
     def listed(named: Mapping[str, Any]) -> dict[str, Any]:
         return {n: {"sha256": f.digest, "bytes": f.size} for n, f in sorted(named.items())}
 
@@ -218,7 +224,7 @@ def _manifest(plan: Plan, outputs: Outputs, files: Mapping[str, Any]) -> dict[st
         "memory_bytes": checked.estimate.runtime_memory_bytes,
         "stages": list(stages.values()),
         "toolchain": manifest.toolchain(libraries),
-        "runtime": _done(outputs, plan.steps.link).result["runtime"],
+        "runtime": with_oldest(runtime, model, of_tokenizer, checked.composed.recipe),
         "verified": verified,
     }
 

@@ -36,12 +36,16 @@ class Shipment:
     main_file: str
     limit: int | None
     prepend: str | None
+    paired_merges: bool = False  # for ExecuTorch 1.0
 
 
-def ship_task(tokenizer: "TokenizerInfo", files: Mapping[str, File]) -> Task:
+def ship_task(
+    tokenizer: "TokenizerInfo", files: Mapping[str, File], *, paired_merges: bool = False
+) -> Task:
     """Its result has the "file" to give ExecuTorch's runner, and the manifest's "prompt"."""
     inputs = {"tokenizer": {name: files[name] for name in tokenizer.files}}
-    return Task(_SHIP, Shipment(tokenizer.main_file, tokenizer.limit, tokenizer.prepend), inputs)
+    params = Shipment(tokenizer.main_file, tokenizer.limit, tokenizer.prepend, paired_merges)
+    return Task(_SHIP, params, inputs)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from edgemake.tokenizer.convert import convert
 from edgemake.tokenizer.files import MERGES, kind_of
 from edgemake.tokenizer.for_apps import chat_formats, complete_config
 from edgemake.tokenizer.load import Shipment, Tokenizer
+from edgemake.tokenizer.old_runners import shipped_needs, with_paired_merges
 from edgemake.tokenizer.runner_form import for_runner
 
 _JSON, _MODEL = "tokenizer.json", "tokenizer.model"
@@ -38,18 +39,19 @@ def ship(job: Job[Shipment]) -> dict[str, Any]:
             lines = (b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks)
             (out / _MODEL).write_bytes(b"".join(lines))
     demoted: tuple[str, ...] = ()
-    form = None
+    form, needs = None, {}
     converted, text = convert(files, name, job.params.prepend)
     if converted:
         original = json.loads(text := text or converted.to_str())
         done = for_runner({"added_tokens": []} | original, converted, job.params.limit)
-        if done.document != original:
-            text = json.dumps(done.document, ensure_ascii=False, separators=(",", ":"))
+        document = with_paired_merges(done.document) if job.params.paired_merges else done.document
+        if document != original:
+            text = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
         (out / _JSON).write_bytes(text.encode())
-        demoted, form = done.demoted, done.unicode_form
+        demoted, form, needs = done.demoted, done.unicode_form, shipped_needs(document)
     shipped = Tokenizer(files, name, converted)
     complete_config(out, shipped)
     # A template writes the BOS itself, if the model's chats have one.
     num_bos = {"plain": int(shipped.adds_bos), "chat": 0 if shipped.template else None}
     prompt = {"num_bos": num_bos, "unicode_form": form, "formats": chat_formats(shipped)}
-    return {"file": _JSON if text else _MODEL, "prompt": prompt, "demoted": demoted}
+    return {"file": _JSON if text else _MODEL, "prompt": prompt, "demoted": demoted, "needs": needs}

@@ -13,12 +13,12 @@ from edgemake.tokenizer.convert import convert
 from edgemake.tokenizer.files import kind_of
 from edgemake.tokenizer.load import Shipment, Tokenizer
 
-_NATIVE = {
+NATIVE = {
     "huggingface": pytorch_tokenizers.CppHFTokenizer,
     "sentencepiece": pytorch_tokenizers.CppSPTokenizer,
     "tiktoken": pytorch_tokenizers.CppTiktoken,
 }
-_TEXTS = (
+TEXTS = (
     "Hello, world! It's 2024: what is the capital of France? We'll see; I DON'T know.",
     "The quick brown fox jumps over the lazy dog, and it answers 1234567 times.",
     "Où est le café? Größe, niño, Łódź, İstanbul, tiếng Việt.",
@@ -34,7 +34,7 @@ _CHAT = (
     {"role": "assistant", "content": "A small model.\n\nAsk me  anything."},
     {"role": "user", "content": "What is 12 + 30?"},
 )
-_AROUND = "{0}one {0} two\n{0}\n\n three{0}{0}four"
+AROUND = "{0}one {0} two\n{0}\n\n three{0}{0}four"
 
 
 def _fail(name: str, text: str, got: Sequence[int], wanted: Sequence[int]) -> NoReturn:
@@ -62,7 +62,7 @@ def verify(job: Job[Shipment]) -> dict[str, Any]:
     path = job.files["shipped"][name]
     kind, limit = kind_of(name, path), job.params.limit or reference.size
     added = {number: text for number, text in reference.added.items() if number < limit}
-    texts, warnings, not_checked = list(_TEXTS), [], []
+    texts, warnings, not_checked = list(TEXTS), [], []
     covered = "several scripts, emoji, code and runs of spaces"
     if reference.template:
         try:
@@ -72,7 +72,7 @@ def verify(job: Job[Shipment]) -> dict[str, Any]:
             not_checked.append(f"the ids of a chat, as {error.problems[0].message}")
 
     with native_output():
-        native = _NATIVE[kind]()
+        native = NATIVE[kind]()
         try:
             native.load(str(path))
         except RuntimeError:
@@ -89,7 +89,7 @@ def verify(job: Job[Shipment]) -> dict[str, Any]:
         # A token that the runner knows may still split its neighbours otherwise: that is told.
         inexact = []
         for number, token in added.items():
-            around = _AROUND.format(token)
+            around = AROUND.format(token)
             if encode(around) != reference.encode(around):
                 if token not in shipped["demoted"] and number not in encode(token):
                     _fail(name, token, encode(token), [number])

@@ -18,6 +18,7 @@ from edgemake.runtime.open import open_runner
 from edgemake.tokenizer.load import load_tokenizer
 from edgemake.verify.distance import relative_errors
 from edgemake.verify.tasks import Verification
+from edgemake.verify.weights_cache import weights_cache
 
 Feeds = list[tuple[list[int], int]]  # tokens, and the position of their first
 
@@ -117,8 +118,9 @@ def _run(job: Job[Verification], path: Path, feeds: Mapping[str, Feeds]) -> dict
             rows = run_in_pieces(path, job.results["model"]["parts"], calls, job.out)
         else:
             do_without_torch()
-            runner = open_runner(path)
-            rows = np.concatenate([runner.feed(*call) for call in calls])
+            with weights_cache():
+                runner = open_runner(path)
+                rows = np.concatenate([runner.feed(*call) for call in calls])
     ends = np.cumsum([len(group) for group in feeds.values()])
     return dict(zip(feeds, np.split(rows, ends[:-1]), strict=True))
 
@@ -163,6 +165,8 @@ def verify(job: Job[Verification]) -> dict[str, Any]:
         figures = compare(got["text"], expected, reference, params)
         _check_prompts(job, got, long)
         check_contents(path, params)
+        if "XnnpackBackend" in job.results["model"]["runtime"]["backends"] and not params.in_pieces:
+            checks.append("XNNPACK's weights cache was on, as it is in the apps")
         if params.in_pieces:
             checks[0] = f"ran part by part: {checks[0]}"
             not_checked.append("the file as a whole and the C++ text runner, to save memory")

@@ -25,6 +25,7 @@ class Export:
     logits: Literal["last", "all"] = doc("Positions whose logits a call returns.", "last")
     link: bool = doc("Compile each part once and link; false lowers the whole model.", True)
     external_weights: bool = doc("Put the weights in model.ptd, beside the program.", False)
+    min_runtime: str | None = doc("The oldest ExecuTorch that must run it, such as 1.2.", None)
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Metadata:
 @dataclass(frozen=True)
 class Verify:
     enabled: bool = doc("Run the artifact before publishing it.", True)
+    arm: bool = doc("Also run it on ARM64, emulated if need be.", False)
 
 
 @dataclass(frozen=True)

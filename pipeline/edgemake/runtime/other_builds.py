@@ -1,0 +1,163 @@
+"""Other builds of ExecuTorch than the installed one: an older release, and ARM64's under qemu.
+
+Each is installed once, among the store's downloads, and runs `guest` in a process of its own.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgemake.engine import disk, locks
+from edgemake.engine.store import default_root
+from edgemake.engine.versions import library_version
+from edgemake.errors import EdgemakeError, Problem
+from edgemake.formats.pte import wheel
+from edgemake.runtime import guest
+from edgemake.runtime.releases import OLDER
+
+QEMU = "qemu-aarch64"
+_DEBIAN = ("python3-minimal", "libpython3-stdlib", "libstdc++6")
+# torch's CPU library is linked to these two, whether or not there is a GPU.
+_ARM_WHEELS = ("numpy==2.4.6", "nvidia-cuda-runtime==13.2.86", "nvidia-cuda-cupti==13.2.86")
+_CURAND = "nvidia-curand==10.4.0.35; sys_platform == 'linux'"  # the installed torch lacks only this
+# A package state of its own, so that apt needs no rights and changes nothing on the machine.
+_APT = """#clear APT::Architectures;
+#clear APT::Update;
+APT::Architecture "arm64"; APT::Architectures "arm64"; APT::Install-Recommends "false";
+Dir::State "{0}"; Dir::State::status "{0}/status"; Dir::Cache "{0}"; Debug::NoLocking "true";
+"""
+
+
+@dataclass(frozen=True)
+class Build:
+    python: tuple[str, ...]
+    environment: Mapping[str, str]
+
+    def run(self, **request: Any) -> dict[str, Any]:
+        """What `guest` answers, with its "logits". Raises RuntimeError with what it printed."""
+        request["kernels"] = (wheel.LLM_KERNELS, wheel.QUANTIZED_KERNELS)
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "EXECUT"))}
+        with tempfile.TemporaryDirectory() as folder:
+            out = Path(folder)
+            (out / "request.json").write_text(json.dumps(request, default=str))
+            done = _call(
+                [*self.python, "-P", guest.__file__, out / "request.json", out],
+                inherited | {**self.environment},
+            )
+            if done.returncode:
+                raise RuntimeError(f"{_last_lines(done)}\nIts exit status is {done.returncode}.")
+            answer: dict[str, Any] = json.loads((out / "answer.json").read_text())
+            return answer | ({"logits": np.load(out / "logits.npy")} if "model" in request else {})
+
+
+def installed() -> Build:
+    return Build((sys.executable,), {})
+
+
+def older_release(release: str) -> Build:
+    """It borrows the installed numpy and CUDA libraries, which spares gigabytes."""
+    wheels = OLDER[release]
+    pins = (f"executorch=={wheels.executorch}", f"pytorch-tokenizers=={wheels.tokenizers}")
+    folders = [_wheels(pins)]
+    if wheels.torch:
+        cpu_only = library_version("torch").endswith("+cpu")
+        folders.append(
+            _wheels((f"torch=={wheels.torch}", "--torch-backend=cpu" if cpu_only else _CURAND))
+        )
+    nvidia = (spec := find_spec("nvidia")) and spec.submodule_search_locations
+    libraries = [str(lib) for folder in nvidia or () for lib in Path(folder).glob("*/lib")]
+    libraries += filter(None, [os.environ.get("LD_LIBRARY_PATH")])
+    paths = {"PYTHONPATH": map(str, folders), "LD_LIBRARY_PATH": libraries}
+    return Build((sys.executable,), {name: os.pathsep.join(path) for name, path in paths.items()})
+
+
+def emulated_arm(cpu: str) -> Build:
+    """The installed release's ARM64 wheel, on the distribution's ARM64 Python."""
+    system = _installed(_DEBIAN, _unpack_debian)
+    python = (system / "usr/bin/python3").resolve()
+    pins = [
+        f"{name}=={library_version(name).partition('+')[0]}" for name in ("executorch", "torch")
+    ]
+    platform = "--python-platform=aarch64-manylinux_2_28"
+    site = _wheels((*pins, *_ARM_WHEELS, platform, f"--python-version={python.name[6:]}"))
+    environment = {
+        "PYTHONHOME": str(system / "usr"),
+        "PYTHONPATH": str(site),
+        "EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT": "executorch",
+    }
+    return Build((QEMU, "-cpu", cpu, "-L", str(system), str(python), "-s"), environment)
+
+
+def lacks_for_arm() -> list[str]:
+    """The programs that `emulated_arm` needs and does not find."""
+    return [name for name in (QEMU, "apt-get", "dpkg-deb") if not shutil.which(name)]
+
+
+def _installed(what: Sequence[str], install: Callable[[Path], None]) -> Path:
+    """The folder that `install` filled. It appears whole, or not at all."""
+    digest = hashlib.sha256(repr((*what, sys.implementation.cache_tag)).encode()).hexdigest()
+    folder = default_root().absolute() / "downloads" / f"runtime-{digest}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with locks.hold(folder, shared=False):
+        if not (folder / "files").exists():
+            disk.remove(draft := folder / "draft")
+            install(draft)
+            draft.rename(folder / "files")
+    os.utime(folder)  # `cache gc` goes by it
+    return folder / "files"
+
+
+def _wheels(arguments: Sequence[str]) -> Path:
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable, "--quiet"]
+    uv += ["--system-certs", "--no-cache", "--no-deps", "--only-binary=:all:"]
+    fix = "check the network, and that this release has a wheel for this system and this Python"
+    return _installed(
+        arguments, lambda to: _install([*uv, "--target", to, *arguments], arguments[0], fix)
+    )
+
+
+def _unpack_debian(folder: Path) -> None:
+    what, fix = "an ARM64 Python", "check the network, and that apt's sources have arm64 packages"
+    with tempfile.TemporaryDirectory() as temporary:
+        state = Path(temporary)
+        for name in ("lists", "archives"):
+            (state / name / "partial").mkdir(parents=True)
+        (state / "status").touch()
+        (state / "apt.conf").write_text(_APT.format(state))
+        apt = ["apt-get", "-qq", "-c", str(state / "apt.conf")]
+        _install([*apt, "update"], what, fix)
+        _install([*apt, "install", "--yes", "--download-only", *_DEBIAN], what, fix)
+        for package in sorted(state.glob("archives/*.deb")):
+            _install(["dpkg-deb", "--extract", package, folder], what, fix)
+    if not (folder / "lib").exists():  # newer releases leave this link to the installer
+        (folder / "lib").symlink_to("usr/lib")
+
+
+def _call(
+    command: Sequence[str | Path], environment: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+
+
+def _last_lines(done: subprocess.CompletedProcess[bytes]) -> str:
+    """Without the frames of a traceback, which are indented."""
+    lines = done.stderr.decode(errors="replace").splitlines()
+    if any(line.startswith("Traceback") for line in lines):
+        lines = [line for line in lines if line and not line.startswith((" ", "Traceback"))]
+    return "\n".join(lines[-5:])
+
+
+def _install(command: Sequence[str | Path], what: str, fix: str) -> None:
+    if (done := _call(command)).returncode:
+        raise EdgemakeError(Problem(f"{what} could not be installed", fix, _last_lines(done)))

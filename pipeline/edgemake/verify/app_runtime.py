@@ -1,0 +1,125 @@
+"""`export.min_runtime` and `verify.arm`: what `check` refuses, their tasks, and the manifest's
+statement of the oldest runtime. None of this imports torch."""
+
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from edgemake.engine.task import Stage, Task
+from edgemake.errors import Problem, raise_errors
+from edgemake.formats.discover import Files
+from edgemake.formats.faults import some
+from edgemake.graph.ops import operations
+from edgemake.graph.spec import ModelSpec
+from edgemake.linker.contract import most_tokens
+from edgemake.recipe.schema import Recipe
+from edgemake.runtime import releases
+from edgemake.runtime.releases import CURRENT, RELEASES, Needs
+from edgemake.tokenizer.info import TokenizerInfo
+from edgemake.tokenizer.old_runners import foreseen_needs
+from edgemake.verify.tasks import Verification
+
+_KEY = "export.min_runtime"
+_CPU_BACKENDS = ("xnnpack", "portable")
+# The graph's operations that become an operator which 1.0 lacks, by how the file is compiled.
+_LINKED = {"delta_rule": "llama::gated_delta_rule.out"}
+_TRACED = {"gelu": "XNNApproxGelu"}
+_OLDER = Stage("verify-release", "edgemake.verify.other_builds:on_release")
+_ARM = Stage("verify-arm", "edgemake.verify.other_builds:on_arm", ("executorch", "torch"))
+# qemu's names, with the instructions that XNNPACK chooses its integer kernels by.
+ARM_CPUS = {"cortex-a76": "dot product", "max": "i8mm"}
+
+
+@dataclass(frozen=True)
+class OtherBuild:
+    which: str  # a release, one of ARM_CPUS, or "native"
+    verification: Verification
+    chunk: int
+
+
+def min_release(recipe: Recipe) -> str | None:
+    return releases.release_of(recipe.export.min_runtime or "")
+
+
+def _is_arm() -> bool:
+    return platform.machine() in ("aarch64", "arm64")
+
+
+def too_new(release: str, needs: Needs) -> list[Problem]:
+    lacking = releases.newer_than(release, needs)
+    if not lacking:
+        return []
+    least = releases.oldest(lacking)
+    things = some([what for what, since in lacking.items() if since == least])
+    message = f"{_KEY} is {release}, but {things} needs ExecuTorch {least}"
+    return [Problem(message, f'set it to "{least}", and update the app to that release', key=_KEY)]
+
+
+def check_min_runtime(
+    recipe: Recipe, spec: ModelSpec, tokenizer: TokenizerInfo | None, files: Files
+) -> Iterator[Problem]:
+    stated, release, backend = recipe.export.min_runtime, min_release(recipe), recipe.backend.name
+    if stated is None:
+        return
+    if release is None:
+        message = f"{_KEY} is {stated}, which is no release that edgemake builds for"
+        yield Problem(message, f"use one of {', '.join(RELEASES)}", key=_KEY)
+    elif backend.startswith("llama2"):
+        message = f"{_KEY} has no effect, as ExecuTorch does not run a {backend} file"
+        yield Problem(message, "remove it", key=_KEY)
+    else:
+        needs = releases.delegate_needs(backend)
+        if backend in _CPU_BACKENDS:
+            becomes = _LINKED if recipe.export.link else _TRACED if backend == "xnnpack" else {}
+            needs = releases.operator_needs(becomes.get(op, op) for op in operations(spec.parts))
+        yield from too_new(release, needs | (foreseen_needs(tokenizer, files) if tokenizer else {}))
+
+
+def check_arm(recipe: Recipe) -> Iterator[Problem]:
+    key = "verify.arm"
+    if not recipe.verify.arm:
+        return
+    from edgemake.runtime.other_builds import lacks_for_arm
+
+    if recipe.backend.name not in _CPU_BACKENDS:
+        message = f"{key} runs ExecuTorch's CPU kernels, but the backend is {recipe.backend.name}"
+        yield Problem(message, f"remove it, or use {' or '.join(_CPU_BACKENDS)}", key=key)
+    elif not recipe.verify.enabled:
+        message = f"{key} has no effect, as verify.enabled is false"
+        yield Problem(message, "remove one of the two", key=key, severity="warning")
+    elif not _is_arm() and (missing := lacks_for_arm()):
+        fix = "sudo apt-get install qemu-user"
+        if "apt-get" in missing:
+            fix = f"build on ARM64, or in a Debian container after `{fix}`"
+        yield Problem(f"{key} needs {some(missing)}, which this machine lacks", fix, key=key)
+
+
+def with_app_checks(verify: Task, recipe: Recipe) -> Task:
+    """`verify`, which now waits for the file to pass on the app's release and processor."""
+    release, checks = min_release(recipe), {}
+
+    def add(stage: Stage, which: str, *wanted: str) -> None:
+        inputs = {name: verify.inputs[name] for name in wanted if name in verify.inputs}
+        params = OtherBuild(which, verify.params, most_tokens(recipe.export))
+        checks[f"{stage.name}-{which}"] = Task(stage, params, inputs, which, verify.memory)
+
+    if release and release != CURRENT:
+        add(_OLDER, release, "model", "reference", "tokenizer")
+    if recipe.verify.arm:
+        for cpu in ["native"] if _is_arm() else ARM_CPUS:
+            add(_ARM, cpu, "model", "reference")
+    return replace(verify, inputs={**verify.inputs, **checks})
+
+
+def with_oldest(
+    runtime: dict[str, Any], model: Path, of_tokenizer: Needs, recipe: Recipe
+) -> dict[str, Any]:
+    """The manifest's `runtime`, with its oldest release. That may not be past the recipe's."""
+    if model.suffix != ".pte":
+        return runtime
+    needs = {**releases.file_needs(runtime, None if recipe.export.link else model), **of_tokenizer}
+    raise_errors(too_new(min_release(recipe) or CURRENT, needs))
+    stated = {"min_executorch": releases.oldest(needs), "needs": dict(sorted(needs.items()))}
+    return runtime | stated

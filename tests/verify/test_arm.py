@@ -1,0 +1,80 @@
+"""verify.arm runs the file on ExecuTorch's own ARM64 wheel."""
+
+import dataclasses
+import platform
+import shutil
+
+import pytest
+
+import tiny
+from edgemake import api
+from edgemake.build import checking, stages
+from edgemake.engine.scheduler import Engine
+from edgemake.engine.store import Store
+from edgemake.engine.task import Failure
+from edgemake.errors import InputError
+from edgemake.families import FAMILIES
+from edgemake.recipe.compose import compose
+from system import system_program
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="nothing to emulate here")
+
+
+@pytest.fixture
+def qemu():
+    system_program("qemu-aarch64")
+
+
+def passed_on(built):
+    return [check for check in built.manifest["verified"]["checks"] if "emulated ARM64" in check]
+
+
+def test_a_file_passes_with_both_kinds_of_kernel(qemu, tiny_llama, tmp_path):
+    built = api.build(None, [f"source.uri={tiny_llama}", "verify.arm=true"], out=tmp_path / "out")
+    dot_product, i8mm = passed_on(built)
+    assert "dot product" in dot_product and "i8mm" in i8mm
+
+
+@pytest.mark.slow
+def test_a_file_with_other_weights_fails_there(qemu, tiny_llama, tmp_path):
+    def plan(source, engine):
+        composed = compose(None, [f"source.uri={source}", "verify.arm=true"])
+        checked = checking.check_recipe(composed, checking.load_model(composed, Store()))
+        return stages.plan(checked, engine)
+
+    tiny.save_model(tmp_path, seed=1)
+    with Engine(Store(), workers=1) as engine:
+        right = plan(tiny_llama, engine).verify.inputs["verify-arm-max"]
+        inputs = {**right.inputs, "model": plan(tmp_path, engine).steps.link}
+        output = engine.run([planted := dataclasses.replace(right, inputs=inputs)])[planted]
+    assert isinstance(output, Failure) and output.error.exit_status == 3
+    assert "on emulated ARM64 with i8mm" in str(output.error) and "logits" in str(output.error)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_passes(qemu, tmp_path, family):
+    tiny.save_model(tmp_path / "model", family, **next(iter(FAMILIES[family].TINY.values())))
+    rings = ["export.context_length=256", "export.prefill_chunk=40"]
+    overrides = [f"source.uri={tmp_path / 'model'}", "verify.arm=true", *rings]
+    assert len(passed_on(api.build(None, overrides, out=tmp_path / "out"))) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.real_model
+def test_the_real_model_passes(qemu, tmp_path):
+    assert len(passed_on(api.build("smollm2", ["verify.arm=true"], out=tmp_path / "out"))) == 2
+    shutil.rmtree(tmp_path)
+
+
+def test_check_says_how_to_get_qemu(tiny_llama, monkeypatch):
+    which = shutil.which
+    monkeypatch.setattr(shutil, "which", lambda name: None if "qemu" in name else which(name))
+    with pytest.raises(InputError, match="sudo apt-get install qemu-user"):
+        api.check(None, [f"source.uri={tiny_llama}", "verify.arm=true"])
+
+
+def test_a_backend_without_cpu_kernels_is_refused(tiny_llama):
+    overrides = [f"source.uri={tiny_llama}", "verify.arm=true", "backend=llama2c", "quant=none"]
+    with pytest.raises(InputError, match="but the backend is llama2c"):
+        api.check(None, overrides)
