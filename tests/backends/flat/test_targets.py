@@ -104,7 +104,6 @@ def test_our_own_gptq_gives_activation_order_and_beats_rounding(build, untied):
         ({"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "linear RoPE scaling", True),
         ({"model_type": "mistral", "sliding_window": 16}, "a sliding window of 16", True),
         ({"rms_norm_eps": 1e-6}, "norm_eps is 1e-06", False),
-        ({"bos_token_id": 2}, "bos_id is 2", False),
         ({"eos_token_id": [2, 0]}, "eos_ids is", False),
     ],
 )
@@ -116,6 +115,12 @@ def test_what_a_stock_runner_cannot_compute_is_refused(check, tmp_path, change, 
                 check(source, *overrides)
         else:
             check(source, *overrides)
+
+
+def test_only_the_c_runner_needs_a_bos_of_1(check, untied):
+    with pytest.raises(InputError, match="bos_id is 2"):
+        check(untied, *C, "metadata.bos_id=2")
+    check(untied, *RUST, "metadata.bos_id=2")
 
 
 @pytest.mark.parametrize(
