@@ -61,6 +61,16 @@ def test_an_example_is_left_out_where_its_package_cannot_load_the_model(built):
     assert languages("CoreMLBackend") == ["swift", "tsx", "cpp"]
 
 
+def test_kotlin_asks_for_the_release_that_can_add_a_bos(built):
+    def least(count):
+        prompt = built.manifest["prompt"] | {"num_bos": {"plain": count}, "formats": {}}
+        return re.search(
+            r"android`, version (\S+)", usage.usage(built.manifest | {"prompt": prompt})
+        )[1]
+
+    assert (least(0), least(1)) == ("1.0", "1.2")
+
+
 @given(st.text(st.sampled_from('a"\\$`\n\x00é{}')))
 def test_any_text_stays_one_string(text):
     literal = usage._literal(text, "python")

@@ -87,6 +87,10 @@ def test_check_names_the_operator_that_stands_in_the_way(tmp_path):
     tiny.save_model(tmp_path, **first_tiny("qwen3_5_text"))
     with pytest.raises(InputError, match="llama::gated_delta_rule.out needs ExecuTorch 1.5"):
         api.check(None, [f"source.uri={tmp_path}", "export.min_runtime=1.4.1"])
+    built = build(tmp_path, tmp_path / "out", "verify.enabled=false")
+    assert "| 1.5, for the operator llama::gated" in (built.out / "USAGE.md").read_text()
+    warnings = api.inspect(built.out, runtime="react-native").verdict.warnings
+    assert "needs ExecuTorch 1.5" in str(warnings)
 
 
 def test_what_the_file_really_has_decides(tiny_llama, tmp_path, monkeypatch):

@@ -38,6 +38,9 @@ def _literal(text: str, language: str) -> str:
 def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     prompt, ids = manifest.get("prompt") or {}, manifest["metadata"]
     yield "Files", ", ".join(map(_code, manifest["outputs"]))
+    if least := manifest["runtime"].get("min_executorch"):
+        reasons = [what for what, since in manifest["runtime"]["needs"].items() if since == least]
+        yield "Oldest ExecuTorch", ", for ".join([least, *reasons])
     yield "Memory to run it", f"about {format_size(manifest['memory_bytes'])}, estimated"
     yield "Context", f"{manifest['recipe']['export']['context_length']} tokens, the reply included"
     yield "Stop ids", _code(list(ids["eos_ids"]))
@@ -76,17 +79,19 @@ def _examples(manifest: Manifest) -> Iterator[str]:
         "cpp": cmake is not None,
         "python": backends <= {"XnnpackBackend"},
     }
+    version = runtime.get("min_executorch") or runtime["executorch"]
     values = {
         "model": manifest["model_file"],
         "tokenizer": manifest["tokenizer_file"],
-        "version": runtime.get("min_executorch") or runtime["executorch"],
+        "version": version,
+        "kotlin_version": "1.2" if bos and version in ("1.0", "1.1") else version,  # for numBos
         "built": runtime["executorch"],
         "maven": max(android or ["executorch-android"], key=len),
         "products": ", ".join(f"`{name}`" for name in ios or ()),
         "targets": ", ".join(f"`{name}`" for name in cmake or ()),
         "phones": " and ".join(phones).replace("android", "Android").replace("ios", "iOS"),
         "bos": bos,
-        "kotlin_bos": f".numBos({bos}) /* since 1.2 */" if bos else "",
+        "kotlin_bos": f".numBos({bos})" if bos else "",
         "kotlin_data": f', "$dir/{data}"' if data else "",
         "data": f', "{data}"' if data else "",
         "question": _QUESTION,

@@ -7,9 +7,11 @@ from edgemake.errors import Problem
 from edgemake.inspection.codes import Code, Failure
 from edgemake.inspection.loading import Finding
 from edgemake.inspection.package import Package
+from edgemake.runtime.releases import newer_than, operator_needs
 from edgemake.sources.records import read_record
 
 _CONFIG = "tokenizer_config.json"
+_BUNDLED = "1.2"  # at least: its npm package does not say which ExecuTorch it downloads
 
 
 def findings(package: Package, tokenizer: Path | None) -> Iterator[Finding]:
@@ -19,6 +21,10 @@ def findings(package: Package, tokenizer: Path | None) -> Iterator[Finding]:
     if not package.outline.method("get_eos_ids"):
         message = "the program has no get_eos_ids, so React Native's legacy API will refuse it"
         yield Problem(message, "set metadata.eos_ids", severity="warning")
+    used = {name for method in package.outline.methods for name in method.operators}
+    for what, since in newer_than(_BUNDLED, operator_needs(used)).items():
+        message = f"{what} needs ExecuTorch {since}, and React Native's may be as old as {_BUNDLED}"
+        yield Problem(message, "name the app's own .apk as the runtime", severity="warning")
     if tokenizer is None:
         message = f"React Native's chat also needs {_CONFIG}, which was not checked"
         yield Problem(message, "inspect the artifact's folder", severity="note")

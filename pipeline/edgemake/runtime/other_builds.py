@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -66,20 +67,25 @@ def installed() -> Build:
 
 
 def older_release(release: str) -> Build:
-    """It borrows the installed numpy and CUDA libraries, which spares gigabytes."""
+    """It borrows the installed numpy, and CUDA's libraries where they fit, to spare gigabytes."""
     wheels = OLDER[release]
     pins = (f"executorch=={wheels.executorch}", f"pytorch-tokenizers=={wheels.tokenizers}")
-    folders = [_wheels(pins)]
-    if wheels.torch:
-        cpu_only = library_version("torch").endswith("+cpu")
-        folders.append(
-            _wheels((f"torch=={wheels.torch}", "--torch-backend=cpu" if cpu_only else _CURAND))
-        )
-    nvidia = (spec := find_spec("nvidia")) and spec.submodule_search_locations
-    libraries = [str(lib) for folder in nvidia or () for lib in Path(folder).glob("*/lib")]
+    folders = [_wheels(pins), *(_torch(wheels.torch) if wheels.torch else ())]
+    borrowed = (spec := find_spec("nvidia")) and spec.submodule_search_locations
+    nvidia = [*(folder / "nvidia" for folder in folders), *map(Path, borrowed or ())]
+    libraries = [str(library) for folder in nvidia for library in folder.glob("*/lib")]
     libraries += filter(None, [os.environ.get("LD_LIBRARY_PATH")])
     paths = {"PYTHONPATH": map(str, folders), "LD_LIBRARY_PATH": libraries}
     return Build((sys.executable,), {name: os.pathsep.join(path) for name, path in paths.items()})
+
+
+def _torch(version: str) -> list[Path]:
+    """With the CUDA libraries that it cannot be imported without, and cannot borrow."""
+    cpu_only = library_version("torch").endswith("+cpu")
+    torch = _wheels((f"torch=={version}", "--torch-backend=cpu" if cpu_only else _CURAND))
+    (found,) = metadata.distributions(name="torch", path=[str(torch)])
+    older = [pin for pin in found.requires or () if "-cu12==" in pin]
+    return [torch, *([_wheels(older)] if older else ())]
 
 
 def emulated_arm(cpu: str) -> Build:
@@ -112,6 +118,7 @@ def _installed(what: Sequence[str], install: Callable[[Path], None]) -> Path:
     with locks.hold(folder, shared=False):
         if not (folder / "files").exists():
             disk.remove(draft := folder / "draft")
+            draft.mkdir()
             install(draft)
             draft.rename(folder / "files")
     os.utime(folder)  # `cache gc` goes by it

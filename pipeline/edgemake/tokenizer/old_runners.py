@@ -18,7 +18,7 @@ def _of_steps(document: Mapping[str, Any]) -> dict[str, str]:
 
 
 def shipped_needs(document: Mapping[str, Any]) -> dict[str, str]:
-    joined = any(isinstance(merge, str) for merge in document["model"]["merges"][:1])
+    joined = any(isinstance(merge, str) for merge in document["model"].get("merges", [])[:1])
     return _of_steps(document) | (_JOINED if joined else {})
 
 

@@ -26,8 +26,10 @@ _CPU_BACKENDS = ("xnnpack", "portable")
 # The graph's operations that become an operator which 1.0 lacks, by how the file is compiled.
 _LINKED = {"delta_rule": "llama::gated_delta_rule.out"}
 _TRACED = {"gelu": "XNNApproxGelu"}
-_OLDER = Stage("verify-release", "edgemake.verify.other_builds:on_release")
-_ARM = Stage("verify-arm", "edgemake.verify.other_builds:on_arm", ("executorch", "torch"))
+_OLDER = Stage(
+    "verify-release", "edgemake.verify.other_builds:on_release", ("numpy", "pytorch-tokenizers")
+)
+_ARM = Stage("verify-arm", "edgemake.verify.other_builds:on_arm", ("executorch", "torch", "numpy"))
 # qemu's names, with the instructions that XNNPACK chooses its integer kernels by.
 ARM_CPUS = {"cortex-a76": "dot product", "max": "i8mm"}
 
