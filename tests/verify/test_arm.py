@@ -2,6 +2,7 @@
 
 import dataclasses
 import platform
+import re
 import shutil
 
 import pytest
@@ -15,6 +16,8 @@ from edgemake.engine.task import Failure
 from edgemake.errors import InputError
 from edgemake.families import FAMILIES
 from edgemake.recipe.compose import compose
+from edgemake.runtime import other_builds
+from edgemake.verify.app_runtime import ARM_CPUS
 from system import system_program
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="nothing to emulate here")
@@ -58,6 +61,37 @@ def test_each_family_passes(qemu, tmp_path, family):
     rings = ["export.context_length=256", "export.prefill_chunk=40"]
     overrides = [f"source.uri={tmp_path / 'model'}", "verify.arm=true", *rings]
     assert len(passed_on(api.build(None, overrides, out=tmp_path / "out"))) == 2
+
+
+KINDS = [
+    "quant=8da8w",
+    "export.dtype=fp16",
+    "backend.kv_cache_bits=8",
+    "export.external_weights=true",
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [*KINDS, "quant=none", "backend=portable"])
+def test_each_kind_of_file_passes(qemu, tiny_llama, tmp_path, kind):
+    overrides = [f"source.uri={tiny_llama}", "verify.arm=true", kind]
+    assert len(passed_on(api.build(None, overrides, out=tmp_path / "out"))) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cpu", ARM_CPUS)
+def test_each_cpu_runs_the_instructions_that_it_is_named_for(qemu, tiny_llama, tmp_path, cpu):
+    model = api.build(None, [f"source.uri={tiny_llama}"], out=tmp_path / "out").model
+    arm, log = other_builds.emulated_arm(cpu), tmp_path / "translated"
+    logged = {"QEMU_LOG": "in_asm", "QEMU_LOG_FILENAME": str(log), **arm.environment}
+    other_builds.Build(arm.python, logged).run(
+        model=model, data=None, calls=[([5] * 32, 0)], chunk=32
+    )
+    words = {int(word, 16) for word in re.findall(r"(?m)^0x\w+: +(\w{8}) ", log.read_text())}
+    log.unlink()
+    encodings = {"dot product": (0xBFC0F400, 0x0F80E000), "i8mm": (0xFFE0FC00, 0x4E80A400)}
+    ran = [name for name, (mask, bits) in encodings.items() if any(w & mask == bits for w in words)]
+    assert ran[-1] == ARM_CPUS[cpu]
 
 
 @pytest.mark.slow

@@ -30,8 +30,9 @@ _OLDER = Stage(
     "verify-release", "edgemake.verify.other_builds:on_release", ("numpy", "pytorch-tokenizers")
 )
 _ARM = Stage("verify-arm", "edgemake.verify.other_builds:on_arm", ("executorch", "torch", "numpy"))
-# qemu's names, with the instructions that XNNPACK chooses its integer kernels by.
-ARM_CPUS = {"cortex-a76": "dot product", "max": "i8mm"}
+# qemu's names, with the instructions that XNNPACK chooses its integer kernels by. Phones with
+# i8mm seldom offer SVE, and with it a newer qemu would run SME2's kernels instead.
+ARM_CPUS = {"cortex-a76": "dot product", "max,sve=off": "i8mm"}
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,8 @@ def with_app_checks(verify: Task, recipe: Recipe) -> Task:
     def add(stage: Stage, which: str, *wanted: str) -> None:
         inputs = {name: verify.inputs[name] for name in wanted if name in verify.inputs}
         params = OtherBuild(which, verify.params, most_tokens(recipe.export))
-        checks[f"{stage.name}-{which}"] = Task(stage, params, inputs, which, verify.memory)
+        label = which.partition(",")[0]
+        checks[f"{stage.name}-{label}"] = Task(stage, params, inputs, label, verify.memory)
 
     if release and release != CURRENT:
         add(_OLDER, release, "model", "reference", "tokenizer")
