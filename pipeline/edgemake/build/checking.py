@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from edgemake.backends import get_backend
 from edgemake.backends.protocol import Backend, Estimate
+from edgemake.build.adapter_checks import Adapter, check_adapters, read_adapters
 from edgemake.checkpoint.ids import resolve_ids
 from edgemake.checkpoint.load import Checkpoint, read_checkpoint
 from edgemake.engine.machine import total_memory
@@ -36,6 +37,7 @@ class Model:
     fetched: Fetched
     checkpoint: Checkpoint
     store: Store
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Checked:
         recipe = self.composed.portable()
         recipe["quant"]["group_size"] = self.quant.group_size
         recipe["quant"]["classifier"]["bits"] = self.quant.classifier.bits
+        recipe["export"]["external_weights"] = self.target.export.external_weights
         if self.model.fetched.revision:
             recipe["source"]["revision"] = self.model.fetched.revision
         return recipe
@@ -89,7 +92,9 @@ def load_model(composed: Composed, store: Store) -> Model:
         paths = {name: file.path for name, file in fetched.files.items()}
         # Errors that still leave a model's shape are raised by check_recipe, with the recipe's.
         checkpoint = read_checkpoint(paths, composed.recipe.params, carry_on=True)
-        return Model(fetched, checkpoint, store)
+        adapters, problems = read_adapters(composed.recipe, fetched.files, checkpoint)
+        checkpoint = replace(checkpoint, problems=(*checkpoint.problems, *problems))
+        return Model(fetched, checkpoint, store, adapters)
 
 
 def file_size(backend: Backend, target: Target) -> budget.FileSize:
@@ -178,12 +183,14 @@ def check_recipe(composed: Composed, model: Model) -> Checked:
     route, of_route = passthrough.choose_route(
         spec, layout, quant, packing, adapter=bool(recipe.source.adapter)
     )
+    problems += (of_adapters := list(check_adapters(recipe, model.adapters, checkpoint)))
+    shares = bool(model.adapters) and not of_adapters
     kind = checkpoint.tokenizer.kind if checkpoint.tokenizer else None
     target = Target(
         spec,
         quant.scheme,
         layout,
-        recipe.export,
+        replace(recipe.export, external_weights=True) if shares else recipe.export,
         recipe.backend,
         bos_id,
         eos_ids,

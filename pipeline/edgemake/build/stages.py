@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from edgemake.backends.protocol import Steps
 from edgemake.build import targets, usage
+from edgemake.build.adapters import AdapterPlan, judge_adapters, plan_adapters
 from edgemake.build.checking import Checked, Model, check_recipe, file_size, load_model, located
 from edgemake.build.publish import check_destination, publish, with_targets
 from edgemake.build.targets import Contents
@@ -47,6 +49,7 @@ class Plan:
     requantizing: Task | None
     earlier: Outputs
     own_task: OwnTask = OwnTask()
+    adapters: Mapping[str, AdapterPlan] = field(default_factory=dict)
 
     @property
     def verify(self) -> Task | None:
@@ -55,7 +58,8 @@ class Plan:
     @property
     def tasks(self) -> tuple[Task, ...]:
         wanted = (self.steps.link, self.upstream.tokenizer, self.verify, self.evaluation)
-        return tuple(task for task in (*wanted, self.requantizing, *self.own_task) if task)
+        adapted = (t for each in self.adapters.values() for t in (each.verify, each.evaluation))
+        return tuple(filter(None, (*wanted, self.requantizing, *self.own_task, *adapted)))
 
 
 @dataclass(frozen=True)
@@ -158,7 +162,7 @@ def plan(checked: Checked, engine: Engine) -> Plan:
     upstream = Upstream(
         weights, tensors, tokenizer, reference_task(target, tensors, tokenizer), tokens
     )
-    steps = checked.backend.plan(target, upstream)
+    steps, adapters = plan_adapters(checked, upstream, checked.backend.plan(target, upstream))
     tuned = (
         isinstance(tensors, Task)
         and checked.route != "pass"
@@ -182,7 +186,7 @@ def plan(checked: Checked, engine: Engine) -> Plan:
         like = score_task(target, upstream, replace(steps, twin=None), recipe.eval, None)
         context = target.export.context_length
         own = plan_own_task(like, recipe.eval, checked.wanted, context, target.eos_ids)
-    return Plan(checked, upstream, steps, evaluation, cost, earlier, own)
+    return Plan(checked, upstream, steps, evaluation, cost, earlier, own, adapters)
 
 
 def _manifest(plan: Plan, outputs: Outputs, files: Mapping[str, Any]) -> dict[str, Any]:
@@ -206,6 +210,10 @@ def _manifest(plan: Plan, outputs: Outputs, files: Mapping[str, Any]) -> dict[st
     of_tokenizer = _done(outputs, tokenizer).result["needs"] if tokenizer else {}
     model = files[checked.backend.file_name].path
     runtime = _done(outputs, plan.steps.link).result["runtime"]
+    adapters = {n: each.described(partial(_done, outputs)) for n, each in plan.adapters.items()}
+    for each in adapters.values():
+        path = files[each["model_file"]].path
+        each["runtime"] = with_oldest(each["runtime"], path, of_tokenizer, checked.composed.recipe)
 
     def listed(named: Mapping[str, Any]) -> dict[str, Any]:
         return {n: {"sha256": f.digest, "bytes": f.size} for n, f in sorted(named.items())}
@@ -226,6 +234,7 @@ def _manifest(plan: Plan, outputs: Outputs, files: Mapping[str, Any]) -> dict[st
         "toolchain": manifest.toolchain(libraries),
         "runtime": with_oldest(runtime, model, of_tokenizer, checked.composed.recipe),
         "verified": verified,
+        **({"adapters": adapters} if adapters else {}),
     }
 
 
@@ -235,6 +244,9 @@ def measure_plan(plan: Plan, outputs: Outputs) -> dict[str, Any]:
     metrics: dict[str, Any] = {"size_mb": size_mb(model.path)}
     for task in filter(None, (plan.evaluation, plan.requantizing)):
         metrics |= _done(outputs, task).result
+    if plan.adapters:
+        done = partial(_done, outputs)
+        metrics["adapters"] = {name: each.metrics(done) for name, each in plan.adapters.items()}
     return metrics | plan.own_task.metrics({t: _done(outputs, t) for t in plan.own_task})
 
 
@@ -246,7 +258,7 @@ def finish_plan(plan: Plan, outputs: Outputs, out: Path) -> tuple[Built, Content
     described, metrics = _manifest(plan, outputs, files), measure_plan(plan, outputs)
     name, composed = checked.backend.file_name, checked.composed
     gates = [*map(composed.locate, check_gates(composed.recipe.gates, files[name].path, metrics))]
-    gates += cut_short(metrics)
+    gates += cut_short(metrics) + judge_adapters(checked, plan.adapters, partial(_done, outputs))
     if (limit := checked.quant.budget_mb) and metrics["size_mb"] > limit:
         message = f"the model has {metrics['size_mb']:g} MB, more than quant.budget_mb={limit:g}"
         fix = "lower the budget by the difference, and report this as a fault in edgemake"

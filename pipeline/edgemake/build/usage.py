@@ -41,6 +41,11 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     if least := manifest["runtime"].get("min_executorch"):
         reasons = [what for what, since in manifest["runtime"]["needs"].items() if since == least]
         yield "Oldest ExecuTorch", ", for ".join([least, *reasons])
+    for name, adapter in manifest.get("adapters", {}).items():
+        yield (
+            f"Adapter {name}",
+            f"{_code(adapter['model_file'])} in place of `model.pte`, with the same `model.ptd`",
+        )
     yield "Memory to run it", f"about {format_size(manifest['memory_bytes'])}, estimated"
     yield "Context", f"{manifest['recipe']['export']['context_length']} tokens, the reply included"
     yield "Stop ids", _code(list(ids["eos_ids"]))

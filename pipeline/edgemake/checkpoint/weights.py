@@ -10,6 +10,7 @@ from edgemake.families.common.decoder import Decoder
 from edgemake.formats.discover import Files
 from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, is_quantized
 from edgemake.formats.stored import Tensor
+from edgemake.graph.adapted import Adapted
 from edgemake.graph.spec import Floats, ModelSpec, Weights
 
 _TURNED = (".q", ".k", ".q.bias", ".k.bias", ".q_norm", ".k_norm")
@@ -50,4 +51,4 @@ def open_tensors(files: Files, spec: ModelSpec) -> Weights:
     """The quantize stage's output, or the checkpoint itself in a build that quantizes nothing."""
     if FILE_NAME in files and is_quantized(files[FILE_NAME]):
         return QuantizedFile(files[FILE_NAME])
-    return open_weights(files, spec)
+    return open_weights(files, spec.base if isinstance(spec, Adapted) else spec)

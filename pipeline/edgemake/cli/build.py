@@ -44,6 +44,12 @@ def _show_artifact(built: stages.Built) -> None:
         )
     ran = sum(report.status == "ran" for report in built.stages)
     click.echo(f"{short_path(built.model)}: {', '.join(facts)}")
+    for name, metrics in built.metrics.get("adapters", {}).items():
+        own = built.manifest["adapters"][name]
+        facts = [f"{built.manifest['outputs'][own['model_file']]['bytes'] / 1e6:.1f} MB more"]
+        facts += [f"KL {KL.text(metrics)}"] if KL.name in metrics else []
+        facts += ["verified"] if own["verified"] else []
+        click.echo(f"{short_path(built.out / own['model_file'])}: {', '.join(facts)}")
     click.echo(f"{ran} of {len(built.stages)} stages ran" if ran else "every stage was cached")
     if "scored_on" in built.metrics:
         click.echo(f"  scored on: {built.metrics['scored_on']}")

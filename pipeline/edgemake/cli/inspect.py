@@ -7,9 +7,9 @@ import click
 
 from edgemake.cli.output import print_problems, prints, short_path
 from edgemake.engine.disk import format_size
+from edgemake.formats.pte.data_file import DataFile
 from edgemake.inspection import report
 from edgemake.inspection.codes import title
-from edgemake.inspection.data_file import DataFile
 from edgemake.inspection.flat_file import describe
 from edgemake.inspection.profile_file import NAMES
 from edgemake.inspection.verdict import Verdict

@@ -105,7 +105,8 @@ def _check_arguments(settings: Eval) -> None:
 def _unchanged(subject: Subject, files: Mapping[str, File], problems: list[Problem]) -> Subject:
     """A manifest speaks only for the bytes that it was written with."""
     listed = subject.manifest["outputs"] if subject.manifest else {}
-    if all(listed[name]["sha256"] == f.digest for name, f in files.items() if name in listed):
+    named = {file.path.name: file for file in files.values()}
+    if all(listed[name]["sha256"] == f.digest for name, f in named.items() if name in listed):
         return subject
     message = f"{subject.path.name} is not the file that its manifest describes"
     detail = "It is measured as a file that stands alone."

@@ -62,7 +62,8 @@ def own_model(subject: Subject, store: Store) -> Model | str:
     if subject.manifest is None:
         return f"{subject.path.name} has no manifest that names its float model"
     stated = subject.manifest["recipe"].get("source", {})
-    source = Source(**{field.name: stated.get(field.name) for field in fields(Source)})
+    keys = (field.name for field in fields(Source) if field.name != "adapters")
+    source = Source(**{key: stated.get(key) for key in keys})
     reasons = []
     for root in dict.fromkeys((find_root(subject.path.parent), find_root())):
         try:

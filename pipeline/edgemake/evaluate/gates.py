@@ -20,6 +20,7 @@ from edgemake.evaluate.metrics import (
     of_own_task,
     parse_constraint,
 )
+from edgemake.formats.pte.data_file import data_beside
 from edgemake.inspection.gate import run_gate
 from edgemake.recipe.keys import suggest
 from edgemake.recipe.schema.evaluation import Eval, Gates
@@ -72,8 +73,8 @@ def check_limits(gates: Gates, settings: Eval) -> list[Problem]:
 
 def size_mb(model_path: Path) -> float:
     """With the weights in a .ptd beside it, if there is one."""
-    files = (model_path, model_path.with_suffix(".ptd"))
-    return sum(file.stat().st_size for file in files if file.exists()) / 1e6
+    files = (model_path, data_beside(model_path))
+    return sum(file.stat().st_size for file in files if file) / 1e6
 
 
 def foresee_size(gates: Gates, estimate: int) -> list[Problem]:

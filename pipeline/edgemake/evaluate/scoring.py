@@ -95,7 +95,7 @@ def open_scored(
 ) -> tuple[Runner, str]:
     """The runner of a "model" file or of its "tensors", and the label for its figures."""
     if "tensors" not in files:
-        path = find_model(files["model"])
+        path = files["model"][params.file] if params.file else find_model(files["model"])
         with running(path):
             runner = open_runner(path, params.constants, threads=threads)
         twin = ", from the same weights linked to return all logits" if params.twin else ""

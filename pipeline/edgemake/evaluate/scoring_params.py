@@ -25,6 +25,7 @@ class Scoring:
     constants: dict[str, Any] | None = None  # of a .bin that is not a link stage's output
     int8_activations: tuple[str, ...] = ()  # when tensors are scored in place of a file
     last_only: bool = False  # each whole window gives one score, for its last token
+    file: str | None = None  # an adapter's, in place of the model
 
     def built(self, results: Mapping[str, Mapping[str, Any]]) -> Self:
         """With the constants that the link stage among a job's inputs gave."""

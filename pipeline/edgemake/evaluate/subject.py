@@ -9,6 +9,7 @@ from edgemake.errors import InputError, Problem
 from edgemake.formats import manifest
 from edgemake.formats.discover import TOKENIZER_EXTRAS, TOKENIZERS
 from edgemake.formats.flat.header import looks_flat, read_header, title
+from edgemake.formats.pte.data_file import data_beside
 from edgemake.formats.pte.outline import read_outline
 from edgemake.inspection.kinds import describe_other
 from edgemake.runtime.open import is_pte
@@ -39,18 +40,17 @@ class Subject:
         """Under the names that a link stage gives them."""
         if not is_pte(self.path):
             return {"model.bin": self.path}
-        data = self.path.with_suffix(".ptd")
-        return {"model.pte": self.path} | ({"model.ptd": data} if data.exists() else {})
+        data = data_beside(self.path)
+        return {"model.pte": self.path} | ({"model.ptd": data} if data else {})
 
 
 def _locate(given: str | Path) -> tuple[Path, Mapping[str, Any] | None]:
     path = Path(given)
     if path.is_file():
         try:
-            described = manifest.read_manifest(path.parent)
+            return path, manifest.of_file(manifest.read_manifest(path.parent), path.name)
         except InputError:
             return path, None
-        return path, described if described["model_file"] == path.name else None
     folder = manifest.find_artifact(given)
     described = manifest.read_manifest(folder)
     path = folder / described["model_file"]

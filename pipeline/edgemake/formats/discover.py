@@ -2,6 +2,7 @@
 
 A file set is {name: path}: the checkpoint's files by name, and the files of `source.params`,
 `source.tokenizer` and `source.adapter` as "params/NAME", "tokenizer/NAME" and "adapter/NAME".
+Those of `source.adapters` are "adapters/ADAPTER/NAME".
 Names only choose among files. What a file is follows from its content.
 """
 
@@ -31,7 +32,7 @@ _SIDE_FILES = (
 )
 # The first that is there is taken: torchtune writes the last, in its own names, beside another.
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
-_ROLES = ("params/", "tokenizer/", "adapter/")
+_ROLES = ("params/", "tokenizer/", "adapter/", "adapters/")
 _SHARD = r"(-\d+-of-\d+)?"
 # Repositories often hold one model in several forms. The first form that is there is taken.
 _WEIGHTS = (

@@ -85,13 +85,30 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return found
 
 
+def of_file(described: dict[str, Any], name: str) -> dict[str, Any] | None:
+    """The manifest as it speaks of one model file, or None if `name` is not one.
+
+    An adapter's is that of its merged build, so its `source` is the float model that it stands for.
+    """
+    if name == described["model_file"]:
+        return described
+    adapter, source = name.removesuffix(".pte"), described["recipe"].get("source")
+    try:
+        own = described["adapters"][adapter]
+        source = source | {"adapter": source["adapters"][adapter]}
+        found = described | own | {"recipe": described["recipe"] | {"source": source}}
+    except (KeyError, TypeError):
+        return None
+    return found if found["model_file"] == name else None
+
+
 def find_artifact(given: str | Path) -> Path:
     """The folder that `given` means: itself, a model file's folder, or artifacts/NAME."""
     path = Path(given)
     if path.exists():
         if path.is_dir():
             return path
-        if read_manifest(path.parent)["model_file"] == path.name:
+        if of_file(read_manifest(path.parent), path.name):
             return path.parent
         message = f"{path} is not the model file that the {FILE_NAME} beside it describes"
         raise InputError(Problem(message, "name an artifact folder, or its model file"))

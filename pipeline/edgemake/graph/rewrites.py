@@ -1,6 +1,9 @@
-"""Functions from a graph to one that computes the same. Without its pattern, one does nothing."""
+"""Functions from graph to graph. All but `add_lora` keep what it computes.
 
-from collections.abc import Callable, Hashable, Sequence
+Without its pattern, one does nothing.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
 
@@ -9,6 +12,7 @@ from edgemake.graph.ops import INPUTS, Graph, Node, Weight
 
 # Gets a node's index and the new values of the nodes before it. None keeps the node.
 Rule = Callable[[int, Sequence[Value]], Value | None]
+LORA_DOWN, LORA_UP = "_lora_a", "_lora_b"  # after the name of the matrix that they adapt
 
 
 def _rebuilt(graph: Graph, rule: Rule) -> Graph:
@@ -77,6 +81,31 @@ def join_linears(graph: Graph, form: Callable[[str], Hashable]) -> Graph:
             x = values[first.inputs[0]]
             made[index] = x.apply("linear", shape=(sum(rows),), weights=weights)
         return made[run[0]].slice(sum(rows[: run.index(index)]), nodes[index].shape[0])
+
+    return _rebuilt(graph, rule)
+
+
+def add_lora(graph: Graph, ranks: Mapping[str, int]) -> Graph:
+    """Adds x @ down.T @ up.T to the product of each matrix named.
+
+    The updates of one input come before all its products, so that `join_linears` joins the same
+    matrices as without them, and the file needs no other bytes of the base model.
+    """
+    nodes, updates = graph.nodes, dict[int, Value]()
+
+    def rule(index: int, values: Sequence[Value]) -> Value | None:
+        if (node := nodes[index]).op != "linear":
+            return None
+        x = values[node.inputs[0]]
+        products = [i for i in graph.of("linear") if nodes[i].inputs == node.inputs]
+        if index == products[0]:
+            names = {i: name for i in products if (name := nodes[i].weights[0].name) in ranks}
+            narrow = {i: x.linear(name + LORA_DOWN, ranks[name]) for i, name in names.items()}
+            for i, name in names.items():
+                updates[i] = narrow[i].linear(name + LORA_UP, nodes[i].shape[0])
+        if index not in updates:
+            return None
+        return x.builder.add(replace(node, inputs=(x.index,))) + updates[index]
 
     return _rebuilt(graph, rule)
 

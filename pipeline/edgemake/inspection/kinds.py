@@ -6,7 +6,7 @@ from edgemake.errors import InputError, Problem
 from edgemake.formats import sniff
 from edgemake.formats.flat.header import looks_flat
 from edgemake.formats.flat.tokenizer import looks_like_tokenizer
-from edgemake.inspection.data_file import is_data_file
+from edgemake.formats.pte.data_file import is_data_file
 
 NATIVE_CODE = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe", b"!<arch>\n")
 _BUILD = "build it into one: edgemake build source.uri=PATH"

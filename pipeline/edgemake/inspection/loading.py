@@ -10,9 +10,9 @@ from edgemake.backends.qnn.chips import HEXAGON
 from edgemake.engine.disk import format_size
 from edgemake.errors import Problem, install_extra
 from edgemake.formats.faults import some
+from edgemake.formats.pte.data_file import DataFile
 from edgemake.formats.pte.outline import Method
 from edgemake.inspection.codes import Code, Failure
-from edgemake.inspection.data_file import DataFile
 from edgemake.inspection.delegates import Contents, qnn_libraries
 from edgemake.inspection.libraries import (
     BACKENDS,

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from edgemake.errors import InputError, Problem
+from edgemake.formats.pte.data_file import DataFile, data_beside, read_data_file
 from edgemake.formats.pte.outline import (
     HEAD_BYTES,
     BadProgram,
@@ -13,7 +14,6 @@ from edgemake.formats.pte.outline import (
     read_outline,
 )
 from edgemake.inspection.codes import Code
-from edgemake.inspection.data_file import DataFile, read_data_file
 from edgemake.inspection.delegates import Contents, read_contents
 from edgemake.inspection.kinds import describe_other
 
@@ -98,8 +98,8 @@ def read_package(path: Path, data: Path | None = None) -> Package:
             raise BadProgram(Problem(message, "copy or export the file again", where=str(path)))
         contents = {key: read_contents(file.fileno(), part) for key, part in parts.items()}
     package = Package(path, outline, None, contents)
-    if data is None and package.external and path.with_suffix(".ptd").is_file():
-        data = path.with_suffix(".ptd")
+    if data is None and package.external:
+        data = data_beside(path)
     try:
         return replace(package, data=read_data_file(data) if data else None)
     except InputError as error:

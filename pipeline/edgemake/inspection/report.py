@@ -9,9 +9,9 @@ from typing import Any
 from edgemake.errors import InputError, Problem
 from edgemake.formats import manifest
 from edgemake.formats.flat.header import looks_flat
+from edgemake.formats.pte.data_file import DataFile, is_data_file, read_data_file
 from edgemake.formats.pte.outline import HEAD_BYTES, BadProgram, Method, Value, is_program
 from edgemake.inspection.codes import title
-from edgemake.inspection.data_file import DataFile, is_data_file, read_data_file
 from edgemake.inspection.delegates import qnn_libraries
 from edgemake.inspection.flat_file import FlatReport, inspect_flat
 from edgemake.inspection.libraries import Library, needed_libraries

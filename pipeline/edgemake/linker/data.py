@@ -1,5 +1,6 @@
 """Where a linked program's bytes go. Equal bytes are stored once, whoever reads them."""
 
+from collections.abc import Container
 from pathlib import Path
 
 from edgemake.formats.pte.program import Blob, Tree, align, write_data_file, write_program
@@ -40,6 +41,10 @@ class _Area:
         return {"segment_index": self.span(0, self.end), "offsets": [0, *indices]}
 
 
+def _key(tensor: Tree, blob: Blob) -> str:
+    return "_".join(map(str, (blob.digest, tensor["scalar_type"], *tensor["sizes"])))
+
+
 class Data:
     """Collects a program's data, then lays it out and writes the file.
 
@@ -53,24 +58,35 @@ class Data:
         self.delegates: list[tuple[Tree, Blob]] = []
         self.named: dict[str, Blob] = {}
 
-    def write(self, path: Path, methods: list[Tree], external: bool) -> None:
+    def write(
+        self, path: Path, methods: list[Tree], external: bool, shared: Container[str] | None = None
+    ) -> None:
+        """With `shared`, the keys of a .ptd that exists, only the other data is written."""
         area = _Area()
         tree: Tree = {"version": 0, "execution_plan": methods}
-        if external:
-            self._write_external(path.with_suffix(".ptd"))
-        tree["constant_segment"] = area.table([] if external else self.constants)
+        if shared is None:
+            shared = self._write_external(path.with_suffix(".ptd")) if external else ()
+        inside = []
+        for tensor, blob in self.constants:
+            if (key := _key(tensor, blob)) in shared:
+                tensor["data_buffer_idx"] = 0
+                tensor["extra_tensor_info"] = {"fully_qualified_name": key, "location": "EXTERNAL"}
+            else:
+                inside.append((tensor, blob))
+        tree["constant_segment"] = area.table(inside)
         if self.initial_states:
             tree["mutable_data_segments"] = [area.table(self.initial_states)]
         for delegate, blob in self.delegates:
             delegate["processed"] = {"location": "SEGMENT", "index": area.segment(blob)}
         tree["named_data"] = [
             {"key": key, "segment_index": area.segment(blob)}
-            for key, blob in ({} if external else self.named).items()
+            for key, blob in self.named.items()
+            if key not in shared
         ]
         tree |= {"segments": area.segments, "constant_buffer": [], "backend_delegate_data": []}
         write_program(path, tree, area.blobs)
 
-    def _write_external(self, path: Path) -> None:
+    def _write_external(self, path: Path) -> Container[str]:
         area = _Area()
         entries: dict[str, Tree] = {
             key: {"key": key, "segment_index": area.segment(blob)}
@@ -78,13 +94,12 @@ class Data:
         }
         for tensor, blob in self.constants:
             layout = {name: tensor[name] for name in ("scalar_type", "sizes", "dim_order")}
-            key = "_".join(map(str, (blob.digest, tensor["scalar_type"], *tensor["sizes"])))
+            key = _key(tensor, blob)
             entries[key] = {
                 "key": key,
                 "segment_index": area.segment(blob),
                 "tensor_layout": layout,
             }
-            tensor["data_buffer_idx"] = 0
-            tensor["extra_tensor_info"] = {"fully_qualified_name": key, "location": "EXTERNAL"}
         tree = {"version": 0, "segments": area.segments, "named_data": list(entries.values())}
         write_data_file(path, tree, area.blobs)
+        return entries

@@ -1,7 +1,7 @@
 """The linker: it chains compiled parts into methods, and puts real weights in them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -188,12 +188,14 @@ def link(
     constants: Mapping[str, Any],
     *,
     external: bool = False,
+    shared: Container[str] | None = None,
     threads: int = 1,
 ) -> list[Tree]:
     """Write the program to `path` and return its `methods`. Weights stream from their blobs, and
     those that several methods use are stored once.
 
     `constants` become methods that return them. With `external`, weights go to a .ptd beside it.
+    With `shared`, the keys of one that exists, the program reads those and holds the rest.
     Each result also has "parts": each instance's instructions, and the values it takes and gives.
     """
     blobs = (b for m in methods.values() for i in m.instances for b in i.weights.values())
@@ -202,5 +204,5 @@ def link(
     data = Data()
     linked = [_link_method(name, method, data) for name, method in methods.items()]
     fixed = [constant_method(name, constants[name]) for name in sorted(constants)]
-    data.write(path, [*(plan for plan, _ in linked), *fixed], external)
+    data.write(path, [*(plan for plan, _ in linked), *fixed], external, shared)
     return [plan | {"parts": parts} for plan, parts in linked]

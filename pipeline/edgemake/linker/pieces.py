@@ -7,6 +7,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from edgemake.formats.pte.data_file import data_beside
 from edgemake.formats.pte.program import Program, Tree, tensor_bytes
 from edgemake.linker.data import Data
 from edgemake.linker.memory import references
@@ -67,5 +68,5 @@ def write_piece(
     plan["non_const_buffer_sizes"] = [0, _squeeze(planned)]
     set_signature(plan, inputs, outputs)
     data.write(path, [plan], external=False)
-    if (weights := program.path.with_suffix(".ptd")).exists():
+    if weights := data_beside(program.path):
         path.with_suffix(".ptd").symlink_to(weights.absolute())

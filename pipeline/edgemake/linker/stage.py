@@ -1,10 +1,11 @@
 """The link stage of the backends whose parts are compiled without weights."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from edgemake.checkpoint.unmerged import open_updates
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
 from edgemake.formats.pte.program import Blob, Program, read_program
@@ -50,9 +51,11 @@ def _bound(compiled: list[str], own: tuple[str, ...]) -> tuple[str, ...]:
     )
 
 
-def link_model(job: Job[Linking]) -> dict[str, Any]:
+def link_model(
+    job: Job[Linking], file: str = "model.pte", shared: Container[str] | None = None
+) -> dict[str, Any]:
     params, spec = job.params, job.params.spec
-    tensors = ModelTensors(spec, open_tensors(job.files["tensors"], spec))
+    tensors = ModelTensors(spec, open_tensors(job.files["tensors"], spec), open_updates(job.files))
     programs = {name: _read(job.files[name]) for name in set(params.compiled)}
     instances = []
     for part, name in zip(spec.parts, params.compiled, strict=True):
@@ -63,8 +66,13 @@ def link_model(job: Job[Linking]) -> dict[str, Any]:
     if wanted := tuple(dict.fromkeys(n for i in instances for n in i.inputs if is_positional(n))):
         first = positions_part(wanted, params.context, params.chunk)
         instances.insert(0, Instance(first, ("tokens", "input_pos"), wanted))
-    methods, path = {"forward": Method(instances)}, job.out / "model.pte"
+    methods, path = {"forward": Method(instances)}, job.out / file
     (forward,) = link(
-        path, methods, params.constants, external=params.external, threads=job.threads
+        path,
+        methods,
+        params.constants,
+        external=params.external,
+        shared=shared,
+        threads=job.threads,
     )
     return {"runtime": requirements(forward), "parts": forward["parts"]}

@@ -1,6 +1,7 @@
 """The real tensors that replace a part's stand-ins."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,14 @@ _JOINED = re.compile(r"(.*?)(\w+(?:\+\w+)+)(.*)")  # such as layers.0.q+k+v:scal
 class ModelTensors:
     """A model's tensors as parts hold them: joined, or as NAME@TAP, one tap of a filter."""
 
-    def __init__(self, spec: ModelSpec, tensors: Weights) -> None:
-        self._tensors, self._shapes = tensors, spec.shapes()
+    def __init__(
+        self, spec: ModelSpec, tensors: Weights, updates: Mapping[str, NDArray[Any]] | None = None
+    ) -> None:
+        self._tensors, self._shapes, self._updates = tensors, spec.shapes(), updates or {}
 
     def raw(self, key: str, rows: slice = slice(None)) -> NDArray[Any]:
+        if key in self._updates:
+            return self._updates[key][rows]
         if "@" in key:
             name, _, tap = key.partition("@")
             return self._tensors.read(name, rows)[:, 0, int(tap)]

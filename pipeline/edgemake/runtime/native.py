@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.formats.pte import wheel
+from edgemake.formats.pte.data_file import data_beside
 from edgemake.runtime import vendor_libraries
 
 _OUTPUTS = "EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"
@@ -114,8 +115,7 @@ def _backend_ids(path: Path) -> list[str]:
 
 def data_file(path: Path) -> str | None:
     """The weights that belong to a program, if it keeps them in a .ptd beside it."""
-    data = path.with_suffix(".ptd")
-    return str(data) if data.exists() else None
+    return str(data) if (data := data_beside(path)) else None
 
 
 def load_program(path: Path) -> Any:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.errors import InputError, Problem
-from edgemake.formats.manifest import find_artifact, read_manifest
+from edgemake.formats.manifest import find_artifact, of_file, read_manifest
 from edgemake.runtime.generate import Sampling, decode, rate
 from edgemake.runtime.open import describe_runner, open_runner, running
 from edgemake.runtime.runner import Runner
@@ -79,7 +79,10 @@ class Session:
     ) -> None:
         _check(sampling := Sampling(temperature, top_p, seed), max_new_tokens)
         folder = find_artifact(artifact)
-        self._manifest = described = read_manifest(folder)
+        described, named = read_manifest(folder), Path(artifact)
+        if named.is_file():
+            described = of_file(described, named.name) or described
+        self._manifest = described
         if not (tokenizer or described["tokenizer_file"]):
             raise InputError(Problem(f"{folder} has no tokenizer", "give one with --tokenizer"))
         self._model = folder / described["model_file"]

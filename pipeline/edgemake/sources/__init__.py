@@ -74,7 +74,7 @@ def fetch(source: Source, store: Store, root: Path) -> Fetched:
         except InputError as error:
             errors.extend(error.problems)
             continue
-        prefix = "" if address.role == "uri" else f"{address.role}/"
+        prefix = address.folder and f"{address.folder}/"
         files |= {prefix + name: file for name, file in found.items()}
         notes += [*said, *runs.step_notes(address, paths.values())]
     if errors:

@@ -7,6 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from edgemake.errors import InputError, Problem
 from edgemake.recipe.schema.source import Source, without_secrets
+from edgemake.recipe.targets import TARGET_NAME
 
 FORMS = "a file, a folder, hf://OWNER/NAME, an http(s) URL or dvc+GIT_URL#PATH"
 _HUB = re.compile(r"hf://(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.*))?")
@@ -23,6 +24,16 @@ class Address:
     inside: str = ""
     revision: str | None = None
     sha256: str | None = None
+
+    @property
+    def holds(self) -> str:
+        """The role, which is "adapter" for each of `source.adapters` too."""
+        return "adapter" if self.role.startswith("adapters.") else self.role
+
+    @property
+    def folder(self) -> str:
+        """Where its files are in a file set."""
+        return "" if self.role == "uri" else self.role.replace(".", "/")
 
     @property
     def key(self) -> str:
@@ -94,6 +105,16 @@ def addresses(source: Source) -> list[Address]:
         _refuse("source.uri", "source.uri is not set", f"name a recipe, or set it to {FORMS}")
     sha256 = source.sha256 and source.sha256.strip().lower().removeprefix("sha256:")
     others = {"params": source.params, "tokenizer": source.tokenizer, "adapter": source.adapter}
+    taken = {"model"}
+    for name, text in source.adapters.items():
+        key = f"source.adapters.{name}"
+        if not TARGET_NAME.fullmatch(name) or name.lower() in taken:
+            fix = "use up to 64 letters, digits, - and _, and differ from the others and from model"
+            _refuse(key, f"{name!r} cannot name an adapter's .pte", f"{fix} by more than case")
+        if not text:
+            _refuse(key, f"{key} is empty", f"give {FORMS}")
+        taken.add(name.lower())
+        others[f"adapters.{name}"] = text
     return [
         _parse("uri", source.uri, source.revision, sha256),
         *(_parse(role, text, None, None) for role, text in others.items() if text),

@@ -43,7 +43,7 @@ def from_folder(address: Address, paths: Sequence[str]) -> list[str]:
 
     In a training run, the config and the tokenizer may lie in a folder above the weights.
     """
-    at_top = _matching(names_in("", paths), _IN_FOLDER.get(address.role, ()))
+    at_top = _matching(names_in("", paths), _IN_FOLDER.get(address.holds, ()))
     *above, folder = [""] if at_top else way_to_weights(paths)
     found = {name: folder + name for name in names_in(folder, paths)}
     for outer in reversed(above):
@@ -54,14 +54,14 @@ def from_folder(address: Address, paths: Sequence[str]) -> list[str]:
 
 
 def _among(address: Address, names: Sequence[str], folder: str) -> list[str]:
-    if address.role == "uri":
+    if address.holds == "uri":
         chosen, wanted = select_files(names), "checkpoint"
-    elif address.role == "adapter":
+    elif address.holds == "adapter":
         chosen, wanted = adapter_weights(names), "adapter_model.safetensors or adapter_model.bin"
         chosen += _matching(names, _WITH_ADAPTER) if chosen else []
     else:
-        chosen = _matching(names, _IN_FOLDER[address.role])
-        wanted = " or ".join(_IN_FOLDER[address.role][:2])
+        chosen = _matching(names, _IN_FOLDER[address.holds])
+        wanted = " or ".join(_IN_FOLDER[address.holds][:2])
     if not chosen:
         place = "/".join(filter(None, (address.shown, address.inside, folder))).rstrip("/")
         held = f"It holds {', '.join(sorted(names)[:8])}." if names else "It holds no files."
@@ -71,17 +71,17 @@ def _among(address: Address, names: Sequence[str], folder: str) -> list[str]:
 
 def with_file(address: Address, name: str, names: Sequence[str]) -> list[str]:
     """The file that a key names, its other shards, and what belongs beside it among `names`."""
-    if address.role == "uri" and name.endswith((".index.json", ".distcp", ".metadata")):
+    if address.holds == "uri" and name.endswith((".index.json", ".distcp", ".metadata")):
         return from_folder(address, names)
     shards = _SHARD_NUMBER.sub("", name)
     taken = {other for other in names if shards != name and _SHARD_NUMBER.sub("", other) == shards}
     if taken:
         stem, _, suffix = re.sub(r"--of-\d+", "", shards).rpartition(".")
         taken |= {f"{stem}.{suffix}.index.json"} & set(names)
-    if address.role == "uri" and not name.startswith("adapter_model."):
+    if address.holds == "uri" and not name.startswith("adapter_model."):
         taken |= set(adapter_weights(names))
     taken |= {"merges.txt"} & set(names) if name == "vocab.json" else set()
-    return sorted({name, *taken, *_matching(names, _BESIDE_FILE[address.role])})
+    return sorted({name, *taken, *_matching(names, _BESIDE_FILE[address.holds])})
 
 
 def from_tree(address: Address, paths: Sequence[str]) -> dict[str, str]:

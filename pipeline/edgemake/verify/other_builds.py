@@ -23,7 +23,11 @@ def _run(
     job: Job[OtherBuild], build: other_builds.Build, where: str, fix: str, **more: Any
 ) -> dict[str, Any]:
     """Holds the prefill and the decoding to the reference, as verify does here."""
-    path, reference, params = job.files["model"]["model.pte"], job.files["reference"], job.params
+    path, reference, params = (
+        job.files["model"][job.params.verification.file],
+        job.files["reference"],
+        job.params,
+    )
     tokens, expected = np.load(reference["tokens.npy"]).tolist(), np.load(reference["logits.npy"])
     prefilled = len(tokens) - len(expected) + 1
     calls = [(tokens[:prefilled], 0), *(([tokens[i]], i) for i in range(prefilled, len(tokens)))]

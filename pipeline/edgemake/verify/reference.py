@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from edgemake.checkpoint.unmerged import with_updates
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
 from edgemake.formats.discover import Files
@@ -38,7 +39,7 @@ def compute(job: Job[Expectation]) -> dict[str, Any]:
     has_text = "tokenizer" in job.files
     tokens = probe_tokens(job.files, spec.vocab_size, params.positions)
     text = np.resize(tokens, max(params.positions, *params.prompts))
-    weights = open_tensors(job.files["tensors"], spec)
+    weights = with_updates(open_tensors(job.files["tensors"], spec), job.files)
     rounded = set(params.rounded)
 
     def linear(name: str, x: Tensor, weight: Tensor) -> Tensor:

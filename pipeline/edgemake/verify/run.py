@@ -115,7 +115,9 @@ def _run(job: Job[Verification], path: Path, feeds: Mapping[str, Feeds]) -> dict
         if job.params.in_pieces:
             from edgemake.verify.pieces import run_in_pieces  # with torch
 
-            rows = run_in_pieces(path, job.results["model"]["parts"], calls, job.out)
+            linked = job.results["model"]
+            parts = linked.get("adapters", {}).get(job.params.file, linked)["parts"]
+            rows = run_in_pieces(path, parts, calls, job.out)
         else:
             do_without_torch()
             with weights_cache():
@@ -140,7 +142,11 @@ def _check_prompts(job: Job[Verification], got: Mapping[str, Floats], long: int)
 
 
 def verify(job: Job[Verification]) -> dict[str, Any]:
-    path, params, reference = job.files["model"]["model.pte"], job.params, job.results["reference"]
+    path, params, reference = (
+        job.files["model"][job.params.file],
+        job.params,
+        job.results["reference"],
+    )
     tokens = np.load(job.files["reference"]["tokens.npy"]).tolist()
     expected = np.load(job.files["reference"]["logits.npy"])
     decoded, prompts = len(expected) - 1, reference["prompts"]

@@ -73,6 +73,7 @@ class Verification:
     dtype: str
     in_pieces: bool = False
     long_prompt: int = 0  # tokens, if a prompt of a full chunk or the whole context is affordable
+    file: str = "model.pte"  # or an adapter's
 
 
 def _work(spec: ModelSpec, tokens: int) -> int:

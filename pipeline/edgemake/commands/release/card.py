@@ -49,7 +49,7 @@ def _metrics(metrics: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
         "examples file": settings.get("examples"),
     }
     notes = {name: value for name, value in notes.items() if value}
-    notes |= {k: v for k, v in metrics.items() if k not in told and k != "lower_is_better"}
+    notes |= {k: v for k, v in metrics.items() if k not in {*told, "lower_is_better", "adapters"}}
     table = _table(("Metric", "Value ± one standard error", "Float model"), rows)
     items = "\n".join(f"- {_text(name)}: {_text(value)}" for name, value in notes.items())
     return f"{table}\n\n{items}".rstrip()
@@ -82,9 +82,17 @@ def _card(record: Mapping[str, Any], target: str) -> str:
         _table(("File", "Bytes", "SHA-256"), files),
         "## Metrics",
         _metrics(record["metrics"], recipe["eval"]),
+        *(
+            f"### {_text(name)}.pte, with model.ptd\n\n{_metrics(metrics, recipe['eval'])}"
+            for name, metrics in record["metrics"].get("adapters", {}).items()
+        ),
         re.sub(r"(?m)^#+ ", r"#\g<0>", usage(record["manifest"]).rstrip()),
         "## Verification",
         _verification(manifest["verified"]),
+        *(
+            f"### {_text(each['model_file'])}\n\n{_verification(each['verified'])}"
+            for each in manifest.get("adapters", {}).values()
+        ),
         "## What the runtime must provide",
         _block(manifest["runtime"]),
         "## Toolchain",

@@ -67,7 +67,9 @@ def _folder_side(folder: Path) -> Side:
 
 
 def _sections(side: Side) -> dict[str, dict[str, Any]]:
-    manifest, metrics = side
+    manifest, metrics = side[0], dict(side[1])
+    for name, own in metrics.pop("adapters", {}).items():
+        metrics |= {f"{name}/{key}": value for key, value in own.items()}
     return {
         "recipe": manifest["recipe"],
         "inputs": {name: file["sha256"] for name, file in manifest["inputs"].items()},

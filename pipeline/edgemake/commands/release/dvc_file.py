@@ -63,7 +63,7 @@ def local_sources(composed: Composed, fetched: Fetched) -> list[Path]:
     for address in addresses(composed.recipe.source):
         if address.kind == "local":
             place = Path(address.place)
-            role = "" if address.role == "uri" else address.role
+            role = address.folder
             whole = place.is_dir() and not composed.root.is_relative_to(place)
             files = [f.path for name, f in fetched.files.items() if name.rpartition("/")[0] == role]
             paths += [place] if whole else files

@@ -28,11 +28,10 @@ def choose(traced: Trace, target: str) -> tuple[dict[str, File], dict[str, str]]
     files: dict[str, File] = {}
     paths = {}
     for address in addresses(composed.recipe.source):
-        role = "" if address.role == "uri" else address.role
         own = {
             f"{address.key}/{name.rpartition('/')[2]}": file
             for name, file in fetched.files.items()
-            if name.rpartition("/")[0] == role
+            if name.rpartition("/")[0] == address.folder
         }
         named = f"{address.key}/{Path(address.inside or address.place).name}"
         paths[address.key] = named if named in own else address.key

@@ -129,7 +129,7 @@ def _write_recipe(record: Mapping[str, Any], project: Path) -> Path:
         *above, last = key.split(".")
         section = recipe
         for name in above:
-            section = section[name]
+            section = section.setdefault(name, {})
         section[last] = escape(f"kept/{path}")
     file = project / "recipes" / "release.yaml"
     write_text(file, dump_yaml(recipe))

@@ -36,6 +36,10 @@ def _scoring(composed: Composed) -> Composed:
     settings = replace(composed.recipe.eval, enabled=is_scored(composed))
     left_out = Problem("a sweep leaves the recipe's targets out", key="targets", severity="note")
     notes = (*composed.notes, *[left_out] * bool(composed.targets))
+    if composed.recipe.source.adapters:
+        message = "a sweep chooses by the base model's figures, and not by its adapters'"
+        fix = "to choose by one of them, sweep with it as source.adapter"
+        notes += (Problem(message, fix, key="source.adapters", severity="warning"),)
     return replace(composed, recipe=replace(composed.recipe, eval=settings), notes=notes)
 
 

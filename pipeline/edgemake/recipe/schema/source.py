@@ -16,6 +16,9 @@ class Source:
     params: str | None = doc("A params.json or config.json, if not beside it.", None, path=True)
     tokenizer: str | None = doc("A tokenizer, if not beside the weights.", None, path=True)
     adapter: str | None = doc("A LoRA adapter to merge.", None, path=True)
+    adapters: dict[str, str] = doc(
+        "LoRA adapters by name. Each gives a small NAME.pte over one model.ptd.", dict, path=True
+    )
 
 
 def without_secrets(text: str) -> str:

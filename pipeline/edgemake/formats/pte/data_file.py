@@ -6,7 +6,15 @@ from pathlib import Path
 
 from edgemake.errors import InputError, Problem
 from edgemake.formats.pte.flatbuffer import Malformed, Table, window
-from edgemake.formats.pte.outline import HEAD_BYTES, SCHEMA_VERSION, Value, tensor_value
+from edgemake.formats.pte.outline import (
+    HEAD_BYTES,
+    SCHEMA_VERSION,
+    Value,
+    read_outline,
+    tensor_value,
+)
+
+SHARED = "model.ptd"
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,16 @@ class DataFile:
 
 def is_data_file(head: bytes) -> bool:
     return head[4:6] == b"FT" and head[6:8].isdigit()
+
+
+def data_beside(program: Path) -> Path | None:
+    """The .ptd of the program's name, or else the one that adapters share, if it needs any."""
+    own, shared = program.with_suffix(".ptd"), program.with_name(SHARED)
+    if own.is_file():
+        return own
+    if program.suffix == ".pte" and shared.is_file():
+        return shared if any(m.external_tensors for m in read_outline(program).methods) else None
+    return None
 
 
 def read_data_file(path: Path) -> DataFile:

@@ -1,0 +1,94 @@
+"""Plans a NAME.pte for each of `source.adapters`. Each is verified and scored as model.pte is."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from edgemake.backends.protocol import Steps
+from edgemake.build.adapter_checks import about
+from edgemake.build.checking import Checked
+from edgemake.engine.task import Output, Stage, Task
+from edgemake.errors import Problem
+from edgemake.evaluate.gates import check_gates, size_mb
+from edgemake.evaluate.tasks import score_task, wants_score
+from edgemake.linker.adapters import link_together
+from edgemake.linker.target import Upstream
+from edgemake.verify.app_runtime import with_app_checks
+from edgemake.verify.tasks import proof, reference_task
+
+_UPDATES = Stage("adapter", "edgemake.checkpoint.unmerged:write_updates", ("numpy",), light=True)
+Done = Callable[[Task], Output]
+
+
+@dataclass(frozen=True)
+class AdapterPlan:
+    file: str
+    link: Task  # of all the files
+    verify: Task | None
+    evaluation: Task | None
+
+    def described(self, done: Done) -> dict[str, Any]:
+        """For the manifest."""
+        return {
+            "model_file": self.file,
+            "runtime": done(self.link).result["adapters"][self.file]["runtime"],
+            "verified": self.verify and proof(self.verify, lambda task: done(task).result),
+        }
+
+    def metrics(self, done: Done) -> dict[str, Any]:
+        scores = done(self.evaluation).result if self.evaluation else {}
+        return {"size_mb": size_mb(done(self.link).files[self.file].path), **scores}
+
+
+def _given(task: Task, **inputs: Task) -> Task:
+    return replace(task, inputs={**task.inputs, **inputs})
+
+
+def _on(task: Task, file: str) -> Task:
+    return replace(task, params=replace(task.params, file=file), label=file)
+
+
+def plan_adapters(
+    checked: Checked, upstream: Upstream, base: Steps
+) -> tuple[Steps, dict[str, AdapterPlan]]:
+    """The base model's steps, whose link now writes every file, and each adapter's."""
+    adapters, backend, recipe = checked.model.adapters, checked.backend, checked.composed.recipe
+    if not adapters:
+        return base, {}
+    links, twins, proofs, extra = {}, dict[str, Task](), {}, 0
+    for name, adapter in adapters.items():
+        file, target = f"{name}.pte", replace(checked.target, spec=adapter.spec)
+        updates = Task(_UPDATES, adapter.spec.base, {"weights": adapter.weights}, name)
+        reference = reference_task(target, upstream.tensors, upstream.tokenizer)
+        reference = replace(_given(reference, adapter=updates), label=file)
+        own = backend.plan(target, replace(upstream, reference=reference))
+        links[file], proofs[name] = _given(own.link, adapter=updates), own.verify
+        twins |= {file: _given(own.twin, adapter=updates)} if own.twin else {}
+        extra += own.link.disk - base.link.disk
+    link = link_together(base.link, links, extra)
+    twin = base.twin and link_together(base.twin, twins, extra)
+    steps = replace(base, link=link, verify=_given(base.verify, model=link), twin=twin)
+    plans = {}
+    for (name, adapter), file in zip(adapters.items(), links, strict=True):
+        verify = evaluation = None
+        if recipe.verify.enabled:
+            verify = with_app_checks(_on(_given(proofs[name], model=link), file), recipe)
+        if wants_score(recipe):
+            merged, text = (
+                replace(upstream, weights=adapter.weights),
+                checked.texts.get("eval.text"),
+            )
+            evaluation = _on(score_task(checked.target, merged, steps, recipe.eval, text), file)
+        plans[name] = AdapterPlan(file, link, verify, evaluation)
+    return steps, plans
+
+
+def judge_adapters(checked: Checked, plans: Mapping[str, AdapterPlan], done: Done) -> list[Problem]:
+    """The gates that an adapter's file fails, and what verifying it warned of."""
+    found = []
+    for name, plan in plans.items():
+        path, verified = done(plan.link).files[plan.file].path, plan.described(done)["verified"]
+        own = check_gates(checked.composed.recipe.gates, path, plan.metrics(done))
+        own += [Problem(text, severity="warning") for text in (verified or {}).get("warnings", ())]
+        found += [checked.composed.locate(about(name, problem)) for problem in own]
+    return found
