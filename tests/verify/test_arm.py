@@ -49,7 +49,8 @@ def test_a_file_with_other_weights_fails_there(qemu, tiny_llama, tmp_path):
     with Engine(Store(), workers=1) as engine:
         right = plan(tiny_llama, engine).verify.inputs["verify-arm-max"]
         inputs = {**right.inputs, "model": plan(tmp_path, engine).steps.link}
-        output = engine.run([planted := dataclasses.replace(right, inputs=inputs)])[planted]
+        planted = dataclasses.replace(right, inputs=inputs)
+        output = engine.run([planted], keep_going=True)[planted]
     assert isinstance(output, Failure) and output.error.exit_status == 3
     assert "on emulated ARM64 with i8mm" in str(output.error) and "logits" in str(output.error)
 
