@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
+from tokenizers import AddedToken
 
+import shapes
 import tiny
 from edgemake import api
 from edgemake.backends.cpu import xnnpack_graph
@@ -17,8 +19,10 @@ from edgemake.formats.pte import wheel
 from edgemake.runtime import other_builds, releases
 from edgemake.runtime.native import runtime
 from edgemake.runtime.releases import ADDED, CURRENT, OLDER, RELEASES
+from edgemake.tokenizer.info import read_tokenizer
 from edgemake.tokenizer.load import load_tokenizer
-from edgemake.verify.ids import TEXTS
+from edgemake.tokenizer.old_runners import foreseen_needs
+from edgemake.verify.ids import AROUND, TEXTS
 from edgemake.verify.weights_cache import weights_cache
 
 OLDEST = {"paired": "1.0", "joined": "1.1", "pieces": "1.2"}
@@ -137,12 +141,30 @@ def test_the_table_is_what_each_wheel_adds():
 
 def reads_tokenizer(release, built):
     request = {"tokenizer": built.out / "tokenizer.json", "tokenizer_class": "CppHFTokenizer"}
+    ours = load_tokenizer(built.out)
+    texts = [*TEXTS, *map(AROUND.format, ours.added.values())]
     try:
-        answer = other_builds.older_release(release).run(**request, texts=TEXTS)
+        answer = other_builds.older_release(release).run(**request, texts=texts)
     except RuntimeError as error:
         assert "Failed to" in str(error)  # to load or to encode, and not to start
         return False
-    return answer["ids"] == list(map(load_tokenizer(built.out).encode, TEXTS))
+    return answer["ids"] == list(map(ours.encode, texts))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*shapes.SHAPES, "smollm2 stripping"])
+def test_each_familys_tokenizer_is_read_from_the_stated_release_on(name, tmp_path):
+    shape, _, strips = name.partition(" ")
+    original = shapes.make(shape)
+    original.add_tokens([AddedToken("<|stop|>", rstrip=True, normalized=False)] * bool(strips))
+    shapes.save(tmp_path / "source", shape, original)
+    shipped = shapes.ship(tmp_path / "source", tmp_path / "out")
+    needs, first = shipped.result["needs"], RELEASES.index(releases.oldest(shipped.result["needs"]))
+    assert foreseen_needs(read_tokenizer(shipped.source), shipped.source) == needs
+    tried = RELEASES[max(first - 1, 0) : -1]
+    assert [release for release in tried if reads_tokenizer(release, shipped)] == [
+        *RELEASES[first:-1]
+    ]
 
 
 @pytest.mark.slow

@@ -39,18 +39,21 @@ def _logits(runtime: Any, request: dict[str, Any]) -> Any:
     return np.stack(rows)
 
 
-def _text(root: Path, request: dict[str, Any]) -> dict[str, Any]:
+def _ids(request: dict[str, Any]) -> list[list[int]]:
     tokenizer = getattr(import_module("pytorch_tokenizers"), request["tokenizer_class"])()
     tokenizer.load(request["tokenizer"])
-    ids = [list(tokenizer.encode(text, 0, 0)) for text in request["texts"]]
+    return [list(tokenizer.encode(text, 0, 0)) for text in request["texts"]]
+
+
+def _generates(root: Path, request: dict[str, Any]) -> bool:
     bindings = _bindings(root, "llm/runner/_llm_runner")
-    if has_runner := "model" in request and hasattr(bindings, "TextLLMRunner"):  # from 1.2 on
+    if has_runner := hasattr(bindings, "TextLLMRunner"):  # from 1.2 on
         runner = bindings.TextLLMRunner(request["model"], request["tokenizer"], request["data"])
         runner.generate("a", bindings.GenerationConfig(max_new_tokens=1, echo=False))
-    return {"ids": ids, "generated": has_runner}
+    return has_runner
 
 
-def main(request: dict[str, Any], out: Path) -> None:
+def _run(request: dict[str, Any], out: Path) -> dict[str, Any]:
     root = Path(str(metadata.distribution("executorch").locate_file("executorch")))
     if os.environ.get("EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT") != "executorch":
         import_module("torch")
@@ -59,15 +62,21 @@ def main(request: dict[str, Any], out: Path) -> None:
         ctypes.CDLL(str(next(root.glob(pattern))))
     if hasattr(runtime, "_set_option"):  # as in the apps; older wheels have no switch
         runtime._set_option("XnnpackBackend", {"weight_cache_enabled": True})
-    answer = {
+    answer: dict[str, Any] = {
         "version": metadata.version("executorch"),
-        "machine": os.uname().machine,
         "operators": sorted(runtime._get_operator_names()),
     }
     if request.get("model"):
         np.save(out / "logits.npy", _logits(runtime, request))
-    if request.get("tokenizer"):
-        answer |= _text(root, request)
+        answer["generated"] = "tokenizer" in request and _generates(root, request)
+    return answer
+
+
+def main(request: dict[str, Any], out: Path) -> None:
+    """A tokenizer alone needs no runtime."""
+    answer = _run(request, out) if "model" in request or "tokenizer" not in request else {}
+    if "tokenizer" in request:
+        answer["ids"] = _ids(request)
     (out / "answer.json").write_text(json.dumps(answer))
 
 

@@ -1,35 +1,50 @@
 """What older releases of ExecuTorch misread in a tokenizer.json."""
 
+import json
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 from edgemake.formats.discover import Files
-from edgemake.tokenizer import vocabularies
 from edgemake.tokenizer.info import TokenizerInfo
+from edgemake.tokenizer.vocabularies import steps
 
-# Each with the release that reads it. Older ones fail to load it, or give other ids in silence.
-_PIECES = {"a SentencePiece-style tokenizer.json": "1.2"}
-_JOINED = {"a tokenizer.json with each merge as one text": "1.1"}
-
-
-def _of_steps(document: Mapping[str, Any]) -> dict[str, str]:
-    steps = vocabularies.steps(document.get("pre_tokenizer"))
-    return {} if any(step.get("type") == "ByteLevel" for step in steps) else _PIECES
+ALL_READ_FROM = "1.4"
+_JOINED = "a tokenizer.json with each merge as one text"
 
 
 def shipped_needs(document: Mapping[str, Any]) -> dict[str, str]:
-    joined = any(isinstance(merge, str) for merge in document["model"].get("merges", [])[:1])
-    return _of_steps(document) | (_JOINED if joined else {})
+    """Each with the release that reads it. Older ones fail to load it, or give other ids."""
+    of_bytes = [s for s in steps(document.get("pre_tokenizer")) if s.get("type") == "ByteLevel"]
+    added = sorted(token["content"] for token in document["added_tokens"])
+    found = {
+        (_JOINED, "1.1"): any(isinstance(m, str) for m in document["model"].get("merges", [])[:1]),
+        ("a SentencePiece-style tokenizer.json", "1.2"): not of_bytes,
+        ("a tokenizer.json with a normalizer", "1.1"): of_bytes and document.get("normalizer"),
+        # Older ones cut each word again by GPT-2's pattern.
+        ("a tokenizer.json with its own pattern for words", ALL_READ_FROM): any(
+            step.get("use_regex") is False for step in of_bytes
+        ),
+        # Older ones may take the shorter.
+        ("an added token that begins with another", ALL_READ_FROM): any(
+            longer.startswith(shorter) for shorter, longer in pairwise(added)
+        ),
+    }
+    return dict(need for need, applies in found.items() if applies)
 
 
 def foreseen_needs(tokenizer: TokenizerInfo, files: Files) -> dict[str, str]:
-    """What shipping it in another form cannot avoid."""
-    name = tokenizer.main_file
-    if tokenizer.kind == "tiktoken" or vocabularies.is_split(name):
+    """What shipping it in another form cannot avoid. This loads the whole tokenizer."""
+    from edgemake.tokenizer.convert import convert
+    from edgemake.tokenizer.runner_form import for_runner
+
+    own = {name: files[name] for name in tokenizer.files}
+    converted, text = convert(own, tokenizer.main_file, tokenizer.prepend)
+    if not converted:
         return {}
-    if tokenizer.kind != "huggingface":
-        return _PIECES
-    return _of_steps(vocabularies.read_document(name, files[name], merges=False))
+    original = {"added_tokens": []} | json.loads(text or converted.to_str())
+    needs = shipped_needs(for_runner(original, converted, tokenizer.limit).document)
+    return {what: since for what, since in needs.items() if what != _JOINED}
 
 
 def with_paired_merges(document: Mapping[str, Any]) -> dict[str, Any]:

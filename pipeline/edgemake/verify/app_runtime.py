@@ -18,7 +18,7 @@ from edgemake.recipe.schema import Recipe
 from edgemake.runtime import releases
 from edgemake.runtime.releases import CURRENT, RELEASES, Needs
 from edgemake.tokenizer.info import TokenizerInfo
-from edgemake.tokenizer.old_runners import foreseen_needs
+from edgemake.tokenizer.old_runners import ALL_READ_FROM, foreseen_needs
 from edgemake.verify.tasks import Verification
 
 _KEY = "export.min_runtime"
@@ -77,7 +77,9 @@ def check_min_runtime(
         if backend in _CPU_BACKENDS:
             becomes = _LINKED if recipe.export.link else _TRACED if backend == "xnnpack" else {}
             needs = releases.operator_needs(becomes.get(op, op) for op in operations(spec.parts))
-        yield from too_new(release, needs | (foreseen_needs(tokenizer, files) if tokenizer else {}))
+        if tokenizer and RELEASES.index(release) < RELEASES.index(ALL_READ_FROM):
+            needs |= foreseen_needs(tokenizer, files)
+        yield from too_new(release, needs)
 
 
 def check_arm(recipe: Recipe) -> Iterator[Problem]:
