@@ -95,7 +95,10 @@ def test_list_shows_the_projects_recipes_and_groups_with_the_bundled_ones(projec
     ("words", "expected"),
     [
         ("bui", ["build"]),
-        *((f"{name} mi", ["mine", "mistral-7b"]) for name in ("build", "check", "sweep", "track")),
+        *(
+            (f"{name} min", ["mine", "ministral3-3b"])
+            for name in ("build", "check", "sweep", "track")
+        ),
         ("build mine quant=8d", ["quant=8da4w", "quant=8da8w"]),
         ("build mine quant = 8d", ["8da4w", "8da8w"]),
         ("check mine export.con", ["export.context_length="]),

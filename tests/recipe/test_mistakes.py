@@ -6,7 +6,7 @@ import sys
 import jsonschema
 import pytest
 import yaml
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from edgemake.errors import InputError
@@ -204,6 +204,7 @@ def test_what_pyyaml_writes_is_read_back(project, value):
 
 @reuses_files
 @given(nested(WORD, SCALARS | st.sampled_from(["1e5", "010", "1:30", "No", "nUll", "<<"])))
+@example(value={"\x85": "a\u2028b"})
 def test_what_we_write_is_read_back(project, value):
     assert load_yaml(project("any", dump_yaml(value).encode())) == value
 

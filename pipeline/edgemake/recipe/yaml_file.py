@@ -232,6 +232,8 @@ class _Dumper(yaml.SafeDumper):
     """Lists of numbers on one line; quotes around any text that a recipe would read otherwise."""
 
     def represent_data(self, data: Any) -> yaml.Node:
+        if isinstance(data, str) and not data.isprintable():  # other styles fold U+0085 away
+            return self.represent_scalar("tag:yaml.org,2002:str", data, '"')
         if isinstance(data, str) and scalar(data) != data:
             return self.represent_scalar("tag:yaml.org,2002:str", data, "'")
         if isinstance(data, list) and not any(isinstance(item, dict) for item in data):
