@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -93,6 +95,19 @@ def test_text_runner_takes_a_prompt_longer_than_one_call(default):
     done = generation.run(default.out, tiny.TEXT[:150], max_new_tokens=2)
     assert done.prompt_tokens > 32
     assert done.new_tokens == 2
+
+
+@pytest.mark.slow
+def test_a_worker_that_ran_the_file_can_then_check_a_tokenizer(default):
+    script = """
+from pathlib import Path
+from edgemake.runtime.open import open_runner
+open_runner(Path("model.pte")).feed([5], 0)
+from edgemake.verify.ids import NATIVE
+(tokenizer := NATIVE["huggingface"]()).load("tokenizer.json")
+assert tokenizer.encode("in 2024", 0, 0)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=default.out, check=True)
 
 
 def test_activations_that_overflow_fp16_fail_verification(build, tmp_path):

@@ -58,7 +58,8 @@ def preload(backend_ids: Iterable[str]) -> None:
     """Call after importing the runtime, and before loading a program that has these delegates."""
     for extra in sorted({_EXTRAS[name] for name in backend_ids if name in _EXTRAS}):
         if extra == "qnn":
-            # Running a program makes Qualcomm's copy of RE2 global. A text runner that is loaded
-            # later would call that in place of its own, and crash in the tokenizer.
+            # Running a program makes Qualcomm's copy of RE2 global. A text runner or tokenizer
+            # that is loaded later would call that in place of its own, and crash.
             ctypes.CDLL(str(wheel_file(TEXT_RUNNER)))
+            importlib.import_module("pytorch_tokenizers")
         load(extra)
