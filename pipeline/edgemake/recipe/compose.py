@@ -99,9 +99,12 @@ class Composer:
     def __init__(self, recipe: str | Path | None, *, root: Path | None = None) -> None:
         self.root = root.resolve() if root else find_root()
         self.file = None if recipe is None else _find_recipe(recipe, self.root)
-        if root is None and self.file and self.file.parent.name == "recipes":
-            project = self.file.parents[1]
-            self.root = self.root if project == bundled_folder() else project
+        if root is None and self.file:
+            folder = self.file.parent
+            if folder.name == "recipes" and folder.parent != bundled_folder():
+                self.root = folder.parent
+            elif folder.parent.name == "sweeps":  # what a sweep chose extends a recipe by name
+                self.root = find_root(folder)
         self.files = Files(self.root, self.file)
 
     def _command_line(
