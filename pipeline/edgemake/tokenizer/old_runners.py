@@ -20,7 +20,6 @@ def shipped_needs(document: Mapping[str, Any]) -> dict[str, str]:
     found = {
         (_JOINED, "1.1"): any(isinstance(m, str) for m in document["model"].get("merges", [])[:1]),
         ("a SentencePiece-style tokenizer.json", "1.2"): not of_bytes,
-        ("a tokenizer.json with a normalizer", "1.1"): of_bytes and document.get("normalizer"),
         # Older ones cut each word again by GPT-2's pattern.
         ("a tokenizer.json with its own pattern for words", ALL_READ_FROM): any(
             step.get("use_regex") is False for step in of_bytes
