@@ -6,7 +6,12 @@ from edgemake.errors import InputError
 from edgemake.families import FAMILIES
 from logits import checked
 
-BACKENDS = ["xnnpack", "portable", "vulkan", "openvino", "coreml", "qnn", "llama2c", "llama2rs"]
+DEVICES = ["vulkan", "openvino", "coreml", "qnn"]
+BACKENDS = ["xnnpack", "portable", *DEVICES, "llama2c", "llama2rs"]
+
+
+def choose(backend):
+    return [f"backend={backend}", *["backend.soc=SM8550"] * (backend == "qnn")]
 
 
 class Strange(FAMILIES["llama"]):
@@ -16,8 +21,45 @@ class Strange(FAMILIES["llama"]):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_an_operation_that_no_backend_has_is_refused_by_each(tiny_llama, monkeypatch, backend):
-    overrides = [f"backend={backend}", *["backend.soc=SM8550"] * (backend == "qnn")]
-    checked(tiny_llama, *overrides)
+    checked(tiny_llama, *choose(backend))
     monkeypatch.setitem(FAMILIES, "llama", Strange)
     with pytest.raises(InputError, match="the operation teleport"):
-        checked(tiny_llama, *overrides)
+        checked(tiny_llama, *choose(backend))
+
+
+@pytest.mark.parametrize("backend", DEVICES)
+def test_gpt2_is_refused_by_its_operations(make_checkpoint, backend):
+    folder, _ = make_checkpoint("gpt2", **FAMILIES["gpt2"].TINY["plain"])
+    with pytest.raises(InputError, match="operations add_positions, layer_norm"):
+        checked(folder, *choose(backend))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "family", "case"),
+    [
+        *(
+            (backend, *each)
+            for backend in DEVICES
+            for each in [
+                ("granitemoehybrid", "rope"),
+                ("olmo2", "plain"),
+                ("ministral3", "growing"),
+            ]
+        ),
+        ("openvino", "gemma3_text", "one-key-head"),
+        ("qnn", "smollm3", "listed"),
+    ],
+)
+def test_a_family_with_a_devices_operations_builds_there(
+    build, make_checkpoint, backend, family, case
+):
+    folder, _ = make_checkpoint(family, **FAMILIES[family].TINY[case])
+    verified = build(folder, *choose(backend)).manifest["verified"]
+    assert verified["checks"]
+    assert bool(verified["ran_on"]) == (backend in ("openvino", "qnn"))
+
+
+def test_a_budget_that_would_widen_past_a_backend_is_refused(tiny_llama):
+    with pytest.raises(InputError, match="quant.budget_mb widens matrices to 8 bits"):
+        checked(tiny_llama, "backend=vulkan", "quant.budget_mb=5")
