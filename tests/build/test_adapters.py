@@ -139,6 +139,11 @@ def test_verify_catches_a_file_without_its_adapter(tiny_llama, trained, tmp_path
         build(tiny_llama, tmp_path / "out", *trained[0])
 
 
+def test_the_command_line_takes_them_as_a_mapping(tiny_llama, trained):
+    found = checked(tiny_llama, f"source.adapters={{a:'{trained[1]}/narrow'}}").model.adapters
+    assert found["a"].spec.ranks == (("layers.1.k", 2), ("layers.1.up", 2))
+
+
 def refusal(base, *words):
     with pytest.raises(InputError) as raised:
         checked(base, *words)

@@ -14,6 +14,9 @@ def _show(report: stages.CheckReport) -> None:
         f"  model   {report.family}, {model['n_layers']} layers of width {model['dim']}, "
         f"{model['vocab_size']} tokens; bos {report.bos_id}, eos {list(report.eos_ids)}"
     )
+    if adapters := report.recipe["source"]["adapters"]:
+        files = ", ".join(f"{name}.pte" for name in adapters)
+        click.echo(f"  beside  {files}; the sizes below leave out their LoRA")
     for name, target in (report.targets or {"": report}).items():
         _show_target(f"{name}: " if name else "", target)
 

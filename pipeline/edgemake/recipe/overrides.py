@@ -27,7 +27,7 @@ class Word:
     @property
     def is_path(self) -> bool:
         entry = entry_at(self.key)
-        return entry is not None and entry.path
+        return entry is not None and entry.path and not entry.is_open
 
     def error(self, message: str, fix: str, detail: str | None = None) -> InputError:
         return InputError(Problem(message, fix, detail, ".".join(self.key), self.where))
