@@ -75,6 +75,7 @@ def test_the_manifest_states_the_oldest_runtime_and_why(tiny_llama, tmp_path, ki
     ("kind", "overrides", "message"),
     [
         ("pieces", ["export.min_runtime=1.1"], "SentencePiece-style .* needs ExecuTorch 1.2"),
+        ("paired", ["export.min_runtime=1.3", "export.dtype=fp16"], "sdpa.out in fp16 needs"),
         ("paired", ["export.min_runtime=0.7"], "no release that edgemake builds for"),
         ("paired", ["export.min_runtime=1.10"], "is 1.10, which is no release"),
         ("paired", ["export.min_runtime=1.5", "backend=vulkan", "quant=4w"], "vulkan delegate"),

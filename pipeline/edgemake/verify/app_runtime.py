@@ -26,6 +26,8 @@ _CPU_BACKENDS = ("xnnpack", "portable")
 # The graph's operations that become an operator which 1.0 lacks, by how the file is compiled.
 _LINKED = {"delta_rule": "llama::gated_delta_rule.out"}
 _TRACED = {"gelu": "XNNApproxGelu"}
+_SDPA = "llama::custom_sdpa.out"
+_HALF_SDPA = {f"the operator {_SDPA} in fp16": "1.4"}
 _OLDER = Stage(
     "verify-release", "edgemake.verify.other_builds:on_release", ("numpy", "pytorch-tokenizers")
 )
@@ -77,6 +79,9 @@ def check_min_runtime(
         if backend in _CPU_BACKENDS:
             becomes = _LINKED if recipe.export.link else _TRACED if backend == "xnnpack" else {}
             needs = releases.operator_needs(becomes.get(op, op) for op in operations(spec.parts))
+        if backend == "xnnpack" and recipe.export.dtype == "fp16":
+            nodes = (node for part in spec.parts for node in part.graph.nodes)
+            needs |= _HALF_SDPA if any(n.op == "attention" and not n.cap for n in nodes) else {}
         if tokenizer and RELEASES.index(release) < RELEASES.index(ALL_READ_FROM):
             needs |= foreseen_needs(tokenizer, files)
         yield from too_new(release, needs)
@@ -126,6 +131,8 @@ def with_oldest(
     if model.suffix != ".pte":
         return runtime
     needs = {**releases.file_needs(runtime, None if recipe.export.link else model), **of_tokenizer}
+    if recipe.export.dtype == "fp16" and _SDPA in runtime["operators"]:
+        needs |= _HALF_SDPA
     raise_errors(too_new(min_release(recipe) or CURRENT, needs))
     stated = {"min_executorch": releases.oldest(needs), "needs": dict(sorted(needs.items()))}
     return runtime | stated
