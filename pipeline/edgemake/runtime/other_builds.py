@@ -21,7 +21,6 @@ import numpy as np
 
 from edgemake.engine import disk, locks
 from edgemake.engine.store import default_root
-from edgemake.engine.versions import library_version
 from edgemake.errors import EdgemakeError, Problem
 from edgemake.formats.pte import wheel
 from edgemake.runtime import guest
@@ -81,7 +80,7 @@ def older_release(release: str) -> Build:
 
 def _torch(version: str) -> list[Path]:
     """With the CUDA libraries that it cannot be imported without, and cannot borrow."""
-    cpu_only = library_version("torch").endswith("+cpu")
+    cpu_only = metadata.version("torch").endswith("+cpu")
     torch = _wheels((f"torch=={version}", "--torch-backend=cpu" if cpu_only else _CURAND))
     (found,) = metadata.distributions(name="torch", path=[str(torch)])
     older = [pin for pin in found.requires or () if "-cu12==" in pin]
@@ -93,7 +92,7 @@ def emulated_arm(cpu: str) -> Build:
     system = _installed(_DEBIAN, _unpack_debian)
     python = (system / "usr/bin/python3").resolve()
     pins = [
-        f"{name}=={library_version(name).partition('+')[0]}" for name in ("executorch", "torch")
+        f"{name}=={metadata.version(name).partition('+')[0]}" for name in ("executorch", "torch")
     ]
     platform = "--python-platform=aarch64-manylinux_2_28"
     site = _wheels((*pins, *_ARM_WHEELS, platform, f"--python-version={python.name[6:]}"))
