@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -299,6 +300,18 @@ def test_examples_read_the_same_however_they_are_saved(tmp_path_factory, texts, 
     path.write_bytes(end.join(json.dumps(r, ensure_ascii=False) for r in rows).encode(encoding))
     read = [(each.question, each.wanted) for each in read_examples(path)]
     assert read == [(text, f"x{text}") for text in texts]
+
+
+def test_examples_are_normalized_where_the_tokenizer_would(tiny_llama, tmp_path):
+    source = shutil.copytree(tiny_llama, tmp_path / "source")
+    document = json.loads((source / "tokenizer.json").read_text()) | {"normalizer": {"type": "NFC"}}
+    (source / "tokenizer.json").write_text(json.dumps(document))
+    texts = [unicodedata.normalize(form, "café") for form in ("NFC", "NFD")]
+    path = save(tmp_path / "dev.jsonl", [{"prompt": text, "completion": text} for text in texts])
+    words = [f"source.uri={source}", "quant=none", "verify.enabled=false"]
+    built = api.build(None, words, out=tmp_path / "out")
+    first, second = api.evaluate(built.out, examples=path, tokens=8, speed=False).answers
+    assert (first.answer, first.wanted) == (second.answer, second.wanted)
 
 
 def test_a_json_array_reads_as_its_lines_do(examples, tmp_path):

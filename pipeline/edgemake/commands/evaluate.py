@@ -234,7 +234,8 @@ def evaluate(
         weights: Input | None = provenance.weights_of(model) if model else None
         score = planning.scoring_task(params, {kind: scored}, cut, weights)
         timing = planning.fresh_speed_task(files, codec, subject.constants) if speed else None
-        own = plan_own_task(score, settings, wanted, subject.context_length, subject.eos_ids)
+        form = ((subject.manifest or {}).get("prompt") or {}).get("unicode_form")
+        own = plan_own_task(score, settings, wanted, subject.context_length, subject.eos_ids, form)
         outputs = running.run([*own, score, *filter(None, [timing])])
     done = {task: output for task, output in outputs.items() if isinstance(output, Output)}
     results = {task: output.result for task, output in done.items()}

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, Self
 
 from edgemake.engine.task import Job
 from edgemake.errors import InputError, Problem
+from edgemake.recipe.keys import map_values
 from edgemake.recipe.schema.evaluation import Eval
 from edgemake.text import decode
 from edgemake.tokenizer.load import Tokenizer, load_tokenizer
@@ -40,6 +42,7 @@ class Asking:
     context_length: int
     template: bool
     max_new_tokens: int | None
+    unicode_form: str | None = None  # a manifest's, for a tokenizer that was shipped already
 
     @classmethod
     def of(cls, settings: Eval, context_length: int) -> Self:
@@ -207,10 +210,21 @@ def encode_example(path: Path, example: Example, tokenizer: Tokenizer, asking: A
     return Encoded(example.line, example.question, example.wanted, prompt, answer, most)
 
 
+def _normalized(example: Example, form: Any) -> Example:
+    """As the manifest tells an app to, where the shipped tokenizer has lost that step."""
+
+    def change(_: object, value: Any) -> Any:
+        return unicodedata.normalize(form, value) if form and isinstance(value, str) else value
+
+    return Example(**map_values(asdict(example), change))
+
+
 def encode(job: Job[Asking]) -> dict[str, Any]:
     (path,) = job.files["examples"].values()
     tokenizer = load_tokenizer(job.files["tokenizer"])
-    rows = [encode_example(path, each, tokenizer, job.params) for each in read_examples(path)]
+    form = job.params.unicode_form or job.results["tokenizer"]["prompt"]["unicode_form"]
+    examples = (_normalized(each, form) for each in read_examples(path))
+    rows = [encode_example(path, each, tokenizer, job.params) for each in examples]
     (job.out / FILE_NAME).write_text(json.dumps(list(map(asdict, rows))))
     return {}
 

@@ -67,7 +67,12 @@ def cut_short(metrics: Mapping[str, Any]) -> list[Problem]:
 
 
 def plan_own_task(
-    like: Task, settings: Eval, wanted: Wanted, context_length: int, eos_ids: tuple[int, ...]
+    like: Task,
+    settings: Eval,
+    wanted: Wanted,
+    context_length: int,
+    eos_ids: tuple[int, ...],
+    unicode_form: str | None = None,
 ) -> OwnTask:
     """`like` would score the shipped file on a text. The float model's tasks serve every build."""
     scoring: Scoring = like.params
@@ -89,9 +94,8 @@ def plan_own_task(
     planned = OwnTask()
     if examples := wanted.examples:
         file = {"examples": {"examples.jsonl": examples}}
-        asked: dict[str, Input] = {
-            "examples": Task(_ENCODE, Asking.of(settings, context_length), codec | file)
-        }
+        encoding = replace(Asking.of(settings, context_length), unicode_form=unicode_form)
+        asked: dict[str, Input] = {"examples": Task(_ENCODE, encoding, codec | file)}
         if weights:
             run = f"{_ANSWER}float_answers"
             asked["float"] = of_float("answers", run, (), Answering(exact, eos_ids, 0), **asked)
