@@ -21,12 +21,15 @@ from edgemake.commands.release.track import Tracked, build_tracked, track
 from edgemake.commands.run import Generated, run
 from edgemake.commands.sweep.results import Swept
 from edgemake.commands.sweep.run import sweep
+from edgemake.commands.tasks import TaskEvaluated
 from edgemake.engine.cache import CacheReport, cache
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem, VerificationError
 from edgemake.inspection.explanation import Explanation, explain
 from edgemake.inspection.report import Inspection, inspect
 from edgemake.runtime.session import ContextFullError, Session
+from edgemake.tasks.embedding import Embedded
+from edgemake.tasks.reranking import Scored
 
 __all__ = [
     "Built",
@@ -35,6 +38,7 @@ __all__ = [
     "ContextFullError",
     "Diff",
     "EdgemakeError",
+    "Embedded",
     "Evaluated",
     "Explanation",
     "Generated",
@@ -52,9 +56,11 @@ __all__ = [
     "Pushed",
     "Released",
     "Reproduced",
+    "Scored",
     "Session",
     "Store",
     "Swept",
+    "TaskEvaluated",
     "Tracked",
     "VerificationError",
     "build",

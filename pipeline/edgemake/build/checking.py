@@ -10,7 +10,8 @@ from edgemake.backends import get_backend
 from edgemake.backends.protocol import Backend, Estimate
 from edgemake.build.adapter_checks import Adapter, check_adapters, read_adapters
 from edgemake.checkpoint.ids import resolve_ids
-from edgemake.checkpoint.load import Checkpoint, read_checkpoint
+from edgemake.checkpoint.load import Checkpoint
+from edgemake.checkpoint.reader import read_model
 from edgemake.engine.machine import total_memory
 from edgemake.engine.store import Store
 from edgemake.engine.task import File
@@ -27,6 +28,7 @@ from edgemake.recipe.composed import Composed
 from edgemake.recipe.schema import Export, Recipe
 from edgemake.recipe.schema.quant import Quant
 from edgemake.sources import Fetched, fetch
+from edgemake.tasks.common.recipes import check_pairs, settle
 from edgemake.verify.app_runtime import check_arm, check_min_runtime
 
 _WHOLE_FILE_GB = 5
@@ -91,7 +93,9 @@ def load_model(composed: Composed, store: Store) -> Model:
         fetched = fetch(composed.recipe.source, store, composed.root)
         paths = {name: file.path for name, file in fetched.files.items()}
         # Errors that still leave a model's shape are raised by check_recipe, with the recipe's.
-        checkpoint = read_checkpoint(paths, composed.recipe.params, carry_on=True)
+        checkpoint = read_model(paths, composed.recipe.params, carry_on=True)
+        if checkpoint.reading:  # `settle` refuses its adapters
+            return Model(fetched, checkpoint, store)
         adapters, problems = read_adapters(composed.recipe, fetched.files, checkpoint)
         checkpoint = replace(checkpoint, problems=(*checkpoint.problems, *problems))
         return Model(fetched, checkpoint, store, adapters)
@@ -169,6 +173,8 @@ def _check_memory(recipe: Recipe, estimate: Estimate) -> Iterator[Problem]:
 
 def check_recipe(composed: Composed, model: Model) -> Checked:
     """Raises one InputError with every problem. It reads no weights."""
+    with located(composed):
+        composed = settle(composed, model.checkpoint)
     recipe, checkpoint = composed.recipe, model.checkpoint
     spec, packing = checkpoint.spec.for_context(recipe.export.context_length), checkpoint.packing
     problems = [*composed.notes, *model.fetched.notes, *checkpoint.problems]
@@ -222,7 +228,11 @@ def check_recipe(composed: Composed, model: Model) -> Checked:
     problems += check_profile(recipe.gates.runtime, backend.file_name)
     paths = {name: file.path for name, file in model.fetched.files.items()}
     problems += [*check_min_runtime(recipe, spec, checkpoint.tokenizer, paths), *check_arm(recipe)]
-    wanted, of_wanted = check_own_task(recipe, composed.root, paths if kind else None, model.store)
+    wanted, of_wanted = (
+        check_pairs(recipe, model.store)
+        if checkpoint.reading
+        else check_own_task(recipe, composed.root, paths if kind else None, model.store)
+    )
     texts = _read_texts(recipe, model, problems) | wanted.files
     problems += of_wanted
     with located(composed):

@@ -28,6 +28,7 @@ from edgemake.quant.stage import METHODS, rounding_task
 from edgemake.recipe.compose import compose
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.targets import each_target
+from edgemake.tasks.common import planning
 from edgemake.tokenizer.load import ship_task
 from edgemake.verify.app_runtime import min_release, with_app_checks, with_oldest
 from edgemake.verify.tasks import proof, reference_task, with_source_checks
@@ -112,6 +113,8 @@ def _sources(checked: Checked) -> tuple[Input, Task | None, Task]:
     weights = {name: files[name] for name in checkpoint.weight_files}
     info, paired = checkpoint.tokenizer, min_release(checked.composed.recipe) == "1.0"
     tokenizer = ship_task(info, files, paired_merges=paired) if info else None
+    if checkpoint.reading:
+        tokenizer = planning.ship_task(checkpoint, files, checked.target.export.context_length)
     settings = checked.composed.recipe.quant.calibration
     text = checked.texts.get("quant.calibration.text")
     # The checkpoint's own bos id, so that a change of metadata does not calibrate again.
@@ -149,6 +152,18 @@ def _done(outputs: Outputs, task: Task) -> Output:
     return output
 
 
+def _plan_task(checked: Checked, upstream: Upstream) -> Plan:
+    """Only the link is the backend's, for a model that does not generate text."""
+    target, recipe, evaluation = checked.target, checked.composed.recipe, None
+    steps = planning.steps_of(target, upstream, checked.backend.plan(target, upstream).link)
+    if upstream.tokenizer and (wants_score(recipe) or recipe.eval.examples):
+        encoding = replace(planning.encoding_of(target, upstream), tokens=recipe.eval.tokens)
+        texts = checked.texts.get("eval.text"), checked.wanted.examples
+        samples = planning.samples_task(encoding, upstream.tokenizer, *texts)
+        evaluation = planning.score_task(steps.link, samples, (target.spec, upstream.weights))
+    return Plan(checked, upstream, steps, evaluation, None, {})
+
+
 def plan(checked: Checked, engine: Engine) -> Plan:
     """The graph of a build. The engine runs nothing, unless a size budget must be spent first."""
     earlier: Outputs = {}
@@ -162,6 +177,8 @@ def plan(checked: Checked, engine: Engine) -> Plan:
     upstream = Upstream(
         weights, tensors, tokenizer, reference_task(target, tensors, tokenizer), tokens
     )
+    if checked.model.checkpoint.reading:
+        return _plan_task(checked, upstream)
     steps, adapters = plan_adapters(checked, upstream, checked.backend.plan(target, upstream))
     tuned = (
         isinstance(tensors, Task)
@@ -221,6 +238,7 @@ def _manifest(plan: Plan, outputs: Outputs, files: Mapping[str, Any]) -> dict[st
     return {
         "format": manifest.FORMAT,
         "recipe": checked.resolved_recipe(),
+        **({"task": target.spec.task} if checked.model.checkpoint.reading else {}),
         "model": asdict(target.spec),
         "metadata": {"bos_id": target.bos_id, "eos_ids": target.eos_ids, "extra": target.extra},
         "inputs": listed(inputs),

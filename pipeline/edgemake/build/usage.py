@@ -10,10 +10,12 @@ from typing import Any
 from edgemake.engine.disk import format_size
 from edgemake.inspection.libraries import BACKEND_IDS, Library, needed_libraries
 from edgemake.inspection.profile import STOCK
+from edgemake.tasks import get_task
 
 FILE_NAME = "USAGE.md"
 Manifest = Mapping[str, Any]
 _EXAMPLES = Path(__file__).with_name("usage_examples.md")
+_OF_TASKS = Path(__file__).with_name("task_usage.md")
 _QUESTION, _OPENING = "Why is the sky blue?", "Once upon a time"
 
 
@@ -107,8 +109,42 @@ def _examples(manifest: Manifest) -> Iterator[str]:
             yield Template(section.strip()).substitute(values, prompt=_literal(text, language))
 
 
+def _task_usage(manifest: Manifest) -> Iterator[str]:
+    returns, values = get_task(manifest["task"]).usage(manifest)
+    runtime, prompts = manifest["runtime"], manifest["prompt"]["prompts"]
+    longest = manifest["recipe"]["export"]["context_length"]
+    libraries = needed_libraries(runtime["backends"], runtime["operators"])
+    rows = [
+        *(("What", "Value"), ("---", "---"), ("Task", manifest["task"])),
+        ("Files", ", ".join(map(_code, manifest["outputs"]))),
+        ("Memory to run it", f"about {format_size(manifest['memory_bytes'])}, estimated"),
+        ("`forward` takes", f"{values['inputs']}: each int64 [1, T], with T from 1 to {longest}"),
+        ("`forward` returns", returns),
+        *(
+            (f"Prompt, {_code(role) if role else 'by default'}", _code(t))
+            for role, t in prompts.items()
+        ),
+        ("CMake targets", ", ".join(f"`{name}`" for name in _linked(libraries, "cmake") or ())),
+    ]
+    yield "\n".join(f"| {name} | {value} |" for name, value in rows)
+    yield (
+        "Tokenize with `tokenizer.json`, special tokens included; it cuts a longer text itself. "
+        "No padding is needed. Any padding goes after the text, with 0 in the mask."
+    )
+    data = next((name for name in manifest["outputs"] if name.endswith(".ptd")), None)
+    values |= {"model": manifest["model_file"], "tokenizer": manifest["tokenizer_file"]}
+    values |= {"built": runtime["executorch"], "data": f', "{data}"' if data else ""}
+    for section in re.split(r"(?m)^(?=## )", _OF_TASKS.read_text(encoding="utf-8"))[1:]:
+        language = re.findall(r"```(\w+)", section)[0]
+        if language != "tsx" or (manifest["task"] == "embedding" and not data):
+            prompt = _literal(prompts.get("", ""), language)
+            yield Template(section.strip()).substitute(values, prompt=prompt)
+
+
 def usage(manifest: Manifest) -> str:
     """Markdown, with an example for each platform whose stock package can load the model."""
+    if "task" in manifest:
+        return "\n\n".join(["# How to use it", *_task_usage(manifest)]) + "\n"
     rows = [("What", "Value"), ("---", "---"), *_facts(manifest)]
     sections = ["# How to use it", "\n".join(f"| {name} | {value} |" for name, value in rows)]
     if manifest["model_file"].endswith(".pte") and manifest.get("prompt"):

@@ -15,6 +15,8 @@ def resolve_ids(
     checkpoint: Checkpoint, bos_id: int | None, eos_ids: Sequence[int] | None
 ) -> tuple[int | None, tuple[int, ...], list[Problem]]:
     """The recipe's ids, or else the checkpoint's own, with what is wrong with them."""
+    if checkpoint.reading:  # its tokenizer opens and closes a text, and nothing is generated
+        return None, (), []
     tokenizer = checkpoint.tokenizer
     bos = checkpoint.bos_id if bos_id is None else bos_id
     eos = checkpoint.eos_ids if eos_ids is None else tuple(eos_ids)

@@ -10,6 +10,7 @@ from edgemake.checkpoint.adapter_tokenizer import adapter_ids, tokenizer_files
 from edgemake.checkpoint.assemble import Assembly, assemble
 from edgemake.checkpoint.config import read_config, read_statements, stated_family
 from edgemake.checkpoint.lora import apply_adapter, read_adapter
+from edgemake.checkpoint.modules import Reading
 from edgemake.checkpoint.packing import Packing, config_names
 from edgemake.checkpoint.params import check_shapes, infer_spec
 from edgemake.checkpoint.views import same_values
@@ -17,7 +18,7 @@ from edgemake.errors import InputError, Problem, raise_errors
 from edgemake.families import FAMILIES
 from edgemake.families.common.decoder import Decoder
 from edgemake.families.common.naming import META
-from edgemake.families.common.stated import Stated, value_of
+from edgemake.families.common.stated import Stated, Statement, value_of
 from edgemake.formats.discover import Files, bare, own_files, role_files
 from edgemake.formats.faults import collect, some
 from edgemake.graph.spec import ModelSpec
@@ -35,15 +36,21 @@ class Checkpoint:
     tokenizer: TokenizerInfo | None
     problems: tuple[Problem, ...]  # warnings and notes
     packing: Packing | None = None  # if it is quantized already
+    reading: Reading | None = None  # of a model that reads whole texts
 
 
 def read_checkpoint(
-    files: Files, params_overrides: Mapping[str, Any], *, carry_on: bool = False
+    files: Files,
+    params_overrides: Mapping[str, Any],
+    *,
+    carry_on: bool = False,
+    headless: bool = False,
 ) -> Checkpoint:
     """Reads headers, configs and the tokenizer. Raises InputError with every problem found.
 
     With `carry_on`, errors that still leave a spec are returned among `problems`, so that the
-    caller can add the recipe's own before it raises them.
+    caller can add the recipe's own before it raises them. `headless` asks only for the decoder's
+    hidden states: neither its classifier nor its tokenizer is read.
     """
     problems: list[Problem] = []
     assembly = config = spec = tokenizer = None
@@ -61,6 +68,8 @@ def read_checkpoint(
     with _about("adapter", files, problems):
         stated |= adapter_ids(files, stated, problems)
     stated |= read_statements(params_overrides, None, None, family, problems)
+    if headless and assembly and "classifier" not in assembly.tensors:
+        stated["tie_word_embeddings"] = Statement(True, "tie_word_embeddings", None)
     weight_files = assembly.files if assembly else ()
     if assembly and assembly.packing:
         weight_files += tuple(config_names(files))
@@ -73,8 +82,9 @@ def read_checkpoint(
             weight_files += adapter_files
     with _about("tokenizer", files, problems):
         model_type = value_of(stated, "model_type", "llama")
-        tokenizer = read_tokenizer(tokenizer_files(files, problems), model_type)
-        if spec:
+        if not headless:
+            tokenizer = read_tokenizer(tokenizer_files(files, problems), model_type)
+        if spec and not headless:
             problems += _check_tokenizer(tokenizer, spec)
         if spec and tokenizer and tokenizer.size > spec.vocab_size:
             tokenizer = replace(tokenizer, limit=spec.vocab_size)

@@ -6,10 +6,12 @@ import click
 
 from edgemake.cli.output import print_problems, prints, short_path
 from edgemake.commands.evaluate import Evaluated, evaluate
+from edgemake.commands.tasks import TaskEvaluated
 from edgemake.evaluate.grading import MATCHES
 from edgemake.evaluate.metrics import (
     AGREEMENT,
     ANSWER_KL,
+    COMPARED,
     EXACT_MATCH,
     KL,
     MEMORY,
@@ -28,6 +30,7 @@ _ROWS = (
     ("exact match", EXACT_MATCH, ""),
     ("agreement", AGREEMENT, ""),
     ("answer KL", ANSWER_KL, " nats a token"),
+    *((metric.title.lower(), metric, "") for metric in COMPARED),
     ("perplexity", PERPLEXITY, ""),
     ("KL", KL, " nats a token"),
     ("top-1 agreement", TOP1, ""),
@@ -59,8 +62,24 @@ def _rows(done: Evaluated) -> Iterator[tuple[str, str]]:
         yield "timed on" if speed.load_seconds is not None else "speed", speed.measured_on
 
 
-def _show(done: Evaluated) -> None:
+def _show_task(done: TaskEvaluated) -> None:
+    found = {"size_mb": done.size_mb, **done.quality, **(vars(done.speed) if done.speed else {})}
+    rows = [
+        (t, m.beside_float(found) + unit) for t, m, unit in _ROWS if found.get(m.name) is not None
+    ]
+    rows += [("examples", f"{done.examples}: {found['examples']} pairs")] if done.examples else []
+    rows.append(("text", f"{done.text or 'the bundled one'}: {found['sentences']} sentences"))
+    rows += [("cut", f"{found['cut_texts']} inputs, at the limit")] * bool(found["cut_texts"])
+    click.echo(f"{short_path(done.model)} ({done.task})")
+    for name, value in (*rows, ("scored on", found["scored_on"])):
+        click.echo(f"  {name:15}  {value}")
+
+
+def _show(done: Evaluated | TaskEvaluated) -> None:
     print_problems(done.problems)
+    if isinstance(done, TaskEvaluated):
+        _show_task(done)
+        return
     click.echo(f"{short_path(done.model)} ({done.signature})")
     rows = list(_rows(done))
     width = max(len(name) for name, _ in rows)
@@ -95,7 +114,7 @@ def _show(done: Evaluated) -> None:
 )
 @click.option("--limit", type=int, metavar="N", help="The most examples of each task.")
 @prints(_show)
-def command(artifact: str, tasks: tuple[str, ...], **options: Any) -> Evaluated:
+def command(artifact: str, tasks: tuple[str, ...], **options: Any) -> Evaluated | TaskEvaluated:
     """Measure the quality and speed of an artifact, or of any language model's .pte or .bin."""
     parts = ([each] if Path(each).exists() else each.split(",") for each in tasks)
     return evaluate(artifact, tasks=[n.strip() for p in parts for n in p if n.strip()], **options)

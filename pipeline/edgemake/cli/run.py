@@ -8,6 +8,7 @@ import click
 from edgemake.cli.output import prints
 from edgemake.commands.run import Generated, run
 from edgemake.runtime.native import do_without_torch
+from edgemake.tasks.common.protocol import Answer
 
 
 def _template_args(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
@@ -62,7 +63,12 @@ def streaming() -> Callable[[str], None]:
     return lambda text: None if quiet else click.echo(text, nl=False)
 
 
-def _show(done: Generated) -> None:
+def _show(done: Generated | Answer) -> None:
+    if not isinstance(done, Generated):
+        click.echo("\n".join(done.lines()))
+        if done.cut:
+            click.echo("[the text was cut at the model's limit]", err=True)
+        return
     click.echo()
     speed = f" at {done.decode_tokens_per_s:.0f} a second" if done.decode_tokens_per_s else ""
     full = "; the context is full" if done.context_full else ""
@@ -71,11 +77,13 @@ def _show(done: Generated) -> None:
 
 @click.command("run")
 @click.argument("artifact")
-@click.option("--prompt", help="The text to continue, or in a chat to answer.")
+@click.option("--prompt", help="The text to continue, answer or embed; a reranker's query.")
+@click.option("--document", "documents", multiple=True, help="A text for a reranker to score.")
+@click.option("--role", metavar="NAME", help="An embedding model's prompt to use, such as query.")
 @click.option("--chat", is_flag=True, help="Use the chat template, as --system and --messages do.")
 @generation_options(max_new_tokens=128)
 @prints(_show)
-def command(artifact: str, prompt: str | None, **options: Any) -> Generated:
-    """Generate text from an artifact: its folder, its model file or its recipe's name."""
+def command(artifact: str, prompt: str | None, **options: Any) -> Any:
+    """Generate, embed or rerank with an artifact: its folder, model file or recipe's name."""
     do_without_torch()
     return run(artifact, prompt, on_text=streaming(), **options)

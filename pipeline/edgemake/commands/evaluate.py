@@ -8,6 +8,7 @@ from typing import Any
 
 from edgemake.build.checking import Model
 from edgemake.commands import provenance
+from edgemake.commands.tasks import TaskEvaluated, evaluate_task, find_task_artifact
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.engine.task import File, Input, Output, Task
@@ -186,7 +187,7 @@ def evaluate(
     template: bool = Eval.template,
     max_new_tokens: int | None = None,
     engine: Engine | None = None,
-) -> Evaluated:
+) -> Evaluated | TaskEvaluated:
     """Score the first `tokens` of `text` in independent windows, and time the file.
 
     `artifact` is an artifact's folder or name, or any language model's .pte or .bin. `reference`
@@ -194,6 +195,8 @@ def evaluate(
     name, file or folder, each cut to `limit` examples. The file answers each of the `examples`, a
     JSONL file, with the three settings after it as in a recipe's `eval`. All but speed is cached.
     Pass an `engine` to keep its workers warm over several calls.
+
+    An embedding model or a reranker gives `TaskEvaluated`. Its `examples` are pairs.
     """
     settings = Eval(
         tokens=tokens,
@@ -206,6 +209,17 @@ def evaluate(
         limit=limit,
     )
     _check_arguments(settings)
+    if found := find_task_artifact(artifact, engine and engine.store):
+        found.refuse_options(
+            window=window != Eval.window,
+            tokenizer=tokenizer is not None,
+            tasks=bool(tasks),
+            match=match != Eval.match,
+            no_template=not template,
+            max_new_tokens=max_new_tokens is not None,
+        )
+        own_text, pairs = (None if each is None else Path(each) for each in (text, examples))
+        return evaluate_task(found, own_text, tokens, pairs, reference, speed, engine)
     problems = list[Problem]()
     subject = find_subject(artifact)
     if text:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgemake.families import FAMILIES
+from edgemake.families import ENCODERS, FAMILIES
 from edgemake.recipe.keys import choices, entries, sections
 from edgemake.recipe.project import find_root, list_groups, list_recipes
 from edgemake.recipe.schema import BackendOptions
@@ -25,5 +25,8 @@ def list_choices(*, root: Path | None = None) -> Listing:
     root = root or find_root()
     backends = (n for each in sections(BackendOptions) for n in choices(entries(each)["name"].hint))
     return Listing(
-        list_recipes(root), list_groups(root), tuple(sorted(FAMILIES)), tuple(sorted(backends))
+        list_recipes(root),
+        list_groups(root),
+        tuple(sorted([*FAMILIES, *ENCODERS])),
+        tuple(sorted(backends)),
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 from edgemake.build import stages
 from edgemake.build.checking import Model, check_recipe, load_model
-from edgemake.checkpoint.load import read_checkpoint
+from edgemake.checkpoint.reader import read_model
 from edgemake.engine.record import DamagedError
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
@@ -43,7 +43,7 @@ def _read(source: Source, root: Path, store: Store, described: Manifest | None) 
     own = described and _built_from(described, fetched.files)
     params = described["recipe"].get("params", {}) if described and own else {}
     paths = {name: file.path for name, file in fetched.files.items()}
-    return Model(fetched, read_checkpoint(paths, params), store)
+    return Model(fetched, read_model(paths, params), store)
 
 
 def named_model(reference: str | Path, subject: Subject, store: Store) -> Model:

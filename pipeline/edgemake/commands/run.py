@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from edgemake.commands.tasks import find_task_artifact
 from edgemake.errors import InputError, Problem
 from edgemake.runtime.session import Generated, Message, Session
+from edgemake.tasks.common.protocol import Request
 from edgemake.tokenizer.text import is_chat, read_chat
 
 __all__ = ["Generated", "conversation", "run"]
@@ -41,11 +43,33 @@ def run(
     template_args: Mapping[str, Any] | None = None,
     tokenizer: str | Path | None = None,
     on_text: Callable[[str], None] = lambda text: None,
-) -> Generated:
+    documents: Sequence[str] = (),
+    role: str | None = None,
+) -> Any:
     """Continue `prompt`. With `chat`, `system` or `messages`, answer it as the user's next turn.
 
-    `on_text` gets the text as it is written.
+    `on_text` gets the text as it is written, and the result is a `Generated`. An embedding model
+    gives `Embedded` instead, for a text of that `role`; a reranker `Scored`, for the `documents`.
     """
+    if found := find_task_artifact(artifact):
+        found.refuse_options(
+            chat=chat,
+            system=system is not None,
+            messages=messages is not None,
+            max_new_tokens=max_new_tokens != 128,
+            temperature=bool(temperature),
+            top_p=top_p != 1,
+            seed=seed is not None,
+            template_arg=bool(template_args),
+            tokenizer=tokenizer is not None,
+        )
+        if prompt is None:
+            raise InputError(Problem("there is no text to read", "give --prompt"))
+        texts = (documents,) if isinstance(documents, str) else tuple(documents)
+        return found.run(Request(prompt, texts, role))
+    if documents or role:
+        message = f"--document and --role are for rerankers and embedding models, not {artifact}"
+        raise InputError(Problem(message, "remove them, or name such an artifact"))
     if prompt is None and messages is None:
         raise InputError(
             Problem("there is nothing to generate from", "give --prompt or --messages")

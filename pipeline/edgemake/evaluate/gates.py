@@ -8,9 +8,13 @@ from edgemake.errors import Problem
 from edgemake.evaluate.metrics import (
     AGREEMENT,
     ANSWERED,
+    COMPARED,
     CONSTRAINT_FORM,
+    COSINE,
     EXACT_MATCH,
     METRICS,
+    NEIGHBOURS,
+    RECALL,
     SCORED,
     SIZE,
     TIMED,
@@ -46,7 +50,7 @@ def why_unmeasured(name: str, settings: Eval) -> tuple[str, str] | None:
         return None if settings.tasks else (f"{name} is a metric of an lm-eval task", fix)
     if name not in METRICS:
         return f"{name} is not a metric", suggest(name, METRICS)
-    if METRICS[name] in ANSWERED and not settings.examples:
+    if METRICS[name] in (*ANSWERED, RECALL) and not settings.examples:
         return f"{name} is measured on your examples", "set eval.examples to a JSONL file"
     return None
 
@@ -65,7 +69,7 @@ def check_limits(gates: Gates, settings: Eval) -> list[Problem]:
         elif metric in TIMED:
             message = f"a build does not measure {limit.metric}, which depends on the machine"
             problems.append(Problem(message, "limit it in a sweep, with --where", key=key))
-        elif metric in (EXACT_MATCH, AGREEMENT) and limit.limit > 1:
+        elif metric in (EXACT_MATCH, AGREEMENT, COSINE, NEIGHBOURS, RECALL) and limit.limit > 1:
             message = f"{limit.metric} is a share from 0 to 1, and {key} has {limit.limit:g}"
             problems.append(Problem(message, "write 90% as 0.9", key=key))
     return problems
@@ -102,6 +106,8 @@ def _failure(key: str, limit: Constraint, metrics: Mapping[str, Any]) -> Problem
         fix, detail = _MORE_BITS, f"{metric.title} is {metric.beside_float(metrics)}"
         if metric in SCORED:
             detail += f", over {metrics['scored_tokens']} tokens; scored on {metrics['scored_on']}"
+        elif metric in COMPARED:
+            fix = "give the model more bits"
         elif metric in ANSWERED:
             detail += f", over {metrics['examples']} examples"
     if (exact := metrics.get(metric.of_float.name)) is not None and not limit.holds({name: exact}):

@@ -72,14 +72,19 @@ TOP1 = Metric("top1", "Top-1", 3, True)
 EXACT_MATCH = Metric("exact_match", "Exact match", 3, True)
 AGREEMENT = Metric("agreement", "Agreement", 3, True)
 ANSWER_KL = Metric("answer_kl", "Answer KL", 4)
+COSINE = Metric("cosine", "Cosine", 5, True)
+SCORE_SHIFT = Metric("score_shift", "Score shift", 4)
+NEIGHBOURS = Metric("neighbours", "Neighbours kept", 3, True)
+RECALL = Metric("recall", "Recall", 3, True)
 SPEED = Metric("decode_tokens_per_s", "Decode, tok/s", 0, True)
 PREFILL = Metric("prefill_tokens_per_s", "Prefill, tok/s", 0, True)
 MEMORY = Metric("peak_memory_mb", "Memory, MB", 0)
 
 SCORED = (KL, PERPLEXITY, TOP1)
 ANSWERED = (EXACT_MATCH, AGREEMENT, ANSWER_KL)
+COMPARED = (COSINE, SCORE_SHIFT, NEIGHBOURS, RECALL)  # of embedding models and rerankers
 TIMED = (SPEED, PREFILL, MEMORY)
-METRICS = {metric.name: metric for metric in (SIZE, *ANSWERED, *SCORED, *TIMED)}
+METRICS = {metric.name: metric for metric in (SIZE, *ANSWERED, *SCORED, *COMPARED, *TIMED)}
 
 
 def is_task_metric(name: str) -> bool:
@@ -93,11 +98,11 @@ def metric_named(name: str, lower_is_better: Collection[str] = ()) -> Metric:
 
 
 def of_own_task(metrics: Mapping[str, Any]) -> list[Metric]:
-    """Those of `metrics` that the user's examples and lm-eval's tasks gave."""
+    """Those of `metrics` that the user's examples, lm-eval or a task other than text gave."""
     return [
         metric_named(name, metrics.get("lower_is_better", ()))
         for name in metrics
-        if METRICS.get(name) in ANSWERED or is_task_metric(name)
+        if METRICS.get(name) in (*ANSWERED, *COMPARED) or is_task_metric(name)
         if not name.startswith("float_") or name.removeprefix("float_") not in metrics
         if not name.endswith(("_error", ".examples"))
     ]

@@ -48,7 +48,7 @@ class Speed:
 
 
 @contextmanager
-def _memory_growth() -> Iterator[list[int]]:
+def memory_growth() -> Iterator[list[int]]:
     """Samples of resident memory, less what it was at the start."""
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
@@ -76,7 +76,7 @@ def _timed(runner: Runner, tokens: list[int], position: int) -> tuple[int, float
     return int(logits[-1].argmax()), time.perf_counter() - start
 
 
-def _rate(tokens: int, seconds: list[float]) -> tuple[float, float]:
+def rate_and_error(tokens: int, seconds: list[float]) -> tuple[float, float]:
     mean = statistics.fmean(seconds)
     relative = statistics.stdev(seconds) / mean / len(seconds) ** 0.5
     return rounded(tokens / mean, 4), rounded(tokens / mean * relative, 2)
@@ -104,7 +104,7 @@ def _measure(
     threads: int | None,
 ) -> Speed:
     prompt = tokenizer.encode(_PROMPT) if tokenizer else [0]
-    with _memory_growth() as memory:
+    with memory_growth() as memory:
         start = time.perf_counter()
         runner = open_runner(path, constants, threads=threads)
         runner.feed(prompt[:1], 0)
@@ -127,8 +127,8 @@ def _measure(
     return Speed(
         describe_runner(runner),
         rounded(load, 3),
-        *_rate(len(long), prefills),
-        *_rate(1, steps),
+        *rate_and_error(len(long), prefills),
+        *rate_and_error(1, steps),
         rounded(max(memory) / 1e6, 4),
         opening if tokenizer else None,
         tokenizer.decode(known).removeprefix(opening) if tokenizer else None,

@@ -14,7 +14,7 @@ from edgemake.backends.protocol import Steps
 from edgemake.engine.task import File, Input, Stage, Task
 from edgemake.errors import InputError, Problem
 from edgemake.evaluate.gates import limits
-from edgemake.evaluate.metrics import METRICS, SCORED
+from edgemake.evaluate.metrics import COMPARED, METRICS, SCORED
 from edgemake.evaluate.scoring_params import FloatModel, Scoring, Timing
 from edgemake.evaluate.windows import Cutting
 from edgemake.graph.layout import Layout
@@ -37,7 +37,7 @@ _WORKING_MEMORY = 900 << 20  # torch, and two blocks of logits
 
 def wants_score(recipe: Recipe) -> bool:
     gated = (METRICS.get(limit.metric) for _, limit in limits(recipe.gates))
-    return recipe.eval.enabled or any(metric in SCORED for metric in gated)
+    return recipe.eval.enabled or any(metric in (*SCORED, *COMPARED) for metric in gated)
 
 
 def check_eval(recipe: Recipe, has_tokenizer: bool) -> list[Problem]:
@@ -56,7 +56,7 @@ def check_eval(recipe: Recipe, has_tokenizer: bool) -> list[Problem]:
 
 
 @functools.cache
-def _default_text() -> File:
+def default_text() -> File:
     data = DEFAULT_TEXT.read_bytes()
     return File(DEFAULT_TEXT, hashlib.sha256(data).hexdigest(), len(data))
 
@@ -65,7 +65,7 @@ def cut_task(
     tokenizer: Input, text: File | None, settings: Eval, context_length: int, bos_id: int | None
 ) -> Task:
     """A window is no longer than the model's context."""
-    text = text or _default_text()
+    text = text or default_text()
     name = "text.jsonl" if is_jsonl(text.path) else "text.txt"
     params = Cutting(settings.tokens, min(settings.window, context_length), bos_id)
     return Task(_CUT, params, {"tokenizer": tokenizer, "text": {name: text}})

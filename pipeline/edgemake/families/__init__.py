@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 
 from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.encoder import Encoder
 
 _MODULES = [
     importlib.import_module(f"{__name__}.{module.name}")
@@ -17,4 +18,10 @@ FAMILIES: dict[str, type[Decoder]] = {
     for module in _MODULES
     for family in vars(module).values()
     if isinstance(family, type) and issubclass(family, Decoder) and family is not Decoder
+}
+ENCODERS: dict[str, type[Encoder]] = {
+    family.NAME: family
+    for module in _MODULES
+    for family in vars(module).values()
+    if isinstance(family, type) and issubclass(family, Encoder) and family is not Encoder
 }

@@ -23,7 +23,11 @@ TOKENIZER_EXTRAS = (
     "chat_template.json",
 )
 BESIDE_ADAPTER = (*TOKENIZERS, *TOKENIZER_EXTRAS, "generation_config.json")
+SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+POOLING_FOLDER, POOLING = "1_Pooling", "pooling_config.json"  # its config.json, in a file set
 _SIDE_FILES = (
+    *SENTENCE_FILES,
+    POOLING,
     *CONFIGS,
     *BESIDE_ADAPTER,
     "adapter_config.json",
@@ -94,6 +98,11 @@ def role_files(files: Files, role: str) -> dict[str, Path]:
 
 def bare(name: str) -> str:
     return PurePosixPath(name).name
+
+
+def set_name(path: str) -> str:
+    """What a file of a folder or a repository is called in a file set."""
+    return POOLING if PurePosixPath(path).match(f"{POOLING_FOLDER}/config.json") else bare(path)
 
 
 def weight_names(files: Files) -> list[str]:

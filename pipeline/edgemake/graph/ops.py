@@ -15,6 +15,7 @@ Role = Literal["matrix", "table", "norm", "bias", "constant"]
 # Each operation's meaning is its method in `interpreter.operations.Interpreter`.
 INPUTS = ("input", "shared_cache")
 VARIANTS = ("soft_cap", "norm_without_gain", "second_input")  # that a backend lists by themselves
+PADDED = -30000.0  # what `padding` adds to a padded token's scores; finite in fp16
 ELEMENTWISE = ("add", "multiply", "scale", "sigmoid", "tanh", "silu", "gelu", "softplus")
 
 

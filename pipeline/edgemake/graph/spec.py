@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from edgemake.graph.ops import Graph, Part, Role, Weight
 
 Floats = NDArray[np.float32]
+TEXT_TASK = "text"  # generating it; the other tasks are the modules of `edgemake.tasks`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,15 @@ class ModelSpec:
     def for_context(self, length: int) -> Self:
         """The model as a file of this context computes it, if that differs."""
         return self
+
+    @property
+    def task(self) -> str:
+        return TEXT_TASK
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """What `forward` takes. It gives the last part's outputs."""
+        return ("tokens", "input_pos")
 
     @property
     def longest(self) -> int:

@@ -14,10 +14,15 @@ _CONFIG = "tokenizer_config.json"
 _BUNDLED = "1.2"  # at least: its npm package does not say which ExecuTorch it downloads
 
 
-def findings(package: Package, tokenizer: Path | None) -> Iterator[Finding]:
+def findings(package: Package, tokenizer: Path | None, task: str | None) -> Iterator[Finding]:
     if package.external:
         cause = "React Native's runner takes no .ptd, and the program's weights are in one"
         yield Failure(Code.NotFound, cause, "build with export.external_weights=false")
+    if task not in (None, "embedding"):
+        message = f"React Native has no pipeline for {task}, so the app must call forward itself"
+        yield Problem(message, "use its loadModel and execute", severity="warning")
+    if task:
+        return
     if not package.outline.method("get_eos_ids"):
         message = "the program has no get_eos_ids, so React Native's legacy API will refuse it"
         yield Problem(message, "set metadata.eos_ids", severity="warning")

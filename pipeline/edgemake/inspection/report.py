@@ -99,6 +99,9 @@ def inspect(
     profile = find_profile("host" if runtime is None else runtime)
     vocabulary = shipped if tokenizer is None else find_tokenizer(Path(tokenizer))
     package, verdict = judge(path, profile, vocabulary, find_data(data))
+    if tokenizer is not None and verdict.tokenizer is None:
+        message = f"--tokenizer is for the text runner, and {path.name} generates no text"
+        raise InputError(Problem(message, "leave it out"))
     found = _describe(path, package) if package else Inspection(path)
     return replace(found, verdict=verdict, problems=())
 

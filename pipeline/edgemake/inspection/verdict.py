@@ -12,6 +12,7 @@ from edgemake.inspection.loading import Finding, load_findings
 from edgemake.inspection.package import Package, read_package
 from edgemake.inspection.profile import Profile
 from edgemake.inspection.text_runner import runner_findings
+from edgemake.runtime.signature import task_of
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,11 @@ def judge(
         problem = error.problems[0]
         failure = Failure(Code(error.code), problem.message, problem.fix or "")
         return None, _verdict(profile, tokenizer, [failure])
+    task = task_of(package.outline)
+    tokenizer = None if task else tokenizer  # the text runner does not drive such a file
     findings = [*(runner_findings(package, tokenizer) if tokenizer else ())]
     if profile.react_native:
-        findings += react_native.findings(package, tokenizer)
+        findings += react_native.findings(package, tokenizer, task)
     return package, _verdict(profile, tokenizer, [*findings, *load_findings(package, profile)])
 
 

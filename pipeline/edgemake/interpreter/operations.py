@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edgemake.graph.ops import Node
+from edgemake.graph.ops import PADDED, Node
 from edgemake.graph.rope import Rope, rope_tables
 
 Read = Callable[[str, slice], Tensor]  # rows of a tensor, by its canonical name
@@ -140,6 +140,33 @@ class Interpreter:
         y = (scores.softmax(-1) @ v).view(q.shape)
         return y.transpose(1, 2)
 
+    def padding(self, node: Node, mask: Tensor) -> Tensor:
+        """0 for a real token, whose mask is 1."""
+        return (1.0 - mask[..., None]) * PADDED
+
+    def full_attention(self, node: Node, q: Tensor, k: Tensor, v: Tensor, pad: Tensor) -> Tensor:
+        """Each token sees all that are not padding."""
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        y = F.scaled_dot_product_attention(q, k, v, pad.mT[:, None], scale=node.value)
+        return y.transpose(1, 2)
+
+    # Pooling leaves one token. Padding follows the real ones.
+
+    def mean_of_tokens(self, node: Node, x: Tensor, mask: Tensor) -> Tensor:
+        return (mask / mask.sum(1, keepdim=True))[:, None] @ x
+
+    def max_of_tokens(self, node: Node, x: Tensor, mask: Tensor) -> Tensor:
+        return x.masked_fill(mask[..., None] == 0, -torch.inf).amax(1, keepdim=True)
+
+    def first_token(self, node: Node, x: Tensor, mask: Tensor) -> Tensor:
+        return x[:, :1]
+
+    def last_token(self, node: Node, x: Tensor, mask: Tensor) -> Tensor:
+        return x.take_along_dim(mask.sum(1)[:, None, None] - 1, 1)
+
+    def as_float32(self, node: Node, x: Tensor) -> Tensor:
+        return x.float()
+
     def conv(self, node: Node, x: Tensor) -> Tensor:
         kernel, count = self.weight(node).float()[:, 0], x.shape[1]
         tail = self._state(x, len(x), kernel.shape[1] - 1, len(kernel), clear=True)
@@ -207,6 +234,9 @@ class Interpreter:
 
     def gelu(self, node: Node, x: Tensor) -> Tensor:
         return F.gelu(x, approximate="tanh")
+
+    def exact_gelu(self, node: Node, x: Tensor) -> Tensor:
+        return F.gelu(x)
 
     def softplus(self, node: Node, x: Tensor) -> Tensor:
         return F.softplus(x)

@@ -233,6 +233,8 @@ class _Writer:
             return self._add(
                 "Double", {"double_val": struct.unpack("<Q", struct.pack("<d", given))[0]}
             )
+        if isinstance(given, str):
+            return self._add("String", {"string_val": given})
         if given is None:
             return self._add("Null", {})
         items = [self._argument(item) for item in given]

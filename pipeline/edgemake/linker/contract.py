@@ -5,7 +5,9 @@ from typing import Any
 from edgemake.engine.versions import library_version
 from edgemake.errors import Problem
 from edgemake.formats.pte.program import Program, Tree
+from edgemake.graph.spec import TEXT_TASK
 from edgemake.graph.state import states
+from edgemake.linker.one_call import one_call_methods
 from edgemake.linker.target import Target
 from edgemake.recipe.schema import Export
 
@@ -39,6 +41,8 @@ def constant_methods(
 ) -> dict[str, Any]:
     """`rings` says that a window's cache is shorter than the context, where it can be."""
     export, context = target.export, target.export.context_length
+    if target.spec.task != TEXT_TASK:
+        return one_call_methods(target.spec, context) | {**target.extra}
     kept = states(target.spec.parts, context, most_tokens(export) if rings else context)
     dynamic = most_tokens(export) > 1
     methods = {

@@ -14,6 +14,7 @@ from edgemake.linker.assembly import Assembled
 from edgemake.linker.contract import requirements
 from edgemake.linker.encodings import encode
 from edgemake.linker.link import Instance, Method, link
+from edgemake.linker.one_call import from_the_start
 from edgemake.linker.positions import is_positional, positions_part
 from edgemake.linker.weights import ModelTensors
 
@@ -66,7 +67,10 @@ def link_model(
     if wanted := tuple(dict.fromkeys(n for i in instances for n in i.inputs if is_positional(n))):
         first = positions_part(wanted, params.context, params.chunk)
         instances.insert(0, Instance(first, ("tokens", "input_pos"), wanted))
-    methods, path = {"forward": Method(instances)}, job.out / file
+    if "input_pos" not in spec.inputs:
+        instances.insert(0, from_the_start())
+    methods = {"forward": Method(instances, spec.inputs, spec.parts[-1].outputs)}
+    path = job.out / file
     (forward,) = link(
         path,
         methods,

@@ -43,7 +43,7 @@ class SamplingParams:
     @property
     def batch(self) -> int:
         """Windows that are written side by side."""
-        return max(1, min(self.windows, _KV_CACHE // self._window_bytes))
+        return max(1, min(self.windows, _KV_CACHE // max(self._window_bytes, 1)))
 
     @property
     def memory(self) -> int:

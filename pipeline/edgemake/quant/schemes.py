@@ -76,6 +76,7 @@ def _choices(spec: ModelSpec, quant: Quant, problems: list[Problem]) -> dict[str
         start = blocks if name in scheme.tables else _Choice(None, quant.group_size)
         choices[name] = _restate(start, table.bits, table.group_size, f"quant.{name}")
     choices |= dict.fromkeys(spec.shapes("table"), choices["embedding"])
+    choices = {name: choice for name, choice in choices.items() if name in spec.weights}
     for index, rule in enumerate(quant.rules):
         key = f"quant.rules.{index}"
         matched = fnmatch.filter(choices, rule.match)

@@ -80,6 +80,9 @@ class Session:
         _check(sampling := Sampling(temperature, top_p, seed), max_new_tokens)
         folder = find_artifact(artifact)
         described, named = read_manifest(folder), Path(artifact)
+        if "task" in described:
+            message = f"{folder} is for {described['task']}, and generates no text"
+            raise InputError(Problem(message, "use `edgemake run` with --prompt"))
         if named.is_file():
             described = of_file(described, named.name) or described
         self._manifest = described

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from edgemake.errors import InputError, Problem
 from edgemake.formats.pte.outline import Outline, Value
+from edgemake.linker.one_call import SCHEMA, TASK
 
 _INTEGERS = ("int64", "int32")
 _FLOATS = ("float32", "float16", "bfloat16")
@@ -34,8 +35,18 @@ class Signature:
         )
 
 
+def task_of(outline: Outline) -> str | None:
+    """The task of a file that reads whole texts. A text model may have a get_task of its own."""
+    task = outline.metadata.get(TASK)
+    return task if isinstance(task, str) and outline.method(SCHEMA) else None
+
+
 def read_signature(outline: Outline, path: Path) -> Signature:
     """Raises InputError unless `forward` takes tokens, perhaps a position, and returns logits."""
+    if (task := task_of(outline)) is not None:
+        message = f"{path.name} is for {task}, and is no language model"
+        fix = "name the artifact's folder, with the manifest.json that `edgemake build` wrote"
+        raise InputError(Problem(message, fix, where=str(path)))
     forward = outline.method("forward")
     if forward is None:
         names = ", ".join(m.name for m in outline.methods if m.constant is None) or "none"

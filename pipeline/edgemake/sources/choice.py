@@ -7,11 +7,13 @@ from fnmatch import fnmatchcase
 from edgemake.formats.discover import (
     BESIDE_ADAPTER,
     CONFIGS,
+    POOLING_FOLDER,
+    SENTENCE_FILES,
     TOKENIZER_EXTRAS,
     TOKENIZERS,
     adapter_weights,
-    bare,
     select_files,
+    set_name,
     without_spare_vocabulary,
 )
 from edgemake.sources.address import Address
@@ -25,7 +27,10 @@ _IN_FOLDER = {
     "tokenizer": _TOKENIZER + TOKENIZER_EXTRAS,
 }
 _BESIDE_FILE = {
-    "uri": (*_PARAMS, "quant*_config.json", "adapter_config.json", *_TOKENIZER, *TOKENIZER_EXTRAS),
+    "uri": (
+        *(*_PARAMS, "quant*_config.json", "adapter_config.json"),
+        *(*_TOKENIZER, *TOKENIZER_EXTRAS, *SENTENCE_FILES),
+    ),
     "params": (),
     "tokenizer": TOKENIZER_EXTRAS,
     "adapter": _WITH_ADAPTER,
@@ -50,7 +55,10 @@ def from_folder(address: Address, paths: Sequence[str]) -> list[str]:
         for kind in (_PARAMS, _TOKENIZER + TOKENIZER_EXTRAS):
             if not _matching(list(found), kind):
                 found |= {name: outer + name for name in _matching(names_in(outer, paths), kind)}
-    return [found[name] for name in _among(address, list(found), folder)]
+    pooling = {f"{folder}{POOLING_FOLDER}/config.json"} & set(
+        paths if address.role == "uri" else ()
+    )
+    return [*(found[name] for name in _among(address, list(found), folder)), *pooling]
 
 
 def _among(address: Address, names: Sequence[str], folder: str) -> list[str]:
@@ -98,4 +106,4 @@ def from_tree(address: Address, paths: Sequence[str]) -> dict[str, str]:
     chosen = (
         with_file(address, name, names_in("", below)) if is_file else from_folder(address, below)
     )
-    return {bare(path): prefix + path for path in chosen}
+    return {set_name(path): prefix + path for path in chosen}

@@ -3,7 +3,7 @@
 import difflib
 from pathlib import Path
 
-from edgemake.formats.discover import bare
+from edgemake.formats.discover import POOLING_FOLDER, set_name
 from edgemake.sources import choice
 from edgemake.sources.address import FORMS, Address
 from edgemake.sources.runs import may_hold_weights
@@ -21,6 +21,8 @@ def _paths(folder: Path, depth: int = 2) -> list[str]:
     """The folder's files, and those of a training run's checkpoints in it."""
     inner = [entry for entry in folder.iterdir() if depth and may_hold_weights(entry.name)]
     below = [f"{d.name}/{path}" for d in inner if d.is_dir() for path in _paths(d, depth - 1)]
+    if (pooling := folder / POOLING_FOLDER).is_dir():
+        below += [f"{POOLING_FOLDER}/{name}" for name in _names(pooling)]
     return _names(folder) + sorted(below)
 
 
@@ -54,4 +56,4 @@ def fetch(address: Address, root: Path) -> dict[str, Path]:
             file.open("rb").close()
     except PermissionError as error:
         address.fail(f"{error.filename} may not be read", "check its permissions")
-    return {bare(name): folder / name for name in names}
+    return {set_name(name): folder / name for name in names}

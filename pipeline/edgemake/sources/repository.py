@@ -6,14 +6,14 @@ from pathlib import Path, PurePosixPath
 
 from edgemake.engine.digests import digest_text
 from edgemake.errors import EdgemakeError, Problem
-from edgemake.formats.discover import bare
+from edgemake.formats.discover import set_name
 from edgemake.recipe.schema.source import without_secrets
 from edgemake.sources import dvc_client
 from edgemake.sources.address import Address
 from edgemake.sources.choice import from_tree
 from edgemake.sources.records import read_record, write_record
 
-_CHOICE = 2  # rises when a key takes more files of a folder, so that no old download lacks them
+_CHOICE = 3  # rises when a key takes more files of a folder, so that no old download lacks them
 
 
 def resolve(address: Address, name: str) -> str:
@@ -62,4 +62,4 @@ def fetch(address: Address, commit: str, downloads: Path) -> dict[str, Path]:
         with dvc_client.explained(message, fix, address.key):
             names = _download(address, commit, folder)
         write_record(listing, {"format": 1, "files": names})
-    return {bare(name): folder / name for name in names}
+    return {set_name(name): folder / name for name in names}

@@ -13,6 +13,7 @@ from edgemake.engine.task import Input, Stage, Task
 from edgemake.errors import Problem
 from edgemake.graph.layout import Format
 from edgemake.graph.ops import VARIANTS, operations
+from edgemake.graph.spec import TEXT_TASK
 from edgemake.graph.state import states
 from edgemake.linker.contract import check_extra, constant_methods, most_tokens
 from edgemake.linker.stage import Linking
@@ -49,10 +50,16 @@ def linking(
 ) -> tuple[Linking, dict[str, Input]]:
     """A link's params, and a compile task for each distinct part."""
     head, *blocks, tail = target.spec.parts
-    ends, last_only = replace(settings, decode_path=False), target.export.logits == "last"
+    ends, generates = replace(settings, decode_path=False), target.spec.task == TEXT_TASK
+    last_only = generates and target.export.logits == "last"
+    settings = settings if generates else ends
     kinds = [(head, ends, "head"), *((block, settings, "block") for block in blocks)]
     kinds.append(
-        (tail, replace(ends, last_only=last_only), "tail" if last_only else "all-logits tail")
+        (
+            tail,
+            replace(ends, last_only=last_only),
+            "all-logits tail" if generates and not last_only else "tail",
+        )
     )
     names: dict[object, str] = {}
     tasks: dict[str, Input] = {}
@@ -142,6 +149,8 @@ class CpuBackend:
                 state.size * (state.shape[-1] + 5) // state.shape[-1] if int8 else state.size * item
             )
         activations = tokens * (6 * spec.dim + 3 * spec.widest)
+        heads = max((node.shape[0] for node in nodes if node.op == "full_attention"), default=0)
+        activations += 2 * heads * tokens**2
         logits = spec.vocab_size * (tokens if export.logits == "all" else 1)
         working = kept + (activations + logits) * item
         return Estimate(loaded - shared * sizes["classifier"], loaded + working)

@@ -64,6 +64,8 @@ def as_kernels(a: Assembly, primitive: Primitive) -> None:
             finish("_to_copy.out", x, False, None)
         case "softmax":
             finish("_softmax.out", x, -1, False)
+        case "gelu":
+            finish("gelu.out", x, "none")
         case "square":
             finish("mul.out", x, x)
         case _:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from edgemake.backends.cpu.lowering import Arithmetic, Shared
+from edgemake.backends.cpu.lowering import Shared
+from edgemake.backends.cpu.whole_text import WholeText
 from edgemake.graph.ops import Node
 from edgemake.graph.state import cache_rows
 from edgemake.linker.assembly import Axis, Extent, Skip, Value
@@ -28,7 +29,7 @@ def cache_forms(shared: Shared, width: int) -> list[tuple[str, int]]:
     return int8 if shared.settings.int8_cache else [(shared.dtype, width)]
 
 
-class Lowering(Arithmetic):
+class Lowering(WholeText):
     _states = 0
 
     def _state(self, dtype: str, *shape: int, clear: bool = False) -> Value:

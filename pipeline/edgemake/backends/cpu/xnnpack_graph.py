@@ -14,6 +14,7 @@ _NODES = {
     "cast": "XNNConvert",
     "concat": "XNNConcatenate2",
     "exp": "XNNExp",
+    "gelu": "XNNGelu",
     "linear": "XNNFullyConnected",
     "log": "XNNLog",
     "matmul": "XNNBatchMatrixMultiply",

@@ -3,12 +3,13 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from edgemake.commands.sweep.points import is_scored
+from edgemake.commands.sweep.points import Candidate, is_scored
 from edgemake.commands.sweep.results import Choice, Point
-from edgemake.errors import Problem, raise_errors
+from edgemake.errors import InputError, Problem, raise_errors
 from edgemake.evaluate.gates import why_unmeasured
 from edgemake.evaluate.metrics import (
     ANSWERED,
+    COMPARED,
     CONSTRAINT_FORM,
     METRICS,
     SCORED,
@@ -21,8 +22,11 @@ from edgemake.evaluate.metrics import (
     parse_constraint,
 )
 from edgemake.evaluate.tasks import wants_score
+from edgemake.graph.spec import TEXT_TASK
 from edgemake.recipe.compose import Composed
 from edgemake.recipe.keys import suggest
+from edgemake.tasks import get_task
+from edgemake.tasks.common.recipes import why_not_measured
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,8 @@ class Goal:
             METRICS.get(each.metric) or Metric(each.metric, each.metric, 3, ">" in each.relation)
             for each in self.where
         )
-        return [m for m in (self.best, *limited) if m in ANSWERED or is_task_metric(m.name)]
+        own = (*ANSWERED, *COMPARED)
+        return [m for m in (self.best, *limited) if m in own or is_task_metric(m.name)]
 
     def unmeasured(self, points: Sequence[Point]) -> list[Problem]:
         """The names that turn out to be no metric of the tasks."""
@@ -66,13 +71,28 @@ def _fault(name: str, base: Composed) -> tuple[str, str] | None:
     """Why this sweep cannot choose by the metric, and the fix."""
     if fault := why_unmeasured(name, base.recipe.eval):
         return fault
-    if METRICS.get(name) in SCORED and not (is_scored(base) or wants_score(base.recipe)):
+    by_pairs = METRICS.get(name) in COMPARED and base.recipe.eval.examples
+    scored = is_scored(base) or wants_score(base.recipe) or by_pairs
+    if METRICS.get(name) in (*SCORED, *COMPARED) and not scored:
         fix = "add eval=quick, or choose by another metric, as in --best size_mb"
         return f"the sweep chooses by {name}, but scoring is turned off", fix
     if METRICS.get(name) in TIMED and not base.recipe.sweep.speed_runs:
         fix = "set sweep.speed_runs to 1, or choose by another metric"
         return f"the sweep chooses by {name}, but sweep.speed_runs is 0", fix
     return None
+
+
+def for_task(goal: Goal, candidates: Sequence[Candidate], *, is_stated: bool) -> Goal:
+    """Only the checkpoints tell the task, whose first metric takes the place of the default, kl."""
+    first, *others = dict.fromkeys(c.checked.target.spec.task for c in candidates if c.checked)
+    if others:
+        message = f"the points are of several tasks, {first} and {others[0]}, with no common metric"
+        raise InputError(Problem(message, "sweep each task by itself"))
+    if first != TEXT_TASK and not is_stated:
+        goal = Goal(get_task(first).METRICS[0], goal.where)
+    faults = (why_not_measured(name, first) for name in dict.fromkeys(goal.names))
+    raise_errors(Problem(*fault) for fault in faults if fault)
+    return goal
 
 
 def read_goal(base: Composed, where: Sequence[str], best: str | None) -> Goal:

@@ -29,7 +29,7 @@ def _figures(result: Mapping[str, Any]) -> dict[str, float]:
 
 def _sensitivity_task(plan: Plan) -> Task | None:
     target, upstream = plan.checked.target, plan.upstream
-    if not plan.evaluation or not target.layout:
+    if not plan.evaluation or not target.layout or plan.checked.model.checkpoint.reading:
         return None
     tokens = plan.evaluation.inputs["tokens"]
     inputs = {"weights": upstream.weights, "tensors": upstream.tensors, "tokens": tokens}

@@ -9,7 +9,7 @@ from pathlib import Path
 from edgemake.build import stages
 from edgemake.build.checking import Checked, located
 from edgemake.commands.sweep.compare import compare, probing_order
-from edgemake.commands.sweep.goal import read_goal
+from edgemake.commands.sweep.goal import for_task, read_goal
 from edgemake.commands.sweep.graph import Forecast, Graph
 from edgemake.commands.sweep.grid import read_grid
 from edgemake.commands.sweep.measure import Measuring
@@ -109,6 +109,7 @@ def sweep(
 
     with located(base), stages.engine_for(base, store) as engine:
         candidates = check_points(composer, grid, store)
+        goal = for_task(goal, candidates, is_stated=bool(best) or base.stated("sweep.best"))
         for problem in _gathered(each.point for each in candidates):
             _say(problem)
         graph = Graph(engine)

@@ -8,6 +8,7 @@ from edgemake.commands.sweep.results import Point, Swept, named, text_of
 from edgemake.evaluate.metrics import (
     KL,
     PERPLEXITY,
+    PREFILL,
     SIZE,
     SPEED,
     Metric,
@@ -53,7 +54,8 @@ def shown_metrics(swept: Swept) -> list[Metric]:
     """Those of the user's own task take perplexity's place."""
     measured = {name: value for point in swept.points for name, value in point.metrics.items()}
     own = of_own_task(measured)
-    metrics = (SIZE, *own, KL, *([] if own else [PERPLEXITY]), SPEED, *asked_for(swept))
+    speed = SPEED if SPEED.name in measured else PREFILL  # a model that never decodes
+    metrics = (SIZE, *own, KL, *([] if own else [PERPLEXITY]), speed, *asked_for(swept))
     return [metric for metric in dict.fromkeys(metrics) if metric.name in measured]
 
 

@@ -14,6 +14,7 @@ from edgemake.engine.task import Task
 from edgemake.errors import Problem
 from edgemake.evaluate.metrics import PREFILL, SPEED, Metric
 from edgemake.evaluate.tasks import speed_task
+from edgemake.tasks.common.planning import as_timing
 
 Timing = Mapping[str, Any]  # the result of a speed task
 
@@ -23,6 +24,7 @@ _SHORTEST_WATCH = 2.0  # seconds; the system counts processor time in coarse tic
 
 def timing_task(plan: Plan, run: int) -> Task:
     task = speed_task(plan.steps.link, plan.upstream.tokenizer)
+    task = as_timing(task) if plan.checked.model.checkpoint.reading else task
     return replace(task, params=(task.params, run)) if run else task
 
 

@@ -41,6 +41,8 @@ class Gates:
     min_exact_match: float | None = doc("Least share of right answers.", None, minimum=0)
     min_agreement: float | None = doc("Least share of the float model's answers.", None, minimum=0)
     max_answer_kl: float | None = doc("Largest KL on the answers' tokens.", None, minimum=0)
+    min_cosine: float | None = doc("Least mean cosine to the float embeddings.", None, minimum=0)
+    min_recall: float | None = doc("Least share of queries that find theirs.", None, minimum=0)
     require: tuple[str, ...] = doc("Limits on any metric, such as arc_easy.acc>=0.5.", ())
     runtime: _Runtime | str | None = doc(
         "A runtime that must load the file: a name, a YAML profile, an .aar, .apk or .so.",

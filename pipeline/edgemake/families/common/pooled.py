@@ -1,0 +1,66 @@
+"""Models that read a whole text in one call, and give one row for it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from edgemake.families.common.decoder import Decoder
+from edgemake.graph.builder import Builder, Value
+from edgemake.graph.ops import Part
+from edgemake.graph.spec import ModelSpec
+
+# sentence-transformers' modes, and their operations.
+POOLINGS = {
+    "mean": "mean_of_tokens",
+    "cls": "first_token",
+    "lasttoken": "last_token",
+    "max": "max_of_tokens",
+}
+_SHORTEST = 1e-12  # a shorter vector is not stretched to length 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pooled(ModelSpec):
+    pooling: str = "mean"
+    normalize: bool = False
+
+    @property
+    def task(self) -> str:
+        return "embedding"
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return ("tokens", "attention_mask")
+
+    def last_part(self) -> Part:
+        b = Builder()
+        x = self.last_states(b.input("x", self.dim))
+        row = x.apply(POOLINGS[self.pooling], b.input("attention_mask"))
+        b.output("result", self.finish(row).apply("as_float32"))
+        return b.part()
+
+    def last_states(self, x: Value) -> Value:
+        return x
+
+    def finish(self, row: Value) -> Value:
+        return row.norm(None, _SHORTEST**2 / self.dim) * self.dim**-0.5 if self.normalize else row
+
+
+@dataclass(frozen=True, kw_only=True)
+class PooledDecoder(Pooled):
+    """A decoder of any family, with pooling in its classifier's place."""
+
+    decoder: Decoder
+
+    @property
+    def longest(self) -> int:
+        return self.decoder.longest
+
+    def build(self) -> Iterator[Part]:
+        yield from self.decoder.parts[:-1]
+        yield self.last_part()
+
+    def last_states(self, x: Value) -> Value:
+        return self.decoder.norm(x, "norm")
+
+    def for_context(self, length: int) -> "PooledDecoder":
+        return replace(self, decoder=self.decoder.for_context(length))

@@ -1,0 +1,19 @@
+"""One module a task, behind one protocol. Generating text is what the other packages do."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from edgemake.errors import InputError, Problem
+
+if TYPE_CHECKING:
+    from edgemake.tasks.common.protocol import ModelTask
+
+NAMES = ("embedding", "reranking")
+
+
+def get_task(name: str) -> "ModelTask":
+    """The task that a model's `task`, or a manifest's, names."""
+    if name not in NAMES:
+        raise InputError(Problem(f"this edgemake lacks the task {name!r}", "upgrade edgemake"))
+    task: ModelTask = importlib.import_module(f"{__name__}.{name}").TASK
+    return task
