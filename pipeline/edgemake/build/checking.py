@@ -227,7 +227,8 @@ def check_recipe(composed: Composed, model: Model) -> Checked:
     problems += _check_export(recipe.export, checkpoint)
     problems += check_profile(recipe.gates.runtime, backend.file_name)
     paths = {name: file.path for name, file in model.fetched.files.items()}
-    problems += [*check_min_runtime(recipe, spec, checkpoint.tokenizer, paths), *check_arm(recipe)]
+    for_runner = None if checkpoint.reading else checkpoint.tokenizer
+    problems += [*check_min_runtime(recipe, spec, for_runner, paths), *check_arm(recipe)]
     wanted, of_wanted = (
         check_pairs(recipe, model.store)
         if checkpoint.reading

@@ -155,7 +155,7 @@ def _done(outputs: Outputs, task: Task) -> Output:
 def _plan_task(checked: Checked, upstream: Upstream) -> Plan:
     """Only the link is the backend's, for a model that does not generate text."""
     target, recipe, evaluation = checked.target, checked.composed.recipe, None
-    steps = planning.steps_of(target, upstream, checked.backend.plan(target, upstream).link)
+    steps = planning.steps_of(recipe, target, upstream, checked.backend.plan(target, upstream).link)
     if upstream.tokenizer and (wants_score(recipe) or recipe.eval.examples):
         encoding = replace(planning.encoding_of(target, upstream), tokens=recipe.eval.tokens)
         texts = checked.texts.get("eval.text"), checked.wanted.examples

@@ -32,6 +32,7 @@ def read_model(files: Files, params: Mapping[str, Any], *, carry_on: bool = Fals
         else:
             found = _decoder(files, others, stated, problems)
         tokenizer = read_whole_tokenizer(files, found.spec.vocab_size, _pair_types(found))
+        problems += tokenizer.problems
         limits = filter(None, (found.max_context, stated.longest))
         return replace(
             found,

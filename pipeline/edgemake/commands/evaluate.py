@@ -209,7 +209,7 @@ def evaluate(
         limit=limit,
     )
     _check_arguments(settings)
-    if found := find_task_artifact(artifact, engine and engine.store):
+    if found := find_task_artifact(artifact):
         found.refuse_options(
             window=window != Eval.window,
             tokenizer=tokenizer is not None,

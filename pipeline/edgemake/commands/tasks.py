@@ -16,8 +16,10 @@ from edgemake.evaluate.speed import Speed
 from edgemake.evaluate.subject import Subject
 from edgemake.evaluate.tasks import fresh_speed_task
 from edgemake.formats import manifest
-from edgemake.formats.faults import collect, refuse
+from edgemake.formats.faults import collect, damaged, refuse
+from edgemake.formats.pte.outline import read_outline
 from edgemake.runtime.open import running
+from edgemake.runtime.signature import task_of
 from edgemake.tasks import get_task
 from edgemake.tasks.common import planning
 from edgemake.tasks.common.codec import Codec
@@ -27,6 +29,8 @@ from edgemake.tasks.common.program import RUNNER, TaskProgram
 from edgemake.tasks.common.protocol import Answer, Request
 from edgemake.tokenizer.text import check_text
 from edgemake.tokenizer.whole import FILE_NAME
+
+_AGAIN = "build it again, or `dvc pull`"
 
 
 @dataclass(frozen=True)
@@ -44,19 +48,25 @@ class TaskEvaluated:
 
 
 class TaskArtifact:
-    """An artifact's folder, whose files are known to be those of its manifest."""
-
-    def __init__(self, folder: Path, described: Mapping[str, Any], store: Store) -> None:
+    def __init__(self, folder: Path, described: Mapping[str, Any]) -> None:
         self.manifest, self.task = described, get_task(described["task"])
-        self.path, self.files = folder / described["model_file"], dict[str, File]()
-        for name, listed in described["outputs"].items():
-            file = store.file(folder / name) if (folder / name).is_file() else None
-            if file is None or file.digest != listed["sha256"]:
-                fault = "is not the file that its manifest describes" if file else "is missing"
-                raise refuse(f"{folder / name} {fault}", "build it again, or `dvc pull`")
-            self.files[name] = file
-        self.longest: int = described["recipe"]["export"]["context_length"]
-        self.prompts: Mapping[str, str] = described["prompt"]["prompts"]
+        self.path = folder / described["model_file"]
+        try:
+            self.longest = int(described["recipe"]["export"]["context_length"])
+            self.prompts = dict(described["prompt"]["prompts"])
+        except (KeyError, TypeError, ValueError):
+            raise damaged(manifest.FILE_NAME, "it lacks the limit or the prompts") from None
+        for name in {*described["outputs"], FILE_NAME}:
+            if not (folder / name).is_file():
+                raise refuse(f"{folder} has no {name}", _AGAIN)
+
+    def files(self, store: Store) -> dict[str, File]:
+        """A manifest speaks only for the bytes that it was written with."""
+        found = {name: store.file(self.path.with_name(name)) for name in self.manifest["outputs"]}
+        for name, file in found.items():
+            if file.digest != self.manifest["outputs"][name]["sha256"]:
+                raise refuse(f"{name} is not the file that its manifest describes", _AGAIN)
+        return found
 
     def refuse_options(self, **given: bool) -> None:
         """By an option's name in Python, whether the caller set it."""
@@ -67,19 +77,21 @@ class TaskArtifact:
         )
 
     def run(self, request: Request) -> Answer:
-        codec = Codec(self.files[FILE_NAME].path, self.longest, self.prompts)
+        codec = Codec(self.path.with_name(FILE_NAME), self.longest, self.prompts)
         feeds = self.task.feeds(codec, request)
+        if task_of(read_outline(self.path)) != self.manifest["task"]:
+            raise refuse(f"{self.path} is not the file that its manifest describes", _AGAIN)
         with running(self.path):
             outputs = TaskProgram(self.path).outputs(feeds)
         return self.task.answer(feeds, outputs, RUNNER)
 
 
-def find_task_artifact(given: str | Path, store: Store | None = None) -> TaskArtifact | None:
+def find_task_artifact(given: str | Path) -> TaskArtifact | None:
     """None for anything else, whose faults the text model's commands tell."""
     described: Mapping[str, Any] = {}
     with collect([]):
         described = manifest.read_manifest(folder := manifest.find_artifact(given))
-    return TaskArtifact(folder, described, store or Store()) if "task" in described else None
+    return TaskArtifact(folder, described) if "task" in described else None
 
 
 def evaluate_task(
@@ -116,10 +128,11 @@ def evaluate_task(
             message = f"the reference is not {artifact.task.TITLE} of this file's sizes"
             raise InputError(Problem(message, "give the checkpoint that the file was made from"))
         exact = spec, provenance.weights_of(model)
-    program = {n: file for n, file in artifact.files.items() if n.startswith("model.")}
+    files = artifact.files(store)
+    program = {n: file for n, file in files.items() if n.startswith("model.")}
     samples = planning.samples_task(
         Encoding(artifact.task, artifact.longest, artifact.prompts, tokens),
-        {FILE_NAME: artifact.files[FILE_NAME]},
+        {FILE_NAME: files[FILE_NAME]},
         *(path and store.file(path) for path in (text, examples)),
     )
     score = planning.score_task(program, samples, exact)

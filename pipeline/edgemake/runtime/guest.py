@@ -30,7 +30,9 @@ def _logits(runtime: Any, request: dict[str, Any]) -> Any:
     # Before 1.6, the bindings take only torch's tensors.
     tensor = import_module("torch").tensor if "torch" in sys.modules else np.array
     module, rows = runtime._load_for_executorch(request["model"], request["data"]), []
-    for tokens, position in request["calls"]:
+    for inputs in request.get("feeds", ()):  # of a model that reads a whole text in one call
+        rows.append(np.from_dlpack(module.forward([tensor([row]) for row in inputs])[0])[0].copy())
+    for tokens, position in request.get("calls", ()):
         for at in range(0, len(tokens), request["chunk"]):
             piece = tokens[at : at + request["chunk"]]
             logits = module.forward([tensor([piece]), tensor([position + at])])[0]

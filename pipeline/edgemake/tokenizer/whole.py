@@ -10,6 +10,7 @@ from edgemake.engine.task import Job
 from edgemake.errors import InputError, Problem
 from edgemake.formats.discover import Files, bare, role_files
 from edgemake.formats.faults import damaged, refuse
+from edgemake.formats.json_file import read_json
 from edgemake.tokenizer.files import kind_of, read_settings, read_text, vocabulary_files
 from edgemake.tokenizer.info import TokenizerInfo
 
@@ -40,15 +41,21 @@ def read_whole_tokenizer(files: Files, vocab_size: int, types: int | None) -> To
         raise damaged(main, f"it cannot encode a text ({error})") from error
     size = max([*tokenizer.get_vocab().values(), *pair.ids], default=0) + 1
     fix = "set source.tokenizer to the tokenizer that the model was trained with"
-    if size > vocab_size or vocab_size - size > max(1024, vocab_size // 20):
-        raise refuse(f"{bare(main)} has {size} tokens, and the model {vocab_size}", fix)
+    sizes = f"{bare(main)} has {size} tokens, and the model {vocab_size}"
+    if size > vocab_size:
+        raise refuse(sizes, fix)
+    short = Problem(sizes, fix, key="source.tokenizer", severity="warning")
+    notes = (short,) if vocab_size - size > max(1024, vocab_size // 20) else ()
     if types and (used := max(pair.type_ids, default=0) + 1) > types:
         raise refuse(f"{bare(main)} has {used} token types, and the model {types}", fix)
     names = (main, *(name for name in own if bare(name) == _CONFIG))
+    config = read_json(names[-1], own[names[-1]]) if names[1:] else {}
+    if config.get("add_eos_token") and not any(tokenizer.encode("a").special_tokens_mask[-1:]):
+        raise refuse(f"{_CONFIG} says add_eos_token, but {bare(main)} adds none", _SAVE)
     added = tokenizer.get_added_tokens_decoder().items()
     special = {number: token.content for number, token in added}
     return TokenizerInfo(
-        "huggingface", size, size, names, main, special, None, (), read_settings(own), ()
+        "huggingface", size, size, names, main, special, None, (), read_settings(own), notes
     )
 
 

@@ -10,11 +10,13 @@ from edgemake.evaluate.tasks import default_text, int8_layers
 from edgemake.graph.spec import ModelSpec
 from edgemake.linker.one_call import one_call_methods
 from edgemake.linker.target import Target, Upstream
+from edgemake.recipe.schema import Recipe
 from edgemake.tasks import get_task
 from edgemake.tasks.common.inputs import Encoding
 from edgemake.tasks.common.verify import Proving
 from edgemake.tokenizer.text import is_jsonl
 from edgemake.tokenizer.whole import WholeShipment
+from edgemake.verify.app_runtime import with_app_checks
 from edgemake.verify.tasks import with_source_checks
 
 _HERE = "edgemake.tasks.common"
@@ -24,6 +26,7 @@ _PROBES = Stage("probes", f"{_HERE}.inputs:probes", ("tokenizers",), light=True)
 _SAMPLES = Stage("eval-text", f"{_HERE}.inputs:samples", ("tokenizers",), light=True)
 _REFERENCE = Stage("reference", f"{_HERE}.reference:compute", ("torch", "numpy"))
 _VERIFY = Stage("verify", f"{_HERE}.verify:verify", _RUNTIME)
+_ELSEWHERE = f"{_HERE}.verify:on_other_build"
 _SCORE = Stage("eval", f"{_HERE}.measure:score", _RUNTIME)
 _SPEED = Stage("speed", f"{_HERE}.measure:speed", _RUNTIME, exclusive=True)
 _LONGEST_PROBE = 2048
@@ -50,7 +53,7 @@ def encoding_of(target: Target, upstream: Upstream) -> Encoding:
     return Encoding(get_task(target.spec.task), shipment.longest, shipment.prompts)
 
 
-def steps_of(target: Target, upstream: Upstream, link: Task) -> Steps:
+def steps_of(recipe: Recipe, target: Target, upstream: Upstream, link: Task) -> Steps:
     spec, encoding = target.spec, encoding_of(target, upstream)
     assert upstream.tokenizer
     short = replace(encoding, longest=min(encoding.longest, _LONGEST_PROBE))
@@ -61,6 +64,12 @@ def steps_of(target: Target, upstream: Upstream, link: Task) -> Steps:
     params = Proving(encoding.task.SLACK, target.export.dtype, encoding.longest, constants)
     inputs = {"model": link, "feeds": feeds, "reference": reference}
     verify = Task(_VERIFY, params, inputs, memory=_LIBRARIES + 2 * link.disk)
+    elsewhere = {
+        name: replace(task, stage=replace(task.stage, run=_ELSEWHERE), inputs=inputs)
+        for name, task in with_app_checks(verify, recipe).inputs.items()
+        if name not in inputs and isinstance(task, Task)
+    }
+    verify = replace(verify, inputs={**inputs, **elsewhere})
     return Steps(link, with_source_checks(verify, target, upstream, calibrated=False, pte=False))
 
 

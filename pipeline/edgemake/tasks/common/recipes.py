@@ -8,7 +8,7 @@ from typing import Any
 from edgemake.checkpoint.load import Checkpoint
 from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem
-from edgemake.evaluate.gates import limits
+from edgemake.evaluate.gates import check_limits, limits
 from edgemake.evaluate.metrics import COMPARED, MEMORY, PREFILL, SIZE, metric_named
 from edgemake.evaluate.own_task_checks import Wanted
 from edgemake.formats.faults import collect
@@ -28,9 +28,9 @@ _APPLIES = (
     *(*OUTSIDE_THE_ARTIFACT, "targets", "params", "gates", "backend.name", "metadata.extra"),
     *(f"source.{key}" for key in ("uri", "revision", "sha256", "params", "tokenizer")),
     *(f"quant.{key}" for key in ("scheme", "group_size", "method", "embedding", "rules")),
-    *(f"export.{key}" for key in ("context_length", "dtype", "external_weights")),
+    *(f"export.{key}" for key in ("context_length", "dtype", "external_weights", "min_runtime")),
     *(f"eval.{key}" for key in ("enabled", "text", "tokens", "examples")),
-    "verify.enabled",
+    *("verify.enabled", "verify.arm"),
 )
 _TEXT_SCHEME = "8da4w"  # conf/config.yaml's
 _SHORTEST = 8  # room for a pair's special tokens, and some text
@@ -105,9 +105,9 @@ def settle(composed: Composed, checkpoint: Checkpoint) -> Composed:
 
 def check_pairs(recipe: Recipe, store: Store) -> tuple[Wanted, list[Problem]]:
     """For these tasks, `eval.examples` names the user's queries and documents."""
-    problems: list[Problem] = []
+    of_gates, of_file = check_limits(recipe.gates, recipe.eval), list[Problem]()
     if recipe.eval.examples:
-        with collect(problems):
+        with collect(of_file):
             read_pairs(path := Path(recipe.eval.examples))
-            return Wanted(store.file(path)), []
-    return Wanted(), [replace(problem, key="eval.examples") for problem in problems]
+            return Wanted(store.file(path)), of_gates
+    return Wanted(), [*of_gates, *(replace(problem, key="eval.examples") for problem in of_file)]

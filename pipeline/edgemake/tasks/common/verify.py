@@ -7,12 +7,15 @@ import numpy as np
 
 from edgemake.engine.task import Job
 from edgemake.errors import Problem, VerificationError
+from edgemake.formats.discover import Files
 from edgemake.formats.pte.outline import read_outline
 from edgemake.graph.spec import Floats
-from edgemake.runtime.native import do_without_torch, native_output
+from edgemake.runtime import other_builds, releases
+from edgemake.runtime.native import data_file, do_without_torch, native_output
 from edgemake.tasks.common.inputs import read_feeds
 from edgemake.tasks.common.probes import PADDED
 from edgemake.tasks.common.program import TaskProgram
+from edgemake.verify.app_runtime import ARM_CPUS
 
 _REPORT = "report this as a fault in edgemake, with the recipe"
 # Relative error of the outputs that arithmetic in each type may cause.
@@ -36,8 +39,8 @@ def _rms(values: Floats, axis: int | None = None) -> Any:
     return np.sqrt(np.square(values, dtype=np.float64).mean(axis))
 
 
-def _compare(job: Job[Proving], got: Floats, where: str) -> dict[str, float]:
-    params, files = job.params, job.files["reference"]
+def _compare(params: Proving, files: Files, got: Floats, where: str) -> dict[str, float]:
+    """`files` are the reference stage's."""
     exact, precision = np.load(files["exact.npy"]), _PRECISION[params.dtype]
     rounded = np.load(files.get("rounded.npy", files["exact.npy"]))
     fix = _REPORT if params.dtype == "fp32" else "use export.dtype=fp32"
@@ -69,6 +72,26 @@ def _compare(job: Job[Proving], got: Floats, where: str) -> dict[str, float]:
     }
 
 
+def on_other_build(job: Job[Any]) -> dict[str, Any]:
+    """The params are an `OtherBuild`, whose verification is a `Proving`."""
+    path, which = job.files["model"]["model.pte"], job.params.which
+    if which in releases.OLDER:
+        build = other_builds.older_release(which)
+        where = f"ExecuTorch {releases.OLDER[which].executorch}'s own wheel"
+    elif which in ARM_CPUS:
+        build = other_builds.emulated_arm(which)
+        where = f"emulated ARM64 with {ARM_CPUS[which]} instructions"
+    else:
+        build, where = other_builds.installed(), "this ARM64 machine"
+    feeds = [list(feed.inputs.values()) for feed in read_feeds(job.files["feeds"])]
+    try:
+        got = build.run(model=path, data=data_file(path), feeds=feeds)["logits"]
+    except RuntimeError as error:
+        _fail(f"{where} cannot run the file", detail=str(error))
+    figures = _compare(job.params.verification, job.files["reference"], got, where)
+    return {"checks": [f"on {where}, the outputs match too"], "figures": figures}
+
+
 def verify(job: Job[Proving]) -> dict[str, Any]:
     path, feeds = job.files["model"]["model.pte"], read_feeds(job.files["feeds"])
     try:
@@ -78,7 +101,7 @@ def verify(job: Job[Proving]) -> dict[str, Any]:
     except RuntimeError as error:
         printed = "\n".join(getattr(error, "__notes__", ())).strip().splitlines()[-5:]
         _fail("ExecuTorch cannot run the file", detail="\n".join([str(error), *printed]))
-    figures = _compare(job, got[:-1], "the runtime")
+    figures = _compare(job.params, job.files["reference"], got[:-1], "the runtime")
     if _rms(got[-1] - got[0]) > _PRECISION["fp32"] * _rms(got):
         _fail("a text's output depends on the texts before it")
     found = read_outline(path).metadata

@@ -1,0 +1,4 @@
+# all-MiniLM-L6-v2, 23M. It gives a text's embedding.
+source:
+  uri: hf://sentence-transformers/all-MiniLM-L6-v2
+  revision: 1110a243fdf4706b3f48f1d95db1a4f5529b4d41
