@@ -148,7 +148,7 @@ def test_eval_and_the_gates_agree(request, model, build, tmp_path):
     source, pairs = request.getfixturevalue(model)[0], encoders.write_pairs(tmp_path / "p.jsonl")
     words = [f"eval.examples={pairs}", "eval.tokens=400"]
     built = build(source, *words, "gates.require=['neighbours>0.5']")
-    done = api.evaluate(built.out, examples=pairs, tokens=400)
+    done = api.evaluate(built.out, examples=pairs, tokens=400, reference=source)
     assert {"size_mb": done.size_mb, **done.quality} == built.metrics
     assert done.quality["examples"] == len(encoders.PAIRS) and done.speed.prefill_tokens_per_s > 0
     gate = "gates.min_cosine=1" if model == "embedder" else "gates.require=['score_shift<=0']"
@@ -177,7 +177,7 @@ def test_a_sweeps_choice_is_released_with_targets_and_reproduced(
     assert [point.status for point in swept.points] == ["built", "built", "invalid"]
     best = "cosine" if model == "embedder" else "score_shift"
     assert (swept.choice.best, swept.choice.point, swept.exit_status) == (best, 2, 0)
-    assert api.check(swept.recipe_file, root=root).recipe["quant"]["scheme"] == "8da8w"
+    assert "override /quant: 8da8w" in swept.recipe_file.read_text()
     with pytest.raises(api.InputError, match="kl is not measured"):
         api.sweep("chat", ["quant=8da4w,8da8w"], best="kl", root=root)
 

@@ -18,7 +18,7 @@ from edgemake.tokenizer.whole import read_whole_tokenizer
 def read_model(files: Files, params: Mapping[str, Any], *, carry_on: bool = False) -> Checkpoint:
     """As `read_checkpoint`, for a model of any task."""
     family = encoder.encoder_family(files, params)
-    if not (family or params.get("pooling") or modules.module_kinds(files)):
+    if not (family or params.get("pooling") or "Pooling" in modules.module_kinds(files)):
         return load.read_checkpoint(files, params, carry_on=carry_on)
     problems: list[Problem] = []
     others = {name: value for name, value in params.items() if name not in modules.PARAMS}
@@ -80,13 +80,11 @@ def _decoder(
 ) -> Checkpoint:
     found = load.read_checkpoint(files, params, carry_on=True, headless=True)
     problems += found.problems
-    if not stated.pooling:
-        message = "modules.json lists no Pooling, and a decoder is not built as a reranker"
-        raise refuse(message, "set params.pooling to build it as an embedding model")
     if found.packing:
         message = f"the checkpoint is {found.packing}, and an embedding model is built from floats"
         raise refuse(message, "use the model that it was quantized from")
-    assert isinstance(decoder := found.spec, Decoder)
+    decoder = found.spec
+    assert isinstance(decoder, Decoder) and stated.pooling
     spec = PooledDecoder(
         dim=decoder.dim,
         n_layers=decoder.n_layers,

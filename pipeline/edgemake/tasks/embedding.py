@@ -51,6 +51,7 @@ def _firsts(corpus: Corpus, rows: Floats) -> list[bool]:
 @dataclass(frozen=True)
 class Embedding:
     TITLE: ClassVar[str] = "an embedding model"
+    HUB_TAG: ClassVar[str] = "sentence-similarity"
     SCHEME: ClassVar[str] = "8da8w"
     METRICS: ClassVar[tuple[Metric, ...]] = (COSINE, NEIGHBOURS, RECALL)
     SLACK: ClassVar[float] = 1.5

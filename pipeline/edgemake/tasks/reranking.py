@@ -59,6 +59,7 @@ def _of_pairs(corpus: Corpus) -> list[list[tuple[str, str]]]:
 @dataclass(frozen=True)
 class Reranking:
     TITLE: ClassVar[str] = "a reranker"
+    HUB_TAG: ClassVar[str] = "text-ranking"
     SCHEME: ClassVar[str] = "8da8w"
     METRICS: ClassVar[tuple[Metric, ...]] = (SCORE_SHIFT, NEIGHBOURS, RECALL)
     SLACK: ClassVar[float] = 2.5  # a probe gives one number, so chance has more room

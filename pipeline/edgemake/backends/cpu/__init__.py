@@ -42,7 +42,8 @@ def _width(form: Format | None) -> str:
 def _label(params: PartCompile, kind: str) -> str:
     forms, large = dict(params.forms), (w for w in params.graph.weights if len(w.shape) == 2)
     widths = [_width(forms.get(weight.name)) for weight in large]
-    return f"{kind} ({widths[0] if len(set(widths)) == 1 else ', '.join(widths)})"
+    shown = widths[0] if len(set(widths)) == 1 else ", ".join(widths)
+    return f"{kind} ({shown})" if shown else kind
 
 
 def linking(

@@ -10,6 +10,7 @@ from typing import Any
 from edgemake.commands.release import card, objects, registry
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem
+from edgemake.tasks import get_task
 
 _REPOSITORY = re.compile(r"hf://(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
 _README, _CONFIG = "README.md", "config.json"
@@ -37,6 +38,10 @@ def _base_model(record: Mapping[str, Any]) -> str | None:
     return found[1] if found else None
 
 
+def _pipeline_tag(manifest: Mapping[str, Any]) -> str:
+    return get_task(manifest["task"]).HUB_TAG if "task" in manifest else "text-generation"
+
+
 def _results(record: Mapping[str, Any]) -> Iterator[Any]:
     from huggingface_hub import EvalResult
 
@@ -47,9 +52,8 @@ def _results(record: Mapping[str, Any]) -> Iterator[Any]:
         figures = (name for name, value in metrics.items() if isinstance(value, float))
         for name in (n for n in figures if not re.search("^float_|_error$", n)):
             title = f"{name} ({target})" if target else name
-            yield EvalResult(
-                "text-generation", "custom", data, name, metrics[name], metric_name=title
-            )
+            tag = _pipeline_tag(part["manifest"])
+            yield EvalResult(tag, "custom", data, name, metrics[name], metric_name=title)
 
 
 def _readme(record: Mapping[str, Any], text: str, licence: str | None) -> bytes:
@@ -65,7 +69,7 @@ def _readme(record: Mapping[str, Any], text: str, licence: str | None) -> bytes:
         base_model_relation=base and relation,
         license=licence,
         library_name="executorch" if is_pte else None,
-        pipeline_tag="text-generation",
+        pipeline_tag=_pipeline_tag(manifests[0]),
         tags=["edgemake", *(recipe["backend"]["name"] for recipe in recipes)],
         model_name=record["name"],
         eval_results=list(_results(record)),

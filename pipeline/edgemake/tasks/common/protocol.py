@@ -34,6 +34,7 @@ class ModelTask(Protocol):
     """A frozen dataclass, so that a stage's key covers its module. Outputs have a row a feed."""
 
     TITLE: ClassVar[str]  # in a sentence
+    HUB_TAG: ClassVar[str]  # a published release's pipeline_tag
     SCHEME: ClassVar[str]  # unless the recipe names one
     METRICS: ClassVar[tuple[Metric, ...]]  # a sweep chooses by the first
     SLACK: ClassVar[float]  # how far chance may put the runtime's rounding over the reference's
