@@ -56,7 +56,7 @@ def module_kinds(files: Files) -> list[str]:
 def _stated_pooling(config: Mapping[str, Any]) -> str:
     on = (key.removeprefix("pooling_mode_") for key, value in config.items() if value is True)
     old = [_OLD_MODES.get(mode, mode) for mode in on if f"pooling_mode_{mode}" in config]
-    modes = TEXTS.read(config.get("pooling_mode") or old) or ()
+    modes: list[str] = list(TEXTS.read(config.get("pooling_mode") or old) or ())
     if len(modes) != 1 or modes[0] not in POOLINGS:
         raise refuse(
             f"1_Pooling/config.json pools by {' and '.join(modes) or 'nothing'}, "

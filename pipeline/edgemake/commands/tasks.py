@@ -133,7 +133,7 @@ def evaluate_task(
     samples = planning.samples_task(
         Encoding(artifact.task, artifact.longest, artifact.prompts, tokens),
         {FILE_NAME: files[FILE_NAME]},
-        *(path and store.file(path) for path in (text, examples)),
+        *(store.file(path) if path else None for path in (text, examples)),
     )
     score = planning.score_task(program, samples, exact)
     timing = planning.as_timing(fresh_speed_task(program, samples, None)) if speed else None
