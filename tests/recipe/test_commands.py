@@ -96,7 +96,7 @@ def test_list_shows_the_projects_recipes_and_groups_with_the_bundled_ones(projec
     [
         ("bui", ["build"]),
         *(
-            (f"{name} min", ["mine", "ministral3-3b"])
+            (f"{name} mistr", ["mistral-7b", "mistral-own"])
             for name in ("build", "check", "sweep", "track")
         ),
         ("build mine quant=8d", ["quant=8da4w", "quant=8da8w"]),
@@ -105,6 +105,7 @@ def test_list_shows_the_projects_recipes_and_groups_with_the_bundled_ones(projec
     ],
 )
 def test_commands_recipes_and_overrides_complete(project, words, expected):
+    project("mistral-own", "")
     project("mine", "")
     *before, start = words.split()
     found = ShellComplete(main, {}, "edgemake", "_EDGEMAKE_COMPLETE").get_completions(before, start)
