@@ -226,3 +226,22 @@ def test_estimated_gains_match_the_kl_of_rounding_one_matrix(tiny_llama, checked
 
     for name in ("layers.0.q", "layers.0.v", "layers.1.gate", "layers.2.down", "classifier"):
         assert 0.6 < gains[name] / divergence(found, OneRounded(name)) < 1.6, name
+
+
+def test_a_token_with_massive_activations_ruins_no_other(tmp_path, checked, run_here):
+    """As Granite's first token has: one feed-forward channel, thousands of times the others."""
+    model = tiny.save_model(tmp_path)
+    with torch.no_grad():
+        table, block = model.model.embed_tokens.weight, model.model.layers[0]
+        table[:, 0], table[1, 0] = 0, 50  # BOS alone has this channel
+        block.self_attn.o_proj.weight[0] = 0
+        for matrix in (block.mlp.gate_proj.weight, block.mlp.up_proj.weight):
+            matrix[0] = 0
+            matrix[0, 0] = 40
+    model.save_pretrained(tmp_path)
+    losses = []
+    for method in ("mse", "gptq"):
+        found = checked(tmp_path, f"quant.method={method}", *[FEW] * (method == "gptq"))
+        files, _ = run_here(tasks(found).tensors)
+        losses.append(divergence(found, open_tensors(files, found.target.spec)))
+    assert losses[1] < losses[0]

@@ -34,6 +34,17 @@ from edgemake.quant.sensitivity import Guide, guide_name
 # How much of an error from upstream a matrix tries to undo. All of it would fit the text's noise.
 _UNDO_INPUT, _UNDO_RESIDUAL = 0.7, 0.4
 _RIDGE = 0.3
+_LOUDEST = 4  # times the median token's size
+
+
+def _evening(*streams: Tensor) -> Tensor:
+    """A factor for each token, [windows, tokens, 1], under 1 where a stream is far above its usual.
+
+    A norm follows, so an error counts against its token's size. A first token can be a thousand
+    times the others, and a fit of its errors at full weight would ruin theirs.
+    """
+    size = torch.stack([each.norm(dim=-1, keepdim=True) for each in streams]).amax(0)
+    return ((_LOUDEST * size.median() + 1e-30) / (size + 1e-30)).clamp(max=1)
 
 
 class _Fit:
@@ -116,9 +127,12 @@ class _Pass:
             error = _UNDO_INPUT * (written - self._exact.linear(node, narrow(real)))
             if group.residual:
                 at, factor = group.residual
-                drift = exact.get(at, self._exact) - rounded.get(at, so_far)
-                error += _UNDO_RESIDUAL / factor * drift
-            fit.add(error, real)
+                before = exact.get(at, self._exact)
+                error += _UNDO_RESIDUAL / factor * (before - rounded.get(at, so_far))
+                share = _evening(before, before + factor * written)
+            else:
+                share = _evening(written)
+            fit.add(share * error, share * real)
         return fit.solve()
 
     def quantize(self, group: Group, outputs: Mapping[str, Tensor]) -> None:
