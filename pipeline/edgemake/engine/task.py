@@ -26,7 +26,9 @@ class Stage:
     light: bool = False  # imports no torch, so it needs no worker process
     exclusive: bool = False  # measures speed, so nothing else may run beside it
     local: bool = False  # its output suits this machine's CPU alone, so it and its users stay here
-    wide: bool = False  # runs for minutes, so it gets every core though others start beside it
+    wide: bool = (
+        False  # outlasts its neighbours, so it gets every core though others start beside it
+    )
 
 
 @dataclass(frozen=True)

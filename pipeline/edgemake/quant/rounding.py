@@ -13,7 +13,7 @@ from edgemake.formats.quantized import Quantized
 from edgemake.graph.layout import Format
 from edgemake.graph.spec import Floats
 
-_CHUNK = 1 << 16  # weights at a time: the search's scratch arrays stay in the L2 cache
+_CHUNK = 1 << 18  # weights at a time. With fewer, threads mostly wait for the interpreter's lock.
 _SMALLEST = {"fp32": 2.0**-100, "bf16": 2.0**-100, "fp16": 2.0**-14}  # kernels want normal scales
 # Multiples of the smallest scale that clips nothing.
 _FACTORS = {

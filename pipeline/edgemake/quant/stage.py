@@ -13,7 +13,7 @@ from edgemake.graph.spec import ModelSpec
 from edgemake.quant.rounding import round_rows
 
 METHODS = ("rtn", "mse")
-_QUANTIZE = Stage("quantize", f"{__name__}:quantize", ("numpy",))
+_QUANTIZE = Stage("quantize", f"{__name__}:quantize", ("numpy",), wide=True)
 _CHUNK = 1 << 20  # weights read at once
 
 

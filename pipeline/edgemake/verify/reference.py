@@ -14,7 +14,7 @@ from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
 from edgemake.formats.discover import Files
 from edgemake.interpreter import reference
-from edgemake.interpreter.operations import plain_linear
+from edgemake.quant import device
 from edgemake.tokenizer.load import load_tokenizer
 from edgemake.verify.distance import relative_errors
 from edgemake.verify.tasks import DECODED, PLAIN_ENGLISH, Expectation
@@ -43,7 +43,7 @@ def compute(job: Job[Expectation]) -> dict[str, Any]:
     rounded = set(params.rounded)
 
     def linear(name: str, x: Tensor, weight: Tensor) -> Tensor:
-        return plain_linear(name, _round_second(x) if name in rounded else x, weight)
+        return device.linear(_round_second(x) if name in rounded else x, weight)
 
     ids = torch.from_numpy(text).expand(2 if rounded or params.int8_cache else 1, -1)
     attended = _round_second if params.int8_cache else None

@@ -14,6 +14,7 @@ from typing import Any
 from edgemake.engine.task import Input, Stage, Task
 from edgemake.graph.layout import Layout
 from edgemake.graph.spec import ModelSpec
+from edgemake.graph.state import states
 from edgemake.linker.contract import most_tokens
 from edgemake.linker.target import Target, Upstream
 from edgemake.quant.schemes import SCHEMES
@@ -29,6 +30,7 @@ _REFERENCE = Stage(
     "reference",
     "edgemake.verify.reference:compute",
     ("torch", "numpy", *_TOKENIZERS),
+    wide=True,
 )
 _VERIFY = Stage(
     "verify", "edgemake.verify.run:verify", ("executorch", "torch", "numpy", *_TOKENIZERS)
@@ -118,7 +120,11 @@ def verify_task(
     export, chunk = target.export, most_tokens(target.export)
     quick = target.options.name == "xnnpack" and chunk > 1 and not in_pieces
     lengths = (export.context_length, chunk) if quick else ()
-    long = next((n for n in lengths if _work(target.spec, n) <= _AFFORDABLE), 0)
+    # A file that cannot go back reads the prompt a second time to decode its last token.
+    passes = (
+        1 if all(s.rewinds for s in states(target.spec.parts, export.context_length, chunk)) else 2
+    )
+    long = next((n for n in lengths if passes * _work(target.spec, n) <= _AFFORDABLE), 0)
     params = Verification(_PRECISION[export.dtype], metadata, export.dtype, in_pieces, long)
     if in_pieces:
         memory = 4 * memory // (target.spec.n_layers + 2)
