@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,8 @@ from edgemake.evaluate.tasks import check_eval, wants_score
 from edgemake.inspection.gate import check_profile, foresee_gate
 from edgemake.linker.target import Target
 from edgemake.quant import budget, calibrated, passthrough
+from edgemake.quant.defaults import share_table, widen_first_block
 from edgemake.quant.schemes import plan_layout
-from edgemake.quant.tied_table import share_table
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.schema import Export, Recipe
 from edgemake.recipe.schema.quant import Quant
@@ -71,6 +71,7 @@ class Checked:
         recipe = self.composed.portable()
         recipe["quant"]["group_size"] = self.quant.group_size
         recipe["quant"]["classifier"]["bits"] = self.quant.classifier.bits
+        recipe["quant"]["rules"] = [asdict(rule) for rule in self.quant.rules]
         recipe["export"]["external_weights"] = self.target.export.external_weights
         if self.model.fetched.revision:
             recipe["source"]["revision"] = self.model.fetched.revision
@@ -208,10 +209,11 @@ def check_recipe(composed: Composed, model: Model) -> Checked:
     of_backend = backend.check(target)
     fits = not any(problem.severity == "error" for problem in (*of_layout, *of_backend))
     if fits and not (packing and packing.covers("classifier")):
-        quant = share_table(spec, quant, layout, file_size(backend, target))
-        if quant.classifier != recipe.quant.classifier:
-            layout = plan_layout(spec, quant)[0]
-            target = replace(target, layout=layout)
+        free = not (packing or quant.rules or composed.stated("quant.rules"))
+        for default in (share_table, widen_first_block) if free else (share_table,):
+            if (chosen := default(spec, quant, layout, file_size(backend, target))) != quant:
+                quant, layout = chosen, plan_layout(spec, chosen)[0]
+                target = replace(target, layout=layout)
     problems += [*of_ids, *of_layout, *of_route, *of_backend]
     if fits:
         problems += budget.check_budget(

@@ -6,6 +6,8 @@ is the same on every CPU and for every split of the rows.
 torchao's primitives are slower, and their import takes seconds. A test holds ours to them.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -51,7 +53,27 @@ def _fold(values: Floats) -> Floats:
     return sums
 
 
-def _round_groups(w: Floats, form: Format, search: bool) -> tuple[Floats, Floats, Floats | None]:
+def column_costs(pieces: Iterable[Floats]) -> Floats:
+    """A guess at what a squared error costs in each column of a matrix, given in runs of rows.
+
+    Training leaves small weights where the inputs are large, and a few large ones where a channel
+    has a job of its own. So the guess is the column's kurtosis over its mean square.
+    """
+    sums = np.float64(0)
+    for rows in pieces:
+        squares = np.square(rows)
+        fourths = np.square(squares)
+        sums = sums + np.stack([_fold(squares), _fold(fourths)])
+    second, fourth = sums + 1e-60
+    second += 1e-3 * np.median(second)
+    costs = fourth / (second * second * second)
+    found: Floats = np.clip(costs / np.median(costs), 1e-2, 1e3).astype(np.float32)
+    return found
+
+
+def _round_groups(
+    w: Floats, form: Format, search: bool, costs: Floats | None
+) -> tuple[Floats, Floats, Floats | None]:
     """One group a column, which keeps every operation's inner loop long."""
     low: Floats | int
     high: Floats | int
@@ -74,7 +96,10 @@ def _round_groups(w: Floats, form: Format, search: bool) -> tuple[Floats, Floats
             _integers(w, candidate, low, high, scratch)
             scratch *= candidate
             scratch -= w
-            error = _fold(np.square(scratch, out=scratch))
+            np.square(scratch, out=scratch)
+            if costs is not None:
+                scratch *= costs[:, : w.shape[1]]
+            error = _fold(scratch)
             scale = np.where(error < least, candidate, scale)
             least = np.minimum(error, least)
     _integers(w, scale, low, high, scratch)
@@ -96,14 +121,19 @@ def _round_plainly(w: Floats, form: Format) -> tuple[Floats, Floats]:
     return scratch, scale
 
 
-def round_rows(weights: Floats, form: Format, method: str) -> Quantized:
-    """Quantize [rows, columns] by "rtn" or "mse"."""
+def round_rows(
+    weights: Floats, form: Format, method: str, costs: Floats | None = None
+) -> Quantized:
+    """Quantize [rows, columns] by "rtn", or by "mse" with those `costs` of the columns."""
     search = {"rtn": False, "mse": True}[method]
     rows, columns = weights.shape
     groups = weights.reshape(-1, form.group_size or columns)
     q = np.empty(groups.shape, np.int8)
     scales, zeros = np.empty(len(groups), np.float32), np.empty(len(groups), np.uint8)
-    step = max(1, _CHUNK // groups.shape[1])
+    at_once = max(1, min(rows, _CHUNK // columns))
+    step = at_once * form.groups(columns)
+    if costs is not None:
+        costs = np.tile(costs.reshape(-1, groups.shape[1]).T, at_once)
     plain = not (search or form.affine) and groups.shape[1] > 1 and groups.shape[1].bit_count() == 1
     for first in range(0, len(groups), step):
         part = slice(first, first + step)
@@ -112,7 +142,7 @@ def round_rows(weights: Floats, form: Format, method: str) -> Quantized:
             continue
         # Short groups are faster to work on once transposed in memory; long ones as they lie.
         chunk = groups[part].T.copy() if groups.shape[1] < step else groups[part].T
-        integers, scales[part], zero = _round_groups(chunk, form, search)
+        integers, scales[part], zero = _round_groups(chunk, form, search, costs)
         q[part] = integers.T
         if zero is not None:
             zeros[part] = zero

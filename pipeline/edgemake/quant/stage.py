@@ -10,7 +10,7 @@ from edgemake.engine.task import Input, Job, Stage, Task
 from edgemake.formats.quantized_file import QuantizedWriter
 from edgemake.graph.layout import Layout
 from edgemake.graph.spec import ModelSpec
-from edgemake.quant.rounding import round_rows
+from edgemake.quant.rounding import column_costs, round_rows
 
 METHODS = ("rtn", "mse")
 _QUANTIZE = Stage("quantize", f"{__name__}:quantize", ("numpy",), wide=True)
@@ -36,20 +36,23 @@ def rounding_task(spec: ModelSpec, layout: Layout, method: str, weights: Input) 
 def quantize(job: Job[Rounding]) -> dict[str, Any]:
     spec, layout = job.params.spec, job.params.layout
     weights = open_weights(job.files["weights"], spec)
-    pieces = []
-    for name, (rows, *rest) in spec.shapes().items():
+    method, pieces = job.params.method, list[tuple[str, list[slice], bool]]()
+    for name, (count, *rest) in spec.shapes().items():
         step = max(1, _CHUNK // math.prod(rest))
-        pieces += [(name, slice(i, min(i + step, rows))) for i in range(0, rows, step)]
+        runs = [slice(i, min(i + step, count)) for i in range(0, count, step)]
+        narrow = name in layout and layout[name].bits == 4
+        weighed = method == "mse" and narrow and name.startswith("layers.")
+        pieces += [(name, runs, True)] if weighed else [(name, [run], False) for run in runs]
 
     with QuantizedWriter(job.out, spec, layout) as writer:
 
-        def convert(piece: tuple[str, slice]) -> None:
-            name, rows = piece
-            values = weights.read(name, rows)
-            if name in layout:
-                writer.write(name, round_rows(values, layout[name], job.params.method), rows.start)
-            else:
-                writer.write(name, values, rows.start)
+        def convert(piece: tuple[str, list[slice], bool]) -> None:
+            name, runs, weighed = piece
+            costs = column_costs(weights.read(name, rows) for rows in runs) if weighed else None
+            for rows in runs:
+                values, form = weights.read(name, rows), layout.get(name)
+                rounded = round_rows(values, form, method, costs) if form else values
+                writer.write(name, rounded, rows.start)
 
         with ThreadPoolExecutor(job.threads) as pool:
             for done, _ in enumerate(pool.map(convert, pieces), 1):

@@ -1,4 +1,4 @@
-"""Whether a classifier that the recipe says nothing of shares its tied embedding's bytes."""
+"""Widths that follow from a model's shape, where the recipe says nothing of them."""
 
 import math
 from collections.abc import Callable
@@ -7,11 +7,12 @@ from dataclasses import replace
 from edgemake.graph.layout import Format, Layout
 from edgemake.graph.spec import ModelSpec
 from edgemake.quant.schemes import pinned
-from edgemake.recipe.schema.quant import Quant, Table
+from edgemake.recipe.schema.quant import Quant, Rule, Table
 
 # Every token reads the whole classifier. At 8 bits and not 4, a table with a third of the weights
 # makes that a quarter more bytes; a larger one would slow decoding by more than its size is worth.
 _LARGEST_SHARE = 1 / 3
+_LEAST_BLOCKS = 24  # of which one at 8 bits adds at most 3% to a file, and to what a token reads
 
 
 def share_table(
@@ -33,4 +34,27 @@ def share_table(
         and file_size({**layout, "classifier": Format(8)}) < file_size(layout)
     ):
         return replace(quant, classifier=Table(bits=8))
+    return quant
+
+
+def widen_first_block(
+    spec: ModelSpec, quant: Quant, layout: Layout, file_size: Callable[[Layout], int]
+) -> Quant:
+    """`quant` with an 8-bit first block, paid for by a table that is stored once.
+
+    Without data, that is the best guess at where rounding hurts: the residual stream is still
+    small there, and every later block builds on it.
+    """
+    first, wide = spec.blocks[0], Format(8)
+    names = [first.prefix + matrix.name for matrix in first.graph.matrices]
+    narrow = [name for name in names if name in layout and layout[name].bits == 4]
+    if (
+        narrow
+        and len(spec.blocks) >= _LEAST_BLOCKS
+        and quant.budget_mb is None
+        and layout.get("classifier") == wide
+        and file_size({**layout, **dict.fromkeys(narrow, wide)})
+        < file_size({**layout, "classifier": layout[narrow[0]]})
+    ):
+        return replace(quant, rules=tuple(Rule(name, bits=8) for name in narrow))
     return quant
