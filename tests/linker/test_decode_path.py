@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 import tiny
+from edgemake.backends.cpu.attention import FEW_KEYS
 from edgemake.formats.pte.program import read_program
 from edgemake.formats.pte.xnn_graph import read_graph
 from edgemake.runtime.open import open_runner
-from logits import TOKENS, build, expected_of, logits_of
+from edgemake.verify.tasks import DECODED, reference_task
+from logits import TOKENS, build, checked, expected_of, logits_of
 
-# Three query heads to each of two key heads: the least for which XNNPACK takes attention.
 GROUPED = {"num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 96, "head_dim": 16}
 PLAIN = "backend.decode_path=false"
 
@@ -35,15 +36,40 @@ def attends_in_xnnpack(built):
         ("llama", ["export.dynamic_shape=false"]),
         ("llama", ["export.prefill_chunk=2"]),
         ("llama", ["export.context_length=200"]),  # the last token fills the cache
+        ("llama", ["export.context_length=2048"]),  # too many scores, so the kernel prefills
         ("qwen3", []),
     ],
-    ids=["plain", "ptd", "static", "two-tokens", "full-cache", "qk-norm"],
+    ids=["plain", "ptd", "static", "two-tokens", "full-cache", "long", "qk-norm"],
 )
 def test_attention_in_xnnpack_matches_transformers(tmp_path, family, overrides):
     model = tiny.save_model(tmp_path / "model", family, **GROUPED)
     built = build(tmp_path / "model", tmp_path / "out", "quant=none", *overrides)
     assert attends_in_xnnpack(built)
     assert np.abs(logits_of(built) - expected_of(model)).max() < 1e-3
+
+
+def test_verify_decodes_with_few_keys_and_with_many(tiny_llama):
+    positions = reference_task(checked(tiny_llama).target, {}, None).params.positions
+    assert positions - DECODED + 8 < FEW_KEYS < positions - 8
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "context"),
+    [
+        ("llama", GROUPED, 256),
+        ("llama", GROUPED, 2048),
+        ("mistral", {"sliding_window": 48}, 256),
+    ],
+    ids=["products", "kernel", "window"],
+)
+def test_an_fp16_cache_is_half_the_size_and_close(tmp_path, family, config, context):
+    model = tiny.save_model(tmp_path / "model", family, num_hidden_layers=8, **config)
+    sizes, same = [], ("quant=none", f"export.context_length={context}")
+    for more in ("verify.enabled=false", "backend.kv_cache_bits=16"):
+        built = build(tmp_path / "model", tmp_path / "out", *same, more)
+        sizes.append(built.manifest["runtime"]["planned_memory_bytes"])
+    assert 1e-4 < np.abs(logits_of(built) - expected_of(model)).max() < 0.03
+    assert sizes[0] - sizes[1] > 0.3 * (2 * 8 * context * 32 * 4)  # less one layer's in float
 
 
 def test_calls_of_any_length_can_follow_each_other_and_go_back(tmp_path):
@@ -66,9 +92,10 @@ def test_a_file_with_attention_in_xnnpack_is_verified_part_by_part(tmp_path):
 
 @pytest.mark.parametrize("more", [[], ["quant.rules=[{match: layers.*.k, bits: 8}]"]])
 def test_sharing_and_views_change_no_bit(tiny_llama, tmp_path, more):
+    more = [*more, "backend.kv_cache_bits=8"]  # which leaves attention to the kernel
     tuned = build(tiny_llama, tmp_path / "tuned", *more)
     plain = build(tiny_llama, tmp_path / "plain", PLAIN, *more)
-    assert not attends_in_xnnpack(tuned)  # two query heads to a key head
+    assert not attends_in_xnnpack(tuned)
     np.testing.assert_array_equal(logits_of(tuned), logits_of(plain))
     (chain,) = read_program(plain.model).method()["chains"]
     assert not [step for step in chain["instructions"] if "Jump" in step["instr_args_type"]]

@@ -45,7 +45,7 @@ def test_float_pte_matches_transformers(tmp_path, config, overrides):
 )
 def test_linked_program_equals_one_lowered_whole(tmp_path, scheme):
     tiny.save_model(tmp_path / "model", num_hidden_layers=2)
-    linked = build(tmp_path / "model", tmp_path / "linked", *scheme)
+    linked = build(tmp_path / "model", tmp_path / "linked", *scheme, "backend.decode_path=false")
     whole = build(tmp_path / "model", tmp_path / "whole", *scheme, "export.link=false")
     np.testing.assert_array_equal(logits_of(linked), logits_of(whole))
     memory = [built.manifest["runtime"]["planned_memory_bytes"] for built in (linked, whole)]

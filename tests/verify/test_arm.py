@@ -68,6 +68,8 @@ KINDS = [
     "quant=8da8w",
     "export.dtype=fp16",
     "backend.kv_cache_bits=8",
+    "backend.kv_cache_bits=16",
+    "export.context_length=4096",
     "export.external_weights=true",
 ]
 

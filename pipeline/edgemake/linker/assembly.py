@@ -75,6 +75,10 @@ class Skip:
     unless: Value
 
 
+def either(condition: Value, then: Sequence[Any], otherwise: Sequence[Any]) -> list[Any]:
+    return [Skip(len(then) + 1, condition), *then, Skip(len(otherwise), Value("Bool")), *otherwise]
+
+
 @dataclass(frozen=True, eq=False)
 class Assembled(Program):
     """A program whose data is still wherever it came from."""

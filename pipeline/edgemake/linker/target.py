@@ -27,8 +27,8 @@ class Target:
     memory: int | None = None  # bytes that running the file may take on the build machine
 
     @property
-    def int8_cache(self) -> bool:
-        return isinstance(self.options, CpuOptions) and self.options.kv_cache_bits == 8
+    def cache_bits(self) -> int | None:
+        return self.options.kv_cache_bits if isinstance(self.options, CpuOptions) else None
 
 
 @dataclass(frozen=True)

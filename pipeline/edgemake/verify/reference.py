@@ -25,6 +25,10 @@ def _round_second(x: Tensor) -> Tensor:
     return torch.stack([x[0], reference.round_activations(x[1])])
 
 
+def _halve_second(x: Tensor) -> Tensor:
+    return torch.stack([x[0], x[1].half().float()])
+
+
 def probe_tokens(files: Mapping[str, Files], vocab_size: int, count: int) -> NDArray[np.int64]:
     """Plain English, or random ids if a job's `files` have no tokenizer."""
     if "tokenizer" not in files:
@@ -45,8 +49,8 @@ def compute(job: Job[Expectation]) -> dict[str, Any]:
     def linear(name: str, x: Tensor, weight: Tensor) -> Tensor:
         return device.linear(_round_second(x) if name in rounded else x, weight)
 
-    ids = torch.from_numpy(text).expand(2 if rounded or params.int8_cache else 1, -1)
-    attended = _round_second if params.int8_cache else None
+    ids = torch.from_numpy(text).expand(2 if rounded or params.cache_bits else 1, -1)
+    attended = {8: _round_second, 16: _halve_second}.get(params.cache_bits or 0)
     hidden = reference.hidden_states(
         spec,
         weights,

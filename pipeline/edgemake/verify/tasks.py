@@ -57,7 +57,7 @@ class Expectation:
     context: int
     positions: int
     rounded: tuple[str, ...]  # layers whose input the runtime quantizes
-    int8_cache: bool
+    cache_bits: int | None
     prompts: tuple[int, ...]  # lengths, after each of which the logits are wanted too
 
 
@@ -100,7 +100,7 @@ def reference_task(target: Target, tensors: Input, tokenizer: Task | None) -> Ta
     prompts = {min(length, context) for length in _SHORT_PROMPTS}
     prompts |= {context} if _work(spec, context) <= _CHEAP else set()
     params = Expectation(
-        spec, context, positions, _rounded(target), target.int8_cache, tuple(sorted(prompts))
+        spec, context, positions, _rounded(target), target.cache_bits, tuple(sorted(prompts))
     )
     inputs = {"tensors": tensors} | ({"tokenizer": tokenizer} if tokenizer else {})
     return Task(_REFERENCE, params, inputs, memory=_RUNTIME + _layer_memory(spec))

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from edgemake.backends.cpu.attention import MOST_SCORES
 from edgemake.backends.cpu.params import WHOLE_OPERATIONS, PartCompile, Settings, WholeCompile
 from edgemake.backends.cpu.stateful import Lowering
 from edgemake.backends.protocol import Estimate, Steps
@@ -108,15 +109,16 @@ class CpuBackend:
             message = f"the {self.name} backend has no kernels for export.dtype={export.dtype}"
             fix = f"use {' or '.join(self.dtypes)}, or another backend"
             problems.append(Problem(message, fix, key="export.dtype"))
-        key = "backend.kv_cache_bits"
-        if target.int8_cache and not (self.xnnpack and export.dtype == "fp32"):
-            message = (
-                f"{key} is 8, but only xnnpack with export.dtype=fp32 has that attention kernel"
-            )
+        key, bits = "backend.kv_cache_bits", target.cache_bits
+        if bits and not (self.xnnpack and export.dtype == "fp32"):
+            message = f"{key} is {bits}, but only xnnpack with export.dtype=fp32 has such a cache"
             problems.append(Problem(message, f"use those, or remove {key}", key=key))
-        elif target.int8_cache and "soft_cap" in operations(target.spec.parts):
+        elif bits == 16 and not export.link:
+            message = f"{key}=16 needs the linker, but export.link is false"
+            problems.append(Problem(message, "remove one of the two", key=key))
+        elif bits == 8 and "soft_cap" in operations(target.spec.parts):
             message = f"{key} is 8, but that attention kernel lacks this model's soft_cap"
-            problems.append(Problem(message, f"remove {key}", key=key))
+            problems.append(Problem(message, f"set {key} to 16, or remove it", key=key))
         if export.external_weights and not export.link:
             message = "export.external_weights needs the linker, but export.link is false"
             problems.append(Problem(message, "remove one of the two", key="export.link"))
@@ -142,16 +144,17 @@ class CpuBackend:
         table = layout.get("embedding")
         same_bytes = table == layout.get("classifier") and (table is None or table.bits == 8)
         shared = spec.tied and same_bytes and self.xnnpack and export.link
-        kept = 0
+        kept = widened = 0
         for state in states(spec.parts, context, tokens if export.link else context):
             # An int8 cache has a byte a value, and five a head for its scale and zero point.
-            int8 = target.int8_cache and state.kind in ("cache", "ring")
-            kept += (
-                state.size * (state.shape[-1] + 5) // state.shape[-1] if int8 else state.size * item
-            )
-        activations = tokens * (6 * spec.dim + 3 * spec.widest)
+            bits = target.cache_bits if state.kind in ("cache", "ring") else None
+            each = {8: 1 + 5 / state.shape[-1], 16: 2}.get(bits or 0, item)
+            kept += math.ceil(state.size * each)
+            widened = max(widened, 2 * state.size * (bits == 16))  # one layer's, in float
+        activations = widened + tokens * (6 * spec.dim + 3 * spec.widest)
         heads = max((node.shape[0] for node in nodes if node.op == "full_attention"), default=0)
         activations += 2 * heads * tokens**2
+        activations += 2 * tokens * context * (tokens * context <= MOST_SCORES)  # a prompt's mask
         logits = spec.vocab_size * (tokens if export.logits == "all" else 1)
         working = kept + (activations + logits) * item
         return Estimate(loaded - shared * sizes["classifier"], loaded + working)
@@ -175,7 +178,7 @@ class CpuBackend:
         export, tuned = target.export, self.xnnpack and target.options.decode_path
         sizes = export.context_length, most_tokens(export)
         return Settings(
-            self.xnnpack, export.dtype, *sizes, decode_path=tuned, int8_cache=target.int8_cache
+            self.xnnpack, export.dtype, *sizes, decode_path=tuned, cache_bits=target.cache_bits
         )
 
     def _link(self, target: Target, tensors: Input, size: int) -> Task:

@@ -7,21 +7,23 @@ compiler lower the same graph, and the tests hold the two to the same bits.
 
 from typing import Any
 
+from edgemake.backends.cpu.attention import Cache, can_lie_by_head
 from edgemake.backends.cpu.delegates import delegated
 from edgemake.backends.cpu.lowering import Shared
 from edgemake.backends.cpu.params import PartCompile
 from edgemake.backends.cpu.primitives import Primitive, as_kernels
-from edgemake.backends.cpu.stateful import Cache, Lowering
+from edgemake.backends.cpu.stateful import Lowering
 from edgemake.engine.task import Job
 from edgemake.graph import rewrites
 from edgemake.graph.ops import INPUTS, Graph
-from edgemake.linker.assembly import Assembly, Axis, Skip, Value
+from edgemake.linker.assembly import Assembly, Axis, Value, either
 from edgemake.linker.stage import ASSEMBLED
 
 
 def _lower(graph: Graph, shared: Shared, tokens: Axis) -> tuple[list[Any], dict[str, Value]]:
     """One way through the part: its steps, and its outputs by name."""
     way, settings, inputs = Lowering(shared, tokens), shared.settings, list[Any]()
+    way.by_head = settings.quick_attention and can_lie_by_head(graph)
     for at, node in enumerate(graph.nodes[index] for index in graph.of(*INPUTS)):
         if node.op == "shared_cache":
             inputs.append(way.shared_cache(str(at), node))
@@ -70,7 +72,7 @@ def compile_part(job: Job[PartCompile]) -> dict[str, Any]:
         for name, value in same.items():
             value.same = outputs[name]
         several = shared.a.scalar_of("executorch_prim::gt.Scalar", shared.count, 1, dtype="Bool")
-        steps = [Skip(len(steps) + 1, several), *steps, Skip(len(single), Value("Bool")), *single]
+        steps = either(several, steps, single)
     shared.a.steps += steps
     shared.a.program(list(outputs.values())).save(job.out / ASSEMBLED)
     return {"slots": shared.slots, "inputs": shared.names, "outputs": list(outputs)}

@@ -18,9 +18,10 @@ from edgemake.backends.cpu.primitives import Primitive
 from edgemake.backends.cpu.xnnpack_graph import xnnpack_graph
 from edgemake.formats.pte.program import Blob
 from edgemake.formats.pte.xnn_graph import BACKEND, write_graph
-from edgemake.linker.assembly import Delegate, Kernel, Value
+from edgemake.linker.assembly import Delegate, Kernel, Skip, Value
 
-Step = Kernel | Primitive
+Call = Kernel | Delegate | Skip
+Step = Call | Primitive
 
 # A run between two products is cut out if it has one of these, or a kernel. The activation between
 # the feed-forward products stays: its wide tensors would triple the arena, for no gain in speed.
@@ -32,12 +33,16 @@ def _has_weights(step: Step) -> bool:
     return is_product and step.settings["matrix"].values.data.is_stand_in  # type: ignore[union-attr]
 
 
+def _parts_products(step: Step) -> bool:
+    return not isinstance(step, Primitive) or step.op in _NORM_OR_HEADS
+
+
 def _sections(steps: Sequence[Step], cut: bool) -> Iterator[list[Any]]:
     """Lists of kernels, and lists of primitives that become one delegate each."""
     section: list[Step] = []
     for own, group in groupby(steps, _has_weights):
         run = list(group)
-        if cut and not own and any(isinstance(s, Kernel) or s.op in _NORM_OR_HEADS for s in run):
+        if cut and not own and any(_parts_products(step) for step in run):
             for each in (section, run):
                 yield from (list(alike) for _, alike in groupby(each, type))
             section = []
@@ -47,7 +52,7 @@ def _sections(steps: Sequence[Step], cut: bool) -> Iterator[list[Any]]:
 
 
 def _reads(step: Step) -> Iterator[Value]:
-    for argument in step.arguments if isinstance(step, Kernel) else step.inputs:
+    for argument in step.inputs if isinstance(step, Primitive) else getattr(step, "arguments", ()):
         items = argument if isinstance(argument, list) else [argument]
         yield from (item for item in items if isinstance(item, Value))
 
@@ -92,22 +97,22 @@ def delegated(
     *,
     cut: bool,
     views: bool,
-) -> list[Kernel | Delegate]:
+) -> list[Call]:
     sections = list(_sections(steps, cut))
     for at, section in enumerate(sections):
         if views and isinstance(section[0], Primitive) and not any(map(_has_weights, section)):
             sections[at] = _with_views(section, outputs)
     # A value is needed outside its delegate if another section reads it, or any view lies in it.
-    needed, calls = set(outputs), list[Kernel | Delegate]()
+    needed, calls = set(outputs), list[Call]()
     needed |= {s.result.base for s in steps if isinstance(s, Primitive) and s.result.base}
     for section in reversed([each for each in sections if each]):
         read = dict.fromkeys(value for step in section for value in _reads(step))
-        if isinstance(section[0], Kernel):
+        if not isinstance(section[0], Primitive):
             calls[:0] = section
         else:
             made = [primitive.result for primitive in section]
             inputs, results = [v for v in read if v not in made], [v for v in made if v in needed]
             graph = xnnpack_graph(section, inputs, results, named)
             calls.insert(0, Delegate(BACKEND, _blob(json.dumps(graph)), {}, [*inputs, *results]))
-        needed |= set(read)
+        needed |= {*read, *(value.base for value in read if value.base)}
     return calls

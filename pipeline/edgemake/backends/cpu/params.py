@@ -17,7 +17,12 @@ class Settings:
     chunk: int  # the most tokens in a call; 1 makes shapes static
     last_only: bool = False
     decode_path: bool = False  # blocks get code of their own for one token
-    int8_cache: bool = False
+    cache_bits: int | None = None  # if the KV cache is not in `dtype`
+
+    @property
+    def quick_attention(self) -> bool:
+        """Whether products may attend. In fp16 they would also sum in fp16, unlike the kernel."""
+        return self.decode_path and self.dtype == "fp32" and self.cache_bits != 8
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ class _Cpu(Traced):
         return x * x.sigmoid()
 
     def cache(self, node: Node, x: Tensor) -> Any:
-        if self.settings.int8_cache:
+        if self.settings.cache_bits == 8:
             return [Traced.cache(self, node, each) for each in _int8(x)]
         if self.settings.xnnpack and not node.window:
             return super().cache(node, x)
@@ -89,7 +89,7 @@ class _Cpu(Traced):
             age = self.places[:, None] - torch.arange(context)
             mask = ((age < 0) | (age >= (node.window or context))).float() * _MASKED
         scoring = (self.position, mask, 0, mask is None, node.value)
-        if self.settings.int8_cache:
+        if self.settings.cache_bits == 8:
             q, *of_q = _int8(q)
             return torch.ops.llama.custom_quantized_sdpa(
                 q, k[0], v[0], *scoring, *of_q, *k[1:], *v[1:]
@@ -130,7 +130,7 @@ def _hold_constants(module: Module, part: Part, settings: Settings) -> None:
         elif node.op == "cache":
             heads, width = node.shape
             int8 = [(torch.int8, width), (torch.int8, 1), (torch.float32, 1)]
-            for kind, size in int8 if settings.int8_cache else [(dtype, width)]:
+            for kind, size in int8 if settings.cache_bits == 8 else [(dtype, width)]:
                 caches.append(torch.zeros(1, settings.context, heads, size, dtype=kind))
     for at, cache in enumerate(caches, 1):
         module.hold(f"{part.prefix}cache{at}", cache)

@@ -9,7 +9,7 @@ from edgemake.recipe.schema.fields import doc
 @dataclass(frozen=True)
 class CpuOptions:
     name: Literal["xnnpack", "portable"] = doc("The backend.", "xnnpack")
-    kv_cache_bits: Literal[8] | None = doc("8 keeps the KV cache in int8; null in float.", None)
+    kv_cache_bits: Literal[8, 16] | None = doc("A KV cache of int8 or fp16; null is float.", None)
     decode_path: bool = doc("On xnnpack, one-token calls get faster code of their own.", True)
 
 
