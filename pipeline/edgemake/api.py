@@ -30,6 +30,7 @@ from edgemake.inspection.report import Inspection, inspect
 from edgemake.runtime.session import ContextFullError, Session
 from edgemake.tasks.embedding import Embedded
 from edgemake.tasks.reranking import Scored
+from edgemake.tasks.speech import Transcript
 
 __all__ = [
     "Built",
@@ -62,6 +63,7 @@ __all__ = [
     "Swept",
     "TaskEvaluated",
     "Tracked",
+    "Transcript",
     "VerificationError",
     "build",
     "build_tracked",
@@ -78,8 +80,8 @@ __all__ = [
     "list_releases",
     "lock",
     "move_pins",
-    "publish",
     "multirun",
+    "publish",
     "push_releases",
     "release",
     "reproduce",

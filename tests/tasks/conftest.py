@@ -1,6 +1,7 @@
 import pytest
 
 import encoders
+import media_models
 from edgemake import api
 
 
@@ -29,3 +30,10 @@ def build(tmp_path_factory):
         return api.build(None, [f"source.uri={source}", *words], out=tmp_path_factory.mktemp("out"))
 
     return build
+
+
+@pytest.fixture(scope="session")
+def whisper(tmp_path_factory):
+    """Its folder, and transformers' model and feature extractor."""
+    folder = tmp_path_factory.mktemp("whisper")
+    return folder, *media_models.save_whisper(folder)

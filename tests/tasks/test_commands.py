@@ -110,7 +110,7 @@ def test_what_is_for_text_models_is_refused(built, tmp_path):
         (lambda: api.run(built.out, "a", temperature=0.5), "--temperature does not apply"),
         (lambda: api.run(built.out, "a", documents=["b"]), "--document is for a reranker"),
         (lambda: api.run(built.out, "a", role="title"), "no prompt for the role title"),
-        (lambda: api.Session(built.out), "generates no text"),
+        (lambda: api.Session(built.out), "is no text model"),
         (lambda: api.evaluate(built.out, tasks=["arc_easy"]), "--tasks does not apply"),
         (lambda: api.evaluate(alone), "is no language model"),
     ]:

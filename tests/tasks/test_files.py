@@ -1,6 +1,5 @@
 """A float file computes what transformers does, and a wrong file is rejected."""
 
-import dataclasses
 import json
 
 import numpy as np
@@ -11,14 +10,10 @@ from tokenizers import Tokenizer
 import encoders
 import tiny
 from edgemake import api
-from edgemake.build import stages
-from edgemake.engine.store import Store
-from edgemake.engine.task import Job, Stage, Task
-from edgemake.linker import stage as link_stage
-from edgemake.linker import weights as link_weights
 from edgemake.recipe.compose import compose
 from edgemake.tasks.common.codec import Feed
 from edgemake.tasks.common.program import TaskProgram
+from link_faults import assert_rejected, halve_a_scale, shift_positions, swap_layers
 
 slow, real = pytest.mark.slow, [pytest.mark.slow, pytest.mark.real_model]
 
@@ -103,19 +98,6 @@ def test_a_reranker_matches_transformers(tmp_path, build, function):
     assert done.cut and done.score == done.scores[0]
 
 
-def swap_layers(key, read):
-    layers = {"layers.1.": "layers.2.", "layers.2.": "layers.1."}
-    return read(layers.get(key[:9], key[:9]) + key[9:])
-
-
-def halve_a_scale(key, read):
-    return read(key) * np.float32(0.5 if key == "layers.1.o:scale" else 1)
-
-
-def shift_positions(key, read):
-    return np.roll(read(key), 1, 0) if key == "positions" else read(key)
-
-
 @pytest.mark.parametrize("fault", [swap_layers, halve_a_scale, shift_positions])
 @pytest.mark.parametrize(
     "model",
@@ -132,26 +114,7 @@ def test_a_wrongly_linked_file_fails_and_is_not_published(
         composed = compose(model)
     else:
         composed = compose(None, [f"source.uri={request.getfixturevalue(model)[0]}"])
-    checked = stages.check_recipe(composed, stages.load_model(composed, store := Store()))
-    with stages.engine_for(composed, store) as engine:
-        plan = stages.plan(checked, engine)
-        good = engine.run(plan.tasks)
-        honest, inputs = link_weights.ModelTensors.raw, plan.steps.link.inputs
-
-        def faulty(self, key, rows=slice(None)):
-            return fault(key, lambda name: honest(self, name))[rows].astype(honest(self, key).dtype)
-
-        monkeypatch.setattr(link_weights.ModelTensors, "raw", faulty)
-        files = {n: {f: x.path for f, x in good[t].files.items()} for n, t in inputs.items()}
-        results = {name: good[task].result for name, task in inputs.items()}
-        linked = link_stage.link_model(Job(plan.steps.link.params, files, results, tmp_path, print))
-        file = {"file": {"model.pte": store.file(tmp_path / "model.pte")}}
-        broken = Task(Stage("given", "given:pass_on", light=True), linked, file)
-        verify = dataclasses.replace(plan.verify, inputs={**plan.verify.inputs, "model": broken})
-        outputs = {**good, plan.verify: engine.run([verify], keep_going=True)[verify]}
-    with pytest.raises(api.VerificationError, match="not those of the same weights in PyTorch"):
-        stages.publish_plan(plan, outputs, tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+    assert_rejected(composed, fault, tmp_path, monkeypatch)
 
 
 @slow

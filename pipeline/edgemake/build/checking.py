@@ -19,6 +19,7 @@ from edgemake.errors import EdgemakeError, Problem, VerificationError, raise_err
 from edgemake.evaluate.gates import foresee_size
 from edgemake.evaluate.own_task_checks import Wanted, check_own_task
 from edgemake.evaluate.tasks import check_eval, wants_score
+from edgemake.graph.spec import TEXT_TASK
 from edgemake.inspection.gate import check_profile, foresee_gate
 from edgemake.linker.target import Target
 from edgemake.quant import budget, calibrated, passthrough
@@ -28,7 +29,7 @@ from edgemake.recipe.composed import Composed
 from edgemake.recipe.schema import Export, Recipe
 from edgemake.recipe.schema.quant import Quant
 from edgemake.sources import Fetched, fetch
-from edgemake.tasks.common.recipes import check_pairs, settle
+from edgemake.tasks.common.recipes import check_measuring, settle
 from edgemake.verify.app_runtime import check_arm, check_min_runtime
 
 _WHOLE_FILE_GB = 5
@@ -95,7 +96,7 @@ def load_model(composed: Composed, store: Store) -> Model:
         paths = {name: file.path for name, file in fetched.files.items()}
         # Errors that still leave a model's shape are raised by check_recipe, with the recipe's.
         checkpoint = read_model(paths, composed.recipe.params, carry_on=True)
-        if checkpoint.reading:  # `settle` refuses its adapters
+        if checkpoint.spec.task != TEXT_TASK:  # `settle` refuses its adapters
             return Model(fetched, checkpoint, store)
         adapters, problems = read_adapters(composed.recipe, fetched.files, checkpoint)
         checkpoint = replace(checkpoint, problems=(*checkpoint.problems, *problems))
@@ -232,8 +233,8 @@ def check_recipe(composed: Composed, model: Model) -> Checked:
     for_runner = None if checkpoint.reading else checkpoint.tokenizer
     problems += [*check_min_runtime(recipe, spec, for_runner, paths), *check_arm(recipe)]
     wanted, of_wanted = (
-        check_pairs(recipe, model.store)
-        if checkpoint.reading
+        check_measuring(recipe, target, paths, model.store)
+        if spec.task != TEXT_TASK
         else check_own_task(recipe, composed.root, paths if kind else None, model.store)
     )
     texts = _read_texts(recipe, model, problems) | wanted.files

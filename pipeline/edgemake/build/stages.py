@@ -22,6 +22,7 @@ from edgemake.evaluate.own_task import OwnTask, cut_short, plan_own_task
 from edgemake.evaluate.tasks import score_task, wants_score
 from edgemake.formats import manifest
 from edgemake.graph.layout import Layout
+from edgemake.graph.spec import TEXT_TASK
 from edgemake.linker.target import Upstream
 from edgemake.quant import budget, calibrated, passthrough
 from edgemake.quant.stage import METHODS, rounding_task
@@ -29,6 +30,7 @@ from edgemake.recipe.compose import compose
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.targets import each_target
 from edgemake.tasks.common import planning
+from edgemake.tasks.media import planning as media
 from edgemake.tokenizer.load import ship_task
 from edgemake.verify.app_runtime import min_release, with_app_checks, with_oldest
 from edgemake.verify.tasks import proof, reference_task, with_source_checks
@@ -164,6 +166,15 @@ def _plan_task(checked: Checked, upstream: Upstream) -> Plan:
     return Plan(checked, upstream, steps, evaluation, None, {})
 
 
+def _plan_media(checked: Checked, upstream: Upstream) -> Plan:
+    target, recipe, evaluation = checked.target, checked.composed.recipe, None
+    steps = media.steps_of(recipe, target, upstream, checked.backend.plan(target, upstream).link)
+    if upstream.tokenizer and (wants_score(recipe) or recipe.eval.examples):
+        setup, exact = media.setup_of(target, recipe.eval), (target.spec, upstream.weights)
+        evaluation = media.score_task(setup, steps.link, upstream.tokenizer, checked.wanted, exact)
+    return Plan(checked, upstream, steps, evaluation, None, {})
+
+
 def plan(checked: Checked, engine: Engine) -> Plan:
     """The graph of a build. The engine runs nothing, unless a size budget must be spent first."""
     earlier: Outputs = {}
@@ -177,8 +188,8 @@ def plan(checked: Checked, engine: Engine) -> Plan:
     upstream = Upstream(
         weights, tensors, tokenizer, reference_task(target, tensors, tokenizer), tokens
     )
-    if checked.model.checkpoint.reading:
-        return _plan_task(checked, upstream)
+    if target.spec.task != TEXT_TASK:
+        return (_plan_task if checked.model.checkpoint.reading else _plan_media)(checked, upstream)
     steps, adapters = plan_adapters(checked, upstream, checked.backend.plan(target, upstream))
     tuned = (
         isinstance(tensors, Task)
@@ -238,7 +249,7 @@ def _manifest(plan: Plan, outputs: Outputs, files: Mapping[str, Any]) -> dict[st
     return {
         "format": manifest.FORMAT,
         "recipe": checked.resolved_recipe(),
-        **({"task": target.spec.task} if checked.model.checkpoint.reading else {}),
+        **({"task": target.spec.task} if target.spec.task != TEXT_TASK else {}),
         "model": asdict(target.spec),
         "metadata": {"bos_id": target.bos_id, "eos_ids": target.eos_ids, "extra": target.extra},
         "inputs": listed(inputs),

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -11,6 +11,7 @@ from edgemake.engine.disk import format_size
 from edgemake.inspection.libraries import BACKEND_IDS, Library, needed_libraries
 from edgemake.inspection.profile import STOCK
 from edgemake.tasks import get_task
+from edgemake.tasks.common.protocol import MediaTask
 
 FILE_NAME = "USAGE.md"
 Manifest = Mapping[str, Any]
@@ -109,34 +110,64 @@ def _examples(manifest: Manifest) -> Iterator[str]:
             yield Template(section.strip()).substitute(values, prompt=_literal(text, language))
 
 
-def _task_usage(manifest: Manifest) -> Iterator[str]:
-    returns, values = get_task(manifest["task"]).usage(manifest)
-    runtime, prompts = manifest["runtime"], manifest["prompt"]["prompts"]
-    longest = manifest["recipe"]["export"]["context_length"]
+def _task_table(manifest: Manifest, own: Iterable[tuple[str, str]]) -> str:
+    runtime = manifest["runtime"]
     libraries = needed_libraries(runtime["backends"], runtime["operators"])
     rows = [
         *(("What", "Value"), ("---", "---"), ("Task", manifest["task"])),
         ("Files", ", ".join(map(_code, manifest["outputs"]))),
         ("Memory to run it", f"about {format_size(manifest['memory_bytes'])}, estimated"),
+        *own,
+        ("CMake targets", ", ".join(f"`{name}`" for name in _linked(libraries, "cmake") or ())),
+    ]
+    return "\n".join(f"| {name} | {value} |" for name, value in rows)
+
+
+def _file_values(manifest: Manifest) -> dict[str, str]:
+    data = next((name for name in manifest["outputs"] if name.endswith(".ptd")), None)
+    return {
+        "model": manifest["model_file"],
+        "tokenizer": manifest["tokenizer_file"],
+        "built": manifest["runtime"]["executorch"],
+        "data": f', "{data}"' if data else "",
+        "kotlin_data": f'"$dir/{data}"' if data else "null",
+    }
+
+
+def _media_usage(manifest: Manifest, task: MediaTask) -> Iterator[str]:
+    (rows, values), stops = task.usage(manifest), list(manifest["metadata"]["eos_ids"])
+    context = f"{manifest['recipe']['export']['context_length']} tokens"
+    yield _task_table(manifest, [*rows.items(), ("Stop ids", _code(stops)), ("Context", context)])
+    text = Path(__file__).with_name(f"{manifest['task']}_usage.md").read_text(encoding="utf-8")
+    quoted = {
+        key: _literal(each, "python") for key, each in values.items() if isinstance(each, str)
+    }
+    yield Template(text.strip()).substitute(values | quoted | _file_values(manifest), stops=stops)
+
+
+def _task_usage(manifest: Manifest) -> Iterator[str]:
+    if isinstance(task := get_task(manifest["task"]), MediaTask):
+        yield from _media_usage(manifest, task)
+        return
+    (returns, values), prompts = task.usage(manifest), manifest["prompt"]["prompts"]
+    longest = manifest["recipe"]["export"]["context_length"]
+    rows = [
         ("`forward` takes", f"{values['inputs']}: each int64 [1, T], with T from 1 to {longest}"),
         ("`forward` returns", returns),
         *(
             (f"Prompt, {_code(role) if role else 'by default'}", _code(t))
             for role, t in prompts.items()
         ),
-        ("CMake targets", ", ".join(f"`{name}`" for name in _linked(libraries, "cmake") or ())),
     ]
-    yield "\n".join(f"| {name} | {value} |" for name, value in rows)
+    yield _task_table(manifest, rows)
     yield (
         "Tokenize with `tokenizer.json`, special tokens included; it cuts a longer text itself. "
         "No padding is needed. Any padding goes after the text, with 0 in the mask."
     )
-    data = next((name for name in manifest["outputs"] if name.endswith(".ptd")), None)
-    values |= {"model": manifest["model_file"], "tokenizer": manifest["tokenizer_file"]}
-    values |= {"built": runtime["executorch"], "data": f', "{data}"' if data else ""}
+    values |= _file_values(manifest)
     for section in re.split(r"(?m)^(?=## )", _OF_TASKS.read_text(encoding="utf-8"))[1:]:
         language = re.findall(r"```(\w+)", section)[0]
-        if language != "tsx" or (manifest["task"] == "embedding" and not data):
+        if language != "tsx" or (manifest["task"] == "embedding" and not values["data"]):
             prompt = _literal(prompts.get("", ""), language)
             yield Template(section.strip()).substitute(values, prompt=prompt)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.errors import Problem
-from edgemake.families import ENCODERS, FAMILIES
+from edgemake.families import ENCODERS, FAMILIES, MEDIA
 from edgemake.families.common import fields
 from edgemake.families.common.decoder import FULL, SLIDING, Decoder
 from edgemake.families.common.stated import Stated, Statement
@@ -29,7 +29,7 @@ _NOT_BUILT = {
 
 
 def _supported() -> str:
-    return f"use a model of one of these families: {', '.join([*FAMILIES, *ENCODERS])}"
+    return f"use a model of one of these families: {', '.join([*FAMILIES, *ENCODERS, *MEDIA])}"
 
 
 def _config_names(files: Files) -> list[str]:

@@ -10,10 +10,10 @@ from edgemake.errors import InputError, Problem
 from edgemake.families import ENCODERS
 from edgemake.families.common.encoder import ACTIVATIONS, Encoder
 from edgemake.families.common.naming import unwrap
-from edgemake.families.common.stated import Stated, Statement
+from edgemake.families.common.stated import Stated, Statement, read_value
 from edgemake.formats.discover import Files, own_files
 from edgemake.formats.faults import collect, refuse, some
-from edgemake.formats.fields import COUNT, NUMBER, TEXT, TEXTS, Kind
+from edgemake.formats.fields import COUNT, NUMBER, TEXT, TEXTS
 from edgemake.formats.json_file import read_json
 from edgemake.formats.stored import FLOAT_DTYPES, Stored, Tensor
 
@@ -83,14 +83,6 @@ def as_built(tensors: Mapping[str, Tensor], spec: Encoder) -> dict[str, Tensor]:
     return {**tensors, "types": Rows(tensors["types"], 0, spec.n_types)}
 
 
-def _value(stated: Stated, name: str, kind: Kind, default: Any) -> Any:
-    if name not in stated or stated[name].value is None:
-        return default
-    if (value := kind.read(stated[name].value)) is None:
-        raise InputError(stated[name].problem(f", but it must be {kind.wanted}", "correct it"))
-    return value
-
-
 def _choice(stated: Statement, word: str, options: Mapping[str, str]) -> str:
     if word not in options:
         fix = f"use a model with one of {', '.join(options)}"
@@ -126,7 +118,7 @@ def check_config(stated: Stated, family: type[Encoder], problems: list[Problem])
         elif name == "auto_map":
             rest = ", custom code that is never run and may compute something else"
             problems.append(each.problem(rest, f"remove auto_map if it is a plain {family.NAME}"))
-    for kind in _value(stated, "architectures", TEXTS, ())[:1]:
+    for kind in read_value(stated, "architectures", TEXTS, ())[:1]:
         if kind.removeprefix(family.CLASSES.lower()) not in _HEADS:
             rest = ", which is neither an embedding model nor a reranker"
             raise InputError(stated["architectures"].problem(rest, "use one of those"))
@@ -146,11 +138,11 @@ def infer_encoder(
     if missing := [n for n in sizing if len(shapes.get(n, ())) != 2 or 0 in shapes[n]]:
         raise _missing(family, missing)
     (vocab_size, dim), score = shapes["embedding"], _score(stated, tensors)
-    heads = _value(stated, "num_attention_heads", COUNT, None)
+    heads = read_value(stated, "num_attention_heads", COUNT, None)
     if not heads or dim % heads:
         message = f"num_attention_heads is {heads or 'not stated'}, and the width is {dim}"
         raise refuse(message, "set params.n_heads to the model's, which divides the width")
-    activation = _value(stated, "hidden_act", TEXT, None)
+    activation = read_value(stated, "hidden_act", TEXT, None)
     spec = family(
         dim=dim,
         n_layers=1 + max(int(n.split(".")[1]) for n in shapes if n.startswith("layers.")),
@@ -158,7 +150,7 @@ def infer_encoder(
         pooling="cls",
         hidden_dim=shapes["layers.0.up"][0],
         n_heads=heads,
-        norm_eps=_value(stated, "layer_norm_eps", NUMBER, 1e-12),
+        norm_eps=read_value(stated, "layer_norm_eps", NUMBER, 1e-12),
         activation=_choice(stated["hidden_act"], activation, ACTIVATIONS)
         if activation
         else ACTIVATIONS["gelu"],
@@ -167,7 +159,7 @@ def infer_encoder(
         score=score,
     )
     for name, own in _SIZES.items():
-        if _value(stated, name, COUNT, actual := getattr(spec, own)) != actual:
+        if read_value(stated, name, COUNT, actual := getattr(spec, own)) != actual:
             problems.append(stated[name].problem(f", but the tensors say {actual}", _ONE_MODEL))
     built, expected = as_built(tensors, spec), spec.shapes()
     if missing := [name for name in expected if name not in built]:

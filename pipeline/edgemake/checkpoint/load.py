@@ -85,7 +85,7 @@ def read_checkpoint(
         if not headless:
             tokenizer = read_tokenizer(tokenizer_files(files, problems), model_type)
         if spec and not headless:
-            problems += _check_tokenizer(tokenizer, spec)
+            problems += check_tokenizer(tokenizer, spec)
         if spec and tokenizer and tokenizer.size > spec.vocab_size:
             tokenizer = replace(tokenizer, limit=spec.vocab_size)
     problems = list({(p.message, p.where): _as_named(p, files) for p in problems}.values())
@@ -154,7 +154,7 @@ def _max_context(stated: Stated, spec: Decoder) -> int | None:
     return int(length * stretch) if length else None
 
 
-def _check_tokenizer(tokenizer: TokenizerInfo | None, spec: ModelSpec) -> list[Problem]:
+def check_tokenizer(tokenizer: TokenizerInfo | None, spec: ModelSpec) -> list[Problem]:
     key = "source.tokenizer"
     if tokenizer is None:
         message = "there is no tokenizer, so none is shipped"

@@ -1,10 +1,10 @@
-"""The task follows from the checkpoint: a text model, an embedding model or a reranker."""
+"""The task follows from the checkpoint: text, embeddings, reranking, speech or images."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from edgemake.checkpoint import encoder, load, modules
+from edgemake.checkpoint import encoder, load, media, modules
 from edgemake.checkpoint.load import Checkpoint
 from edgemake.errors import InputError, Problem, raise_errors
 from edgemake.families.common.decoder import Decoder
@@ -18,14 +18,21 @@ from edgemake.tokenizer.whole import read_whole_tokenizer
 def read_model(files: Files, params: Mapping[str, Any], *, carry_on: bool = False) -> Checkpoint:
     """As `read_checkpoint`, for a model of any task."""
     family = encoder.encoder_family(files, params)
-    if not (family or params.get("pooling") or "Pooling" in modules.module_kinds(files)):
+    of_media = media.media_family(files, params)
+    if not (
+        family or of_media or params.get("pooling") or "Pooling" in modules.module_kinds(files)
+    ):
         return load.read_checkpoint(files, params, carry_on=carry_on)
     problems: list[Problem] = []
     others = {name: value for name, value in params.items() if name not in modules.PARAMS}
     with collect(problems):
         if role_files(files, "adapter") or adapter_weights(files):
-            message = "an adapter cannot be applied to an embedding model or a reranker"
+            kind = of_media.NAME if of_media else "an embedding model or a reranker"
+            message = f"an adapter cannot be applied to {kind}"
             raise refuse(message, "merge it with PEFT's merge_and_unload, and build that model")
+        if of_media:
+            found = media.read_media(of_media, files, params, problems)
+            return replace(found, problems=tuple(problems) if carry_on else raise_errors(problems))
         stated = modules.read_modules(files, params)
         if family:
             found = _encoder(family, files, others, stated, problems)

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from edgemake.checkpoint import media
 from edgemake.checkpoint.assemble import assemble
 from edgemake.checkpoint.encoder import as_built, read_tensors
 from edgemake.checkpoint.lora import apply_adapter, read_adapter
 from edgemake.checkpoint.views import PairsToHalves
 from edgemake.families.common.decoder import Decoder
 from edgemake.families.common.encoder import Encoder
+from edgemake.families.common.media import Media
 from edgemake.families.common.pooled import PooledDecoder
 from edgemake.formats.discover import Files
 from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, is_quantized
@@ -24,7 +26,7 @@ class CheckpointWeights:
     """`tensors` has every name of `ModelSpec.shapes`."""
 
     tensors: Mapping[str, Tensor]
-    spec: Decoder | Encoder
+    spec: Decoder | Encoder | Media
 
     def read(self, name: str, rows: slice = slice(None)) -> Floats:
         tensor = self.tensors[name]
@@ -38,6 +40,9 @@ def open_weights(files: Files, spec: ModelSpec) -> CheckpointWeights:
     """Lazy weights from a checkpoint's `weight_files`. Reading NaN or infinity is an InputError."""
     if isinstance(spec, Encoder):
         return CheckpointWeights(as_built(read_tensors(files, type(spec), [])[0], spec), spec)
+    if isinstance(spec, Media):
+        own = media.read_tensors(files, type(spec))[0] | media.computed_tensors(spec)
+        return CheckpointWeights(own, spec)
     spec = spec.decoder if isinstance(spec, PooledDecoder) else spec
     assert isinstance(spec, Decoder)
     assembly = assemble(files, type(spec))

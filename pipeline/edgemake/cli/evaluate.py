@@ -30,7 +30,7 @@ _ROWS = (
     ("exact match", EXACT_MATCH, ""),
     ("agreement", AGREEMENT, ""),
     ("answer KL", ANSWER_KL, " nats a token"),
-    *((metric.title.lower(), metric, "") for metric in COMPARED),
+    *((metric.title.lower().replace("wer", "WER"), metric, "") for metric in COMPARED),
     ("perplexity", PERPLEXITY, ""),
     ("KL", KL, " nats a token"),
     ("top-1 agreement", TOP1, ""),
@@ -62,17 +62,31 @@ def _rows(done: Evaluated) -> Iterator[tuple[str, str]]:
         yield "timed on" if speed.load_seconds is not None else "speed", speed.measured_on
 
 
+def _show_wrong(done: Evaluated | TaskEvaluated) -> None:
+    wrong = sorted((a for a in done.answers if not a.right), key=lambda a: not a.float_right)
+    for each in wrong[:_MOST_WRONG]:
+        lost = " (the float model is right)" * bool(each.float_right)
+        click.echo(
+            f"{done.examples}:{each.line}: {each.answer!r:.70}, not {each.wanted!r:.70}{lost}"
+        )
+    if len(wrong) > _MOST_WRONG:
+        click.echo(f"and {len(wrong) - _MOST_WRONG} more wrong answers; --json has them all")
+
+
 def _show_task(done: TaskEvaluated) -> None:
     found = {"size_mb": done.size_mb, **done.quality, **(vars(done.speed) if done.speed else {})}
     rows = [
         (t, m.beside_float(found) + unit) for t, m, unit in _ROWS if found.get(m.name) is not None
     ]
-    rows += [("examples", f"{done.examples}: {found['examples']} pairs")] if done.examples else []
-    rows.append(("text", f"{done.text or 'the bundled one'}: {found['sentences']} sentences"))
-    rows += [("cut", f"{found['cut_texts']} inputs, at the limit")] * bool(found["cut_texts"])
+    if "examples" in found:
+        rows.append(("examples", f"{done.examples or 'the bundled ones'}: {found['examples']}"))
+    if "sentences" in found:
+        rows.append(("text", f"{done.text or 'the bundled one'}: {found['sentences']} sentences"))
+    rows += [("cut", f"{found['cut_texts']} texts, at the limit")] * bool(found["cut_texts"])
     click.echo(f"{short_path(done.model)} ({done.task})")
     for name, value in (*rows, ("scored on", found["scored_on"])):
         click.echo(f"  {name:15}  {value}")
+    _show_wrong(done)
 
 
 def _show(done: Evaluated | TaskEvaluated) -> None:
@@ -85,14 +99,7 @@ def _show(done: Evaluated | TaskEvaluated) -> None:
     width = max(len(name) for name, _ in rows)
     for name, value in rows:
         click.echo(f"  {name:{width}}  {value}")
-    wrong = sorted((a for a in done.answers if not a.right), key=lambda a: not a.float_right)
-    for each in wrong[:_MOST_WRONG]:
-        lost = " (the float model is right)" * bool(each.float_right)
-        click.echo(
-            f"{done.examples}:{each.line}: {each.answer!r:.70}, not {each.wanted!r:.70}{lost}"
-        )
-    if len(wrong) > _MOST_WRONG:
-        click.echo(f"and {len(wrong) - _MOST_WRONG} more wrong answers; --json has them all")
+    _show_wrong(done)
 
 
 @click.command("eval")

@@ -80,10 +80,13 @@ def _show(done: Generated | Answer) -> None:
 @click.option("--prompt", help="The text to continue, answer or embed; a reranker's query.")
 @click.option("--document", "documents", multiple=True, help="A text for a reranker to score.")
 @click.option("--role", metavar="NAME", help="An embedding model's prompt to use, such as query.")
+@click.option(
+    "--audio", type=Path, metavar="FILE", help="A sound for a speech model to write down."
+)
 @click.option("--chat", is_flag=True, help="Use the chat template, as --system and --messages do.")
 @generation_options(max_new_tokens=128)
 @prints(_show)
 def command(artifact: str, prompt: str | None, **options: Any) -> Any:
-    """Generate, embed or rerank with an artifact: its folder, model file or recipe's name."""
+    """Run an artifact of any task: its folder, model file or recipe's name."""
     do_without_torch()
     return run(artifact, prompt, on_text=streaming(), **options)

@@ -196,7 +196,7 @@ def evaluate(
     JSONL file, with the three settings after it as in a recipe's `eval`. All but speed is cached.
     Pass an `engine` to keep its workers warm over several calls.
 
-    An embedding model or a reranker gives `TaskEvaluated`. Its `examples` are pairs.
+    A model of another task gives `TaskEvaluated`. Its `examples` have pairs, clips or pictures.
     """
     settings = Eval(
         tokens=tokens,
@@ -211,6 +211,8 @@ def evaluate(
     _check_arguments(settings)
     if found := find_task_artifact(artifact):
         found.refuse_options(
+            text=text is not None,
+            tokens=tokens != Eval.tokens,
             window=window != Eval.window,
             tokenizer=tokenizer is not None,
             tasks=bool(tasks),
@@ -218,8 +220,8 @@ def evaluate(
             no_template=not template,
             max_new_tokens=max_new_tokens is not None,
         )
-        own_text, pairs = (None if each is None else Path(each) for each in (text, examples))
-        return evaluate_task(found, own_text, tokens, pairs, reference, speed, engine)
+        settings = replace(settings, text=None if text is None else str(text))
+        return evaluate_task(found, settings, reference, speed, engine)
     problems = list[Problem]()
     subject = find_subject(artifact)
     if text:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgemake.families import ENCODERS, FAMILIES
+from edgemake.families import ENCODERS, FAMILIES, MEDIA
 from edgemake.recipe.keys import choices, entries, sections
 from edgemake.recipe.project import find_root, list_groups, list_recipes
 from edgemake.recipe.schema import BackendOptions
@@ -27,6 +27,6 @@ def list_choices(*, root: Path | None = None) -> Listing:
     return Listing(
         list_recipes(root),
         list_groups(root),
-        tuple(sorted([*FAMILIES, *ENCODERS])),
+        tuple(sorted([*FAMILIES, *ENCODERS, *MEDIA])),
         tuple(sorted(backends)),
     )

@@ -16,7 +16,7 @@ from edgemake.engine.store import Store
 from edgemake.engine.task import File, Output, Task
 from edgemake.errors import EdgemakeError, InputError, Problem
 from edgemake.evaluate.subject import Subject
-from edgemake.formats.discover import BESIDE_ADAPTER, adapter_weights
+from edgemake.formats.discover import BESIDE_ADAPTER, PREPROCESSORS, adapter_weights
 from edgemake.formats.quantized_file import FILE_NAME
 from edgemake.recipe.compose import compose
 from edgemake.recipe.project import SUFFIXES, find_root, list_recipes
@@ -34,6 +34,7 @@ def weights_of(model: Model) -> dict[str, File]:
 def _built_from(described: Manifest, files: Mapping[str, File]) -> bool:
     # These decide no weight, and not every manifest lists them.
     beside = {*adapter_weights(files), *(f"adapter/{name}" for name in BESIDE_ADAPTER)}
+    beside |= set() if "task" in described else set(PREPROCESSORS)
     digests = {file.digest for name, file in files.items() if name not in beside}
     return digests <= {f["sha256"] for f in described["inputs"].values()}
 

@@ -45,11 +45,13 @@ def run(
     on_text: Callable[[str], None] = lambda text: None,
     documents: Sequence[str] = (),
     role: str | None = None,
+    audio: str | Path | None = None,
 ) -> Any:
     """Continue `prompt`. With `chat`, `system` or `messages`, answer it as the user's next turn.
 
     `on_text` gets the text as it is written, and the result is a `Generated`. An embedding model
-    gives `Embedded` instead, for a text of that `role`; a reranker `Scored`, for the `documents`.
+    gives `Embedded` instead, for a text of that `role`; a reranker `Scored`, for the `documents`;
+    a speech model a `Transcript` of the file `audio`.
     """
     if found := find_task_artifact(artifact):
         found.refuse_options(
@@ -62,11 +64,17 @@ def run(
             seed=seed is not None,
             template_arg=bool(template_args),
             tokenizer=tokenizer is not None,
+            prompt=prompt is not None,
+            document=bool(documents),
+            role=role is not None,
+            audio=audio is not None,
         )
-        if prompt is None:
-            raise InputError(Problem("there is no text to read", "give --prompt"))
         texts = (documents,) if isinstance(documents, str) else tuple(documents)
-        return found.run(Request(prompt, texts, role))
+        media = () if audio is None else (Path(audio),)
+        return found.run(Request(prompt, texts, role, media))
+    if audio is not None:
+        message = f"--audio is for speech models, not {artifact}"
+        raise InputError(Problem(message, "remove it, or name such an artifact"))
     if documents or role:
         message = f"--document and --role are for rerankers and embedding models, not {artifact}"
         raise InputError(Problem(message, "remove them, or name such an artifact"))

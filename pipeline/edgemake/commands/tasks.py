@@ -1,23 +1,28 @@
-"""`run` and `eval` for an embedding model or a reranker."""
+"""`run` and `eval` for every task but text."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from edgemake.commands import provenance
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
-from edgemake.engine.task import File, Output
+from edgemake.engine.task import File, Input, Output
 from edgemake.errors import InputError, Problem, raise_errors
 from edgemake.evaluate.gates import size_mb
+from edgemake.evaluate.grading import Answer as Marked
+from edgemake.evaluate.grading import read_answers
+from edgemake.evaluate.own_task_checks import Wanted
 from edgemake.evaluate.speed import Speed
 from edgemake.evaluate.subject import Subject
 from edgemake.evaluate.tasks import fresh_speed_task
 from edgemake.formats import manifest
 from edgemake.formats.faults import collect, damaged, refuse
 from edgemake.formats.pte.outline import read_outline
+from edgemake.graph.spec import ModelSpec
+from edgemake.recipe.schema.evaluation import Eval
 from edgemake.runtime.open import running
 from edgemake.runtime.signature import task_of
 from edgemake.tasks import get_task
@@ -26,7 +31,12 @@ from edgemake.tasks.common.codec import Codec
 from edgemake.tasks.common.corpus import read_pairs
 from edgemake.tasks.common.inputs import Encoding
 from edgemake.tasks.common.program import RUNNER, TaskProgram
-from edgemake.tasks.common.protocol import Answer, Request
+from edgemake.tasks.common.protocol import Answer, MediaTask, Request, Setup
+from edgemake.tasks.media import planning as media
+from edgemake.tasks.media.examples import check_examples
+from edgemake.tasks.media.program import open_methods
+from edgemake.tokenizer.files import is_tokenizer_file
+from edgemake.tokenizer.load import load_tokenizer
 from edgemake.tokenizer.text import check_text
 from edgemake.tokenizer.whole import FILE_NAME
 
@@ -45,6 +55,7 @@ class TaskEvaluated:
     quality: Mapping[str, Any]
     speed: Speed | None
     problems: tuple[Problem, ...]
+    answers: tuple[Marked, ...] = ()  # to examples of clips or pictures
 
 
 class TaskArtifact:
@@ -53,9 +64,14 @@ class TaskArtifact:
         self.path = folder / described["model_file"]
         try:
             self.longest = int(described["recipe"]["export"]["context_length"])
-            self.prompts = dict(described["prompt"]["prompts"])
+            if isinstance(self.task, MediaTask):
+                settings = self.task.SETTINGS(**described["model"]["preprocessing"])
+                ids = described["metadata"]["bos_id"], tuple(described["metadata"]["eos_ids"])
+                self.setup = Setup(self.task, settings, self.longest, *ids)
+            else:
+                self.prompts = dict(described["prompt"]["prompts"])
         except (KeyError, TypeError, ValueError):
-            raise damaged(manifest.FILE_NAME, "it lacks the limit or the prompts") from None
+            raise damaged(manifest.FILE_NAME, "it lacks the limit or the settings") from None
         for name in {*described["outputs"], FILE_NAME}:
             if not (folder / name).is_file():
                 raise refuse(f"{folder} has no {name}", _AGAIN)
@@ -73,14 +89,18 @@ class TaskArtifact:
         raise_errors(
             Problem(f"--{name.replace('_', '-')} does not apply to {self.task.TITLE}", "remove it")
             for name, is_set in given.items()
-            if is_set
+            if is_set and name not in self.task.OPTIONS
         )
 
     def run(self, request: Request) -> Answer:
-        codec = Codec(self.path.with_name(FILE_NAME), self.longest, self.prompts)
-        feeds = self.task.feeds(codec, request)
         if task_of(read_outline(self.path)) != self.manifest["task"]:
             raise refuse(f"{self.path} is not the file that its manifest describes", _AGAIN)
+        if isinstance(self.task, MediaTask):
+            tokenizer = load_tokenizer(self.path.with_name(FILE_NAME))
+            with running(self.path):
+                return self.task.run(open_methods(self.path), self.setup, tokenizer, request)
+        codec = Codec(self.path.with_name(FILE_NAME), self.longest, self.prompts)
+        feeds = self.task.feeds(codec, request)
         with running(self.path):
             outputs = TaskProgram(self.path).outputs(feeds)
         return self.task.answer(feeds, outputs, RUNNER)
@@ -94,21 +114,10 @@ def find_task_artifact(given: str | Path) -> TaskArtifact | None:
     return TaskArtifact(folder, described) if "task" in described else None
 
 
-def evaluate_task(
-    artifact: TaskArtifact,
-    text: Path | None,
-    tokens: int,
-    examples: Path | None,
-    reference: str | Path | None,
-    speed: bool,
-    engine: Engine | None,
-) -> TaskEvaluated:
-    store, problems, name = engine.store if engine else Store(), [], artifact.manifest["task"]
-    if text:
-        check_text(text)
-    if examples:
-        read_pairs(examples)
-    built = artifact.manifest["model"]
+def _float_model(
+    artifact: TaskArtifact, reference: str | Path | None, store: Store, problems: list[Problem]
+) -> tuple[ModelSpec, Input] | None:
+    built, name = artifact.manifest["model"], artifact.manifest["task"]
     sizes = built["vocab_size"], artifact.longest
     subject = Subject(artifact.path, artifact.manifest, name, *sizes, (), None, (), None)
     model = (
@@ -116,32 +125,65 @@ def evaluate_task(
         if reference
         else provenance.own_model(subject, store)
     )
-    exact = None
     if isinstance(model, str):
         message = f"the file is not compared with its float model: {model}"
         problems.append(Problem(message, "name the checkpoint with --reference", severity="note"))
-    else:
-        spec = model.checkpoint.spec.for_context(artifact.longest)
-        if (spec.task, spec.dim, spec.vocab_size) != (name, built["dim"], built["vocab_size"]) or (
-            spec.longest < artifact.longest
-        ):
-            message = f"the reference is not {artifact.task.TITLE} of this file's sizes"
-            raise InputError(Problem(message, "give the checkpoint that the file was made from"))
-        exact = spec, provenance.weights_of(model)
+        return None
+    spec = model.checkpoint.spec.for_context(artifact.longest)
+    if (spec.task, spec.dim, spec.vocab_size) != (name, built["dim"], built["vocab_size"]) or (
+        spec.longest < artifact.longest
+    ):
+        message = f"the reference is not {artifact.task.TITLE} of this file's sizes"
+        raise InputError(Problem(message, "give the checkpoint that the file was made from"))
+    return spec, provenance.weights_of(model)
+
+
+def evaluate_task(
+    artifact: TaskArtifact,
+    settings: Eval,
+    reference: str | Path | None,
+    speed: bool,
+    engine: Engine | None,
+) -> TaskEvaluated:
+    store, problems, task = engine.store if engine else Store(), list[Problem](), artifact.task
+    text, examples = (Path(each) if each else None for each in (settings.text, settings.examples))
     files = artifact.files(store)
-    program = {n: file for n, file in files.items() if n.startswith("model.")}
-    samples = planning.samples_task(
-        Encoding(artifact.task, artifact.longest, artifact.prompts, tokens),
-        {FILE_NAME: files[FILE_NAME]},
-        *(store.file(path) if path else None for path in (text, examples)),
-    )
-    score = planning.score_task(program, samples, exact)
-    timing = planning.as_timing(fresh_speed_task(program, samples, None)) if speed else None
+    program = {name: file for name, file in files.items() if name.endswith((".pte", ".ptd"))}
+    if isinstance(task, MediaTask):
+        setup = replace(
+            artifact.setup, match=settings.match, max_new_tokens=settings.max_new_tokens
+        )
+        tokenizer = {name: file for name, file in files.items() if is_tokenizer_file(name)}
+        paths = {name: file.path for name, file in tokenizer.items()}
+        wanted = check_examples(setup, examples, paths, store) if examples else Wanted()
+        exact = _float_model(artifact, reference, store, problems)
+        score = media.score_task(setup, program, tokenizer, wanted, exact)
+        timing = media.as_timing(fresh_speed_task(program, tokenizer, None), setup)
+    else:
+        if text:
+            check_text(text)
+        if examples:
+            read_pairs(examples)
+        samples = planning.samples_task(
+            Encoding(task, artifact.longest, artifact.prompts, settings.tokens),
+            {FILE_NAME: files[FILE_NAME]},
+            *(store.file(path) if path else None for path in (text, examples)),
+        )
+        exact = _float_model(artifact, reference, store, problems)
+        score = planning.score_task(program, samples, exact)
+        timing = planning.as_timing(fresh_speed_task(program, samples, None))
     with nullcontext(engine) if engine else Engine(store) as runner:
-        outputs = runner.run([score, *filter(None, [timing])])
-    results = {task: done.result for task, done in outputs.items() if isinstance(done, Output)}
-    timed = Speed(**results[timing]) if timing else None
-    path = artifact.path.absolute()
+        outputs = runner.run([score, *[timing] * speed])
+    done = {each: output for each, output in outputs.items() if isinstance(output, Output)}
+    path, has_answers = artifact.path.absolute(), examples and isinstance(task, MediaTask)
     return TaskEvaluated(
-        path, name, size_mb(path), text, examples, results[score], timed, tuple(problems)
+        path,
+        artifact.manifest["task"],
+        size_mb(path),
+        text,
+        examples,
+        done[score].result,
+        Speed(**done[timing].result) if speed else None,
+        tuple(problems),
+        read_answers(done[score].files) if has_answers else (),
     )

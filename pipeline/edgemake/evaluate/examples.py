@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -31,6 +31,7 @@ class Example:
     wanted: str
     plain: bool
     arguments: Mapping[str, Any]  # of the template
+    media: tuple[str, ...] = ()  # the paths of its clip or its pictures, as they are written
 
     @property
     def question(self) -> str:
@@ -85,14 +86,17 @@ def _turns(record: Mapping[str, Any], key: str, role: str | None = None) -> list
     return value
 
 
-def _example(line: int, text: str) -> Example:
+def _record(text: str, form: str) -> dict[str, Any]:
     try:
         record = json.loads(text)
         json.dumps(record, ensure_ascii=False).encode()  # JSON can hold half a character
     except (ValueError, RecursionError) as error:
-        raise _refuse(f"this line is not JSON: {getattr(error, 'msg', error)}") from None
+        raise _refuse(f"this line is not JSON: {getattr(error, 'msg', error)}", form) from None
     # A table that is saved as JSONL has a null for each column that a row lacks.
-    record = {k: v for k, v in record.items() if v is not None} if isinstance(record, dict) else {}
+    return {k: v for k, v in record.items() if v is not None} if isinstance(record, dict) else {}
+
+
+def chat_example(line: int, record: Mapping[str, Any]) -> Example:
     if "messages" in record:
         *turns, last = _turns(record, "messages")
     elif {"prompt", "completion"} <= record.keys():
@@ -143,8 +147,14 @@ def _records(text: str) -> Iterator[tuple[int, str]]:
         yield line, text[start:end]
 
 
-def read_examples(path: Path, match: str = "exact") -> list[Example]:
-    """Raises InputError with each bad line, up to ten."""
+def read_examples(
+    path: Path,
+    match: str = "exact",
+    *,
+    parse: Callable[[int, Mapping[str, Any]], Example] = chat_example,
+    form: str = _FORM,
+) -> list[Example]:
+    """Raises InputError with each bad line, up to ten. `form` says how `parse` wants one."""
 
     def unfit(message: str, fix: str, place: object = path) -> InputError:
         return InputError(Problem(message, fix, key="eval.examples", where=str(place)))
@@ -157,7 +167,7 @@ def read_examples(path: Path, match: str = "exact") -> list[Example]:
         raise unfit(f"cannot read the examples: {error.strerror}", "give a JSONL file") from None
     except (json.JSONDecodeError, RecursionError) as error:
         place = f"{path}:{getattr(error, 'lineno', 1)}"
-        raise unfit(f"this is not JSON: {getattr(error, 'msg', error)}", _FORM, place) from None
+        raise unfit(f"this is not JSON: {getattr(error, 'msg', error)}", form, place) from None
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise unfit("this line is not UTF-8", "save the file as UTF-8", f"{path}:{line}") from None
@@ -165,7 +175,7 @@ def read_examples(path: Path, match: str = "exact") -> list[Example]:
     for line, text in records:
         try:
             if text.strip() and len(problems) < _MOST_PROBLEMS:
-                examples.append(_example(line, text))
+                examples.append(parse(line, _record(text, form)))
                 if match == "json" and not canonical_json(examples[-1].wanted):
                     raise _refuse("the wanted answer is not JSON", "correct it, or match otherwise")
         except InputError as error:
@@ -173,7 +183,7 @@ def read_examples(path: Path, match: str = "exact") -> list[Example]:
     if problems:
         raise InputError(*problems)
     if not examples:
-        raise unfit("the file has no examples", _FORM)
+        raise unfit("the file has no examples", form)
     return examples
 
 

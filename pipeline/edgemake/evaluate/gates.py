@@ -18,6 +18,7 @@ from edgemake.evaluate.metrics import (
     SCORED,
     SIZE,
     TIMED,
+    WER,
     Constraint,
     is_task_metric,
     metric_named,
@@ -50,7 +51,7 @@ def why_unmeasured(name: str, settings: Eval) -> tuple[str, str] | None:
         return None if settings.tasks else (f"{name} is a metric of an lm-eval task", fix)
     if name not in METRICS:
         return f"{name} is not a metric", suggest(name, METRICS)
-    if METRICS[name] in (*ANSWERED, RECALL) and not settings.examples:
+    if METRICS[name] in (*ANSWERED, RECALL, WER) and not settings.examples:
         return f"{name} is measured on your examples", "set eval.examples to a JSONL file"
     return None
 
@@ -110,6 +111,7 @@ def _failure(key: str, limit: Constraint, metrics: Mapping[str, Any]) -> Problem
             fix = "give the model more bits"
         elif metric in ANSWERED:
             detail += f", over {metrics['examples']} examples"
+            fix = fix if "answered_on" in metrics else "give the model more bits"  # of pictures
     if (exact := metrics.get(metric.of_float.name)) is not None and not limit.holds({name: exact}):
         fix = "the float model misses it too, so train that further"
     return Problem(

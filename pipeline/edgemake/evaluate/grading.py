@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from edgemake.engine.task import File, Job
@@ -72,12 +73,16 @@ def grade(job: Job[Grading]) -> dict[str, Any]:
         add("agreement", list(map(agrees, texts, float_texts)))
         add("answer_kl", [row["kl"] for row in rows], [len(each.answer) + 1 for each in examples])
     marked = [
-        asdict(Answer(example.line, example.question, example.wanted, *marks))
+        Answer(example.line, example.question, example.wanted, *marks)
         for example, *marks in zip(examples, *columns, strict=True)
     ]
-    (job.out / _FILE_NAME).write_text(json.dumps(marked))
+    write_answers(job.out, marked)
     method = {"examples": len(examples), "cut_answers": sum(cut), "match": job.params.match}
     return {**figures, **method, **job.results["answers"]}
+
+
+def write_answers(out: Path, marked: Sequence[Answer]) -> None:
+    (out / _FILE_NAME).write_text(json.dumps(list(map(asdict, marked))))
 
 
 def read_answers(files: Mapping[str, File]) -> tuple[Answer, ...]:

@@ -76,13 +76,15 @@ COSINE = Metric("cosine", "Cosine", 5, True)
 SCORE_SHIFT = Metric("score_shift", "Score shift", 4)
 NEIGHBOURS = Metric("neighbours", "Neighbours kept", 3, True)
 RECALL = Metric("recall", "Recall", 3, True)
+WER = Metric("wer", "Word error rate", 3)
+WER_TO_FLOAT = Metric("wer_to_float", "WER to float", 3)
 SPEED = Metric("decode_tokens_per_s", "Decode, tok/s", 0, True)
 PREFILL = Metric("prefill_tokens_per_s", "Prefill, tok/s", 0, True)
 MEMORY = Metric("peak_memory_mb", "Memory, MB", 0)
 
 SCORED = (KL, PERPLEXITY, TOP1)
 ANSWERED = (EXACT_MATCH, AGREEMENT, ANSWER_KL)
-COMPARED = (COSINE, SCORE_SHIFT, NEIGHBOURS, RECALL)  # of embedding models and rerankers
+COMPARED = (COSINE, SCORE_SHIFT, NEIGHBOURS, RECALL, WER, WER_TO_FLOAT)  # of no text model
 TIMED = (SPEED, PREFILL, MEMORY)
 METRICS = {metric.name: metric for metric in (SIZE, *ANSWERED, *SCORED, *COMPARED, *TIMED)}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from edgemake.engine.store import Store
@@ -25,12 +25,14 @@ _CHARACTERS_A_TOKEN = 8  # at most, on average
 class Wanted:
     examples: File | None = None
     suite: Suite | None = None
+    media: Mapping[str, File] = field(default_factory=dict)  # that the examples name, in order
 
     @property
     def files(self) -> dict[str, File]:
         """By their names among a manifest's inputs."""
         read = self.suite.files if self.suite else {}
         named = {f"eval.tasks/{name}": file for name, file in read.items()}
+        named |= {f"eval.examples/{at}": file for at, file in enumerate(self.media.values())}
         return named | ({"eval.examples": self.examples} if self.examples else {})
 
 

@@ -144,7 +144,7 @@ def speed_task(link: Task, tokenizer: Task | None) -> Task:
 
 
 def fresh_speed_task(
-    model: Mapping[str, File], tokenizer: Task, constants: dict[str, Any] | None
+    model: Mapping[str, File], tokenizer: Input, constants: dict[str, Any] | None
 ) -> Task:
     """As `speed_task`, for files outside the store, and never from the cache."""
     params = replace(_machine(), constants=constants, moment=time.time_ns())

@@ -25,7 +25,9 @@ TOKENIZER_EXTRAS = (
 BESIDE_ADAPTER = (*TOKENIZERS, *TOKENIZER_EXTRAS, "generation_config.json")
 SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 POOLING_FOLDER, POOLING = "1_Pooling", "pooling_config.json"  # its config.json, in a file set
+PREPROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _SIDE_FILES = (
+    *PREPROCESSORS,
     *SENTENCE_FILES,
     POOLING,
     *CONFIGS,

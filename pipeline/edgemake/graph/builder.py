@@ -5,7 +5,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
-from edgemake.graph.ops import Graph, Node, Part, Weight
+from edgemake.graph.ops import Graph, Node, Part, Role, Weight
 from edgemake.graph.rope import Rope
 
 
@@ -22,9 +22,15 @@ class Builder:
         self.nodes.append(node)
         return Value(self, len(self.nodes) - 1)
 
-    def input(self, name: str, *shape: int) -> "Value":
+    def input(self, name: str, *shape: int, rows: int = 0) -> "Value":
+        """With `rows`, it has that many in place of the call's tokens."""
         self._inputs.append(name)
-        return self.add(Node("input", (), shape))
+        return self.add(Node("input", (), shape, sizes=(rows,) if rows else ()))
+
+    def samples(self, name: str, most: int) -> "Value":
+        """Sound, as one axis of floats."""
+        self._inputs.append(name)
+        return self.add(Node("samples", (), (), sizes=(most,)))
 
     def shared_cache(self, name: str, heads: int, width: int, window: int | None) -> "Value":
         """A cache that an earlier part fills, and gives as its output `name`."""
@@ -34,9 +40,9 @@ class Builder:
     def output(self, name: str, value: "Value") -> None:
         self._outputs[name] = value.index
 
-    def part(self, prefix: str = "") -> Part:
+    def part(self, prefix: str = "", method: str = "forward") -> Part:
         graph = Graph(tuple(self.nodes), tuple(self._outputs.values()))
-        return Part(prefix, graph, tuple(self._inputs), tuple(self._outputs))
+        return Part(prefix, graph, tuple(self._inputs), tuple(self._outputs), method)
 
 
 @dataclass(frozen=True)
@@ -74,14 +80,25 @@ class Value:
     def lookup(self, name: str, rows: int, width: int) -> "Value":
         return self.apply("lookup", shape=(width,), weights=(Weight(name, (rows, width), "table"),))
 
-    def linear(self, name: str, rows: int, *, sensitive: bool = False) -> "Value":
-        matrix = Weight(name, (rows, self.shape[-1]), "matrix", sensitive)
+    def linear(
+        self, name: str, rows: int, *, sensitive: bool = False, role: Role = "matrix"
+    ) -> "Value":
+        """No scheme quantizes a matrix whose role is "constant"."""
+        matrix = Weight(name, (rows, self.shape[-1]), role, sensitive)
         return self.apply("linear", shape=(rows,), weights=self._biased(matrix))
 
     def norm(self, name: str | None, eps: float) -> "Value":
         """RMS norm over the last axis, with the gain `name` if there is one."""
         weights = (Weight(name, self.shape[-1:], "norm"),) if name else ()
         return self.apply("norm", weights=weights, value=eps)
+
+    def layer_norm(self, name: str, eps: float) -> "Value":
+        weights = Weight(name, self.shape, "norm"), Weight(f"{name}.bias", self.shape, "bias")
+        return self.apply("layer_norm", weights=weights, value=eps)
+
+    def rearrange(self, sizes: tuple[int, ...], order: tuple[int, ...], width: int) -> "Value":
+        """All the fixed rows as one array of `sizes`, transposed, and cut into rows of `width`."""
+        return self.apply("rearrange", shape=(width,), sizes=sizes, order=order)
 
     def heads(self, width: int) -> "Value":
         return self.apply("reshape", shape=(math.prod(self.shape) // width, width))

@@ -1,6 +1,7 @@
 """The graph: what a model computes, as plain data.
 
 Every value has an axis of tokens first. No shape lists it, so nothing can mistake another for it.
+For a clip or a picture it has a fixed number of rows, which the part's input states.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from edgemake.graph.rope import Rope
 Role = Literal["matrix", "table", "norm", "bias", "constant"]
 
 # Each operation's meaning is its method in `interpreter.operations.Interpreter`.
-INPUTS = ("input", "shared_cache")
+INPUTS = ("input", "shared_cache", "samples")
 VARIANTS = ("soft_cap", "norm_without_gain", "second_input")  # that a backend lists by themselves
 PADDED = -30000.0  # what `padding` adds to a padded token's scores; finite in fp16
 ELEMENTWISE = ("add", "multiply", "scale", "sigmoid", "tanh", "silu", "gelu", "softplus")
@@ -43,6 +44,8 @@ class Node:
     rope: Rope | None = None
     axis: int = 0  # of a slice, within `shape`
     start: int = 0
+    sizes: tuple[int, ...] = ()  # an input's fixed rows, or as the operation says
+    order: tuple[int, ...] = ()  # of the axes after `rearrange`
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,11 @@ class Part:
     graph: Graph
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    method: str = "forward"
+
+    @property
+    def is_block(self) -> bool:
+        return "layers." in self.prefix
 
 
 def operations(parts: Sequence[Part]) -> list[str]:

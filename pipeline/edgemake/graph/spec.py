@@ -1,7 +1,7 @@
 """What the rest of the program knows of a model: its graph, and its tensors by name."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol, Self
 
@@ -12,6 +12,16 @@ from edgemake.graph.ops import Graph, Part, Role, Weight
 
 Floats = NDArray[np.float32]
 TEXT_TASK = "text"  # generating it; the other tasks are the modules of `edgemake.tasks`
+DECODER = "text_decoder"  # the method that writes, to the speech runner and the multimodal one
+PREPROCESSOR = "preprocessor"  # this method is the `forward` of a file of its own, of that name
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a method takes. It gives its last part's outputs."""
+
+    inputs: tuple[str, ...]
+    chunk: int | None = None  # the most tokens in a call, where its runner decides that
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +54,15 @@ class ModelSpec:
         return ("tokens", "input_pos")
 
     @property
+    def methods(self) -> Mapping[str, Signature]:
+        return {"forward": Signature(self.inputs)}
+
+    @property
+    def shortest(self) -> int:
+        """The least context that holds an input, and some text."""
+        return 8
+
+    @property
     def longest(self) -> int:
         """The most positions that the model can compute at all."""
         return 2**31
@@ -51,10 +70,10 @@ class ModelSpec:
     @cached_property
     def parts(self) -> tuple[Part, ...]:
         graphs: dict[Graph, Graph] = {}  # equal layers share one object
-        return tuple(
-            Part(part.prefix, graphs.setdefault(part.graph, part.graph), part.inputs, part.outputs)
-            for part in self.build()
-        )
+        return tuple(replace(p, graph=graphs.setdefault(p.graph, p.graph)) for p in self.build())
+
+    def parts_of(self, method: str) -> list[Part]:
+        return [part for part in self.parts if part.method == method]
 
     @property
     def blocks(self) -> tuple[Part, ...]:

@@ -42,6 +42,8 @@ def state_of(node: Node, nodes: Sequence[Node], context: int, chunk: int) -> Sta
         case "cache":
             rows = cache_rows(node.window, context, chunk)
             return State("ring" if rows < context else "cache", (rows, *node.shape))
+        case "keep":
+            return State("cache", (*node.sizes, *node.shape))
         case "conv":
             return State("tail", (node.weights[0].shape[2] - 1, *node.shape))
         case "delta_rule":

@@ -19,7 +19,7 @@ def findings(package: Package, tokenizer: Path | None, task: str | None) -> Iter
         cause = "React Native's runner takes no .ptd, and the program's weights are in one"
         yield Failure(Code.NotFound, cause, "build with export.external_weights=false")
     if task not in (None, "embedding"):
-        message = f"React Native has no pipeline for {task}, so the app must call forward itself"
+        message = f"no pipeline of React Native reads this file for {task}, so the app must call it"
         yield Problem(message, "use its loadModel and execute", severity="warning")
     if task:
         return

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from edgemake.graph import mel
 from edgemake.graph.ops import PADDED, Node
 from edgemake.graph.rope import Rope, rope_tables
 
@@ -166,6 +167,44 @@ class Interpreter:
 
     def as_float32(self, node: Node, x: Tensor) -> Tensor:
         return x.float()
+
+    # A clip or a picture has a fixed number of rows.
+
+    def log_mel(self, node: Node, samples: Tensor) -> Tensor:
+        """A row for each mel bin. Silence fills the frames that the samples leave."""
+        (rate, size, hop, bins), (frames,) = node.sizes, node.shape
+        padded = F.pad(samples, (0, frames * hop - len(samples)))
+        window = torch.from_numpy(mel.hann(size))
+        power = torch.stft(padded, size, hop, window=window, return_complex=True).abs().square()
+        mels = torch.from_numpy(mel.mel_filters(rate, size, bins)) @ power[:, :frames]
+        decades = mels.clamp(min=mel.QUIETEST).log10()
+        return decades.clamp(min=decades.max() - mel.DECADES)[None] / 4 + 1
+
+    def rearrange(self, node: Node, x: Tensor) -> Tensor:
+        return x.reshape(node.sizes).permute(node.order).reshape(1, -1, *node.shape)
+
+    def neighbours(self, node: Node, x: Tensor) -> Tensor:
+        """Every `stride`th row between those around it, with zeros past the ends."""
+        taps, stride = node.sizes
+        return F.pad(x, (0, 0, taps // 2, taps // 2)).unfold(1, taps, stride).mT.flatten(2)
+
+    def heads_as_rows(self, node: Node, x: Tensor) -> Tensor:
+        """A row for each head, which holds that head of all the rows."""
+        return x.transpose(1, 2).contiguous()
+
+    def attend_to_all(self, node: Node, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """`k` and `v` are `heads_as_rows`."""
+        y = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, scale=node.value)
+        return y.transpose(1, 2)
+
+    def keep(self, node: Node, x: Tensor) -> Tensor:
+        """A part that ends so runs only at position 0. Later calls get the same outputs."""
+        return x
+
+    def position_bias(self, node: Node, x: Tensor) -> Tensor:
+        """Adds each token's row of a table, whose last row serves all later tokens too."""
+        table, positions = self.weight(node), torch.arange(self.start, self.start + x.shape[1])
+        return x + table[positions.clamp(max=len(table) - 1)]
 
     def conv(self, node: Node, x: Tensor) -> Tensor:
         kernel, count = self.weight(node).float()[:, 0], x.shape[1]

@@ -7,7 +7,7 @@ from edgemake.errors import Problem
 from edgemake.formats.pte.program import Program, Tree
 from edgemake.graph.spec import TEXT_TASK
 from edgemake.graph.state import states
-from edgemake.linker.one_call import one_call_methods
+from edgemake.linker.one_call import TASK, one_call_methods
 from edgemake.linker.target import Target
 from edgemake.recipe.schema import Export
 
@@ -41,11 +41,12 @@ def constant_methods(
 ) -> dict[str, Any]:
     """`rings` says that a window's cache is shorter than the context, where it can be."""
     export, context = target.export, target.export.context_length
-    if target.spec.task != TEXT_TASK:
+    if target.spec.parts[-1].outputs != ("logits",):
         return one_call_methods(target.spec, context) | {**target.extra}
     kept = states(target.spec.parts, context, most_tokens(export) if rings else context)
-    dynamic = most_tokens(export) > 1
+    dynamic = min(each.chunk or most_tokens(export) for each in target.spec.methods.values()) > 1
     methods = {
+        TASK: None if target.spec.task == TEXT_TASK else target.spec.task,
         "get_bos_id": target.bos_id,
         "get_eos_ids": list(target.eos_ids) or None,
         # Below the context length, the runner no longer stops at the cache's end by itself.
@@ -81,16 +82,17 @@ def check_extra(target: Target) -> list[Problem]:
     return problems
 
 
-def requirements(forward: Tree) -> dict[str, Any]:
+def requirements(*methods: Tree) -> dict[str, Any]:
     """The manifest's account of what the runtime must provide."""
-    operators = sorted({f"{o['name']}.{o['overload']}".rstrip(".") for o in forward["operators"]})
+    used = (operator for method in methods for operator in method["operators"])
+    operators = sorted({f"{o['name']}.{o['overload']}".rstrip(".") for o in used})
     libraries = {_LIBRARIES.get(name.partition("::")[0]) for name in operators}
     return {
         "executorch": library_version("executorch"),
-        "backends": sorted({delegate["id"] for delegate in forward["delegates"]}),
+        "backends": sorted({delegate["id"] for m in methods for delegate in m["delegates"]}),
         "kernel_libraries": sorted(filter(None, libraries)),
         "operators": operators,
-        "planned_memory_bytes": sum(forward["non_const_buffer_sizes"]),
+        "planned_memory_bytes": sum(sum(m["non_const_buffer_sizes"]) for m in methods),
     }
 
 

@@ -35,9 +35,10 @@ def is_positional(name: str) -> bool:
 
 
 class _Positions:
-    def __init__(self, context: int, chunk: int) -> None:
+    def __init__(self, context: int, chunk: int, embedded: tuple[int, ...]) -> None:
         self.a = a = Assembly()
-        tokens, self._start = a.input("LONG", 1, Axis("tokens", chunk)), a.input("LONG", 1)
+        tokens = a.input("FLOAT" if embedded else "LONG", 1, Axis("tokens", chunk), *embedded)
+        self._start = a.input("LONG", 1)
         self._count = a.scalar_of("aten::sym_size.int", tokens, 1)
         self._tokens, self._context = Axis("tokens", chunk, self._count), context
         self._positions = self._binary("add", self._range(self._tokens), self._start, self._tokens)
@@ -100,8 +101,10 @@ class _Positions:
         return a.tensor_of("aten::where.self_out", (seen, *choices), dtype, queries, keys)
 
 
-def positions_part(names: Iterable[str], context: int, chunk: int) -> Assembled:
-    """Takes tokens and input_pos, and gives what `names` describe."""
-    maker = _Positions(context, chunk)
+def positions_part(
+    names: Iterable[str], context: int, chunk: int, embedded: tuple[int, ...] = ()
+) -> Assembled:
+    """Takes tokens, or their embeddings of that shape, and input_pos. Gives what `names` say."""
+    maker = _Positions(context, chunk, embedded)
     wanted = [json.loads(name) for name in names]
     return maker.a.program([getattr(maker, each.pop("kind"))(**each) for each in wanted])

@@ -1,7 +1,8 @@
 """The link stage of the backends whose parts are compiled without weights."""
 
+import json
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from edgemake.checkpoint.unmerged import open_updates
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.task import Job
 from edgemake.formats.pte.program import Blob, Program, read_program
-from edgemake.graph.spec import ModelSpec
+from edgemake.graph.spec import PREPROCESSOR, ModelSpec
 from edgemake.linker.assembly import Assembled
 from edgemake.linker.contract import requirements
 from edgemake.linker.encodings import encode
@@ -19,6 +20,7 @@ from edgemake.linker.positions import is_positional, positions_part
 from edgemake.linker.weights import ModelTensors
 
 ASSEMBLED, LOWERED = "part.json", "part.pte"
+SETTINGS = "preprocessing.json"  # how an app prepares a clip or a picture
 
 
 @dataclass(frozen=True)
@@ -52,31 +54,41 @@ def _bound(compiled: list[str], own: tuple[str, ...]) -> tuple[str, ...]:
     )
 
 
+def _method(params: Linking, name: str, instances: list[Instance]) -> Method:
+    signature, parts = params.spec.methods[name], params.spec.parts_of(name)
+    if wanted := tuple(dict.fromkeys(n for i in instances for n in i.inputs if is_positional(n))):
+        chunk, embedded = signature.chunk or params.chunk, parts[0].graph.nodes[0].shape
+        first = positions_part(wanted, params.context, chunk, embedded)
+        instances.insert(0, Instance(first, (signature.inputs[0], "input_pos"), wanted))
+    if "input_pos" not in signature.inputs and any("input_pos" in i.inputs for i in instances):
+        instances.insert(0, from_the_start())
+    return Method(instances, signature.inputs, parts[-1].outputs)
+
+
 def link_model(
     job: Job[Linking], file: str = "model.pte", shared: Container[str] | None = None
 ) -> dict[str, Any]:
     params, spec = job.params, job.params.spec
     tensors = ModelTensors(spec, open_tensors(job.files["tensors"], spec), open_updates(job.files))
     programs = {name: _read(job.files[name]) for name in set(params.compiled)}
-    instances = []
+    chains: dict[str, list[Instance]] = {name: [] for name in spec.methods}
     for part, name in zip(spec.parts, params.compiled, strict=True):
         result = job.results[name]
         names = _bound(result["inputs"], part.inputs), _bound(result["outputs"], part.outputs)
         weights = real_weights(tensors, part.prefix, result["slots"])
-        instances.append(Instance(programs[name], *names, weights))
-    if wanted := tuple(dict.fromkeys(n for i in instances for n in i.inputs if is_positional(n))):
-        first = positions_part(wanted, params.context, params.chunk)
-        instances.insert(0, Instance(first, ("tokens", "input_pos"), wanted))
-    if "input_pos" not in spec.inputs:
-        instances.insert(0, from_the_start())
-    methods = {"forward": Method(instances, spec.inputs, spec.parts[-1].outputs)}
-    path = job.out / file
-    (forward,) = link(
-        path,
+        chains[part.method].append(Instance(programs[name], *names, weights))
+    methods = {name: _method(params, name, chain) for name, chain in chains.items()}
+    apart = methods.pop(PREPROCESSOR, None)
+    plans = link(
+        job.out / file,
         methods,
         params.constants,
         external=params.external,
         shared=shared,
         threads=job.threads,
     )
-    return {"runtime": requirements(forward), "parts": forward["parts"]}
+    if apart:
+        plans += link(job.out / f"{PREPROCESSOR}.pte", {"forward": apart}, {})
+    if settings := getattr(spec, "preprocessing", None):
+        (job.out / SETTINGS).write_text(json.dumps(asdict(settings), indent=2) + "\n")
+    return {"runtime": requirements(*plans), "parts": plans[0]["parts"]}

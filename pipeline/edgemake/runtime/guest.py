@@ -30,6 +30,13 @@ def _logits(runtime: Any, request: dict[str, Any]) -> Any:
     # Before 1.6, the bindings take only torch's tensors.
     tensor = import_module("torch").tensor if "torch" in sys.modules else np.array
     module, rows = runtime._load_for_executorch(request["model"], request["data"]), []
+    if "script" in request:  # calls of any methods, whose outputs are joined into one row
+        arrays, modules = np.load(request["arrays"]), {request["model"]: module}
+        for path, method, names in request["script"]:
+            modules[path] = modules.get(path) or runtime._load_for_executorch(path)
+            (output,) = modules[path].run_method(method, [tensor(arrays[name]) for name in names])
+            rows.append(np.from_dlpack(output).flatten())
+        return np.concatenate(rows)
     for inputs in request.get("feeds", ()):  # of a model that reads a whole text in one call
         rows.append(np.from_dlpack(module.forward([tensor([row]) for row in inputs])[0])[0].copy())
     for tokens, position in request.get("calls", ()):

@@ -43,7 +43,7 @@ class ContextFullError(InputError):
     """The prompt leaves no room for an answer."""
 
 
-def _check(sampling: Sampling, max_new_tokens: int) -> None:
+def check_sampling(sampling: Sampling, max_new_tokens: int) -> None:
     if max_new_tokens < 1 or not 0 <= sampling.temperature <= 1:
         message = f"cannot generate {max_new_tokens} tokens at {sampling.temperature}"
         raise InputError(
@@ -77,12 +77,12 @@ class Session:
         template_args: Mapping[str, Any] | None = None,
         tokenizer: str | Path | None = None,
     ) -> None:
-        _check(sampling := Sampling(temperature, top_p, seed), max_new_tokens)
+        check_sampling(sampling := Sampling(temperature, top_p, seed), max_new_tokens)
         folder = find_artifact(artifact)
         described, named = read_manifest(folder), Path(artifact)
         if "task" in described:
-            message = f"{folder} is for {described['task']}, and generates no text"
-            raise InputError(Problem(message, "use `edgemake run` with --prompt"))
+            message = f"{folder} is for {described['task']}, and is no text model"
+            raise InputError(Problem(message, "use `edgemake run`"))
         if named.is_file():
             described = of_file(described, named.name) or described
         self._manifest = described

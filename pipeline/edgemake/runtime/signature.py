@@ -5,6 +5,7 @@ from pathlib import Path
 
 from edgemake.errors import InputError, Problem
 from edgemake.formats.pte.outline import Outline, Value
+from edgemake.graph.spec import DECODER
 from edgemake.linker.one_call import SCHEMA, TASK
 
 _INTEGERS = ("int64", "int32")
@@ -36,9 +37,9 @@ class Signature:
 
 
 def task_of(outline: Outline) -> str | None:
-    """The task of a file that reads whole texts. A text model may have a get_task of its own."""
-    task = outline.metadata.get(TASK)
-    return task if isinstance(task, str) and outline.method(SCHEMA) else None
+    """The task of a file that is no text model. One that is may have a get_task of its own."""
+    task, is_other = outline.metadata.get(TASK), outline.method(SCHEMA) or outline.method(DECODER)
+    return task if isinstance(task, str) and is_other else None
 
 
 def read_signature(outline: Outline, path: Path) -> Signature:

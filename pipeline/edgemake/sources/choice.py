@@ -8,6 +8,7 @@ from edgemake.formats.discover import (
     BESIDE_ADAPTER,
     CONFIGS,
     POOLING_FOLDER,
+    PREPROCESSORS,
     SENTENCE_FILES,
     TOKENIZER_EXTRAS,
     TOKENIZERS,
@@ -29,7 +30,7 @@ _IN_FOLDER = {
 _BESIDE_FILE = {
     "uri": (
         *(*_PARAMS, "quant*_config.json", "adapter_config.json"),
-        *(*_TOKENIZER, *TOKENIZER_EXTRAS, *SENTENCE_FILES),
+        *(*_TOKENIZER, *TOKENIZER_EXTRAS, *SENTENCE_FILES, *PREPROCESSORS),
     ),
     "params": (),
     "tokenizer": TOKENIZER_EXTRAS,
@@ -52,7 +53,7 @@ def from_folder(address: Address, paths: Sequence[str]) -> list[str]:
     *above, folder = [""] if at_top else way_to_weights(paths)
     found = {name: folder + name for name in names_in(folder, paths)}
     for outer in reversed(above):
-        for kind in (_PARAMS, _TOKENIZER + TOKENIZER_EXTRAS):
+        for kind in (_PARAMS, _TOKENIZER + TOKENIZER_EXTRAS, PREPROCESSORS):
             if not _matching(list(found), kind):
                 found |= {name: outer + name for name in _matching(names_in(outer, paths), kind)}
     pooling = {f"{folder}{POOLING_FOLDER}/config.json"} & set(

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 from edgemake.errors import InputError, Problem
 
 if TYPE_CHECKING:
-    from edgemake.tasks.common.protocol import ModelTask
+    from edgemake.tasks.common.protocol import MediaTask, ReadingTask
 
-NAMES = ("embedding", "reranking")
+NAMES = ("embedding", "reranking", "speech")
 
 
-def get_task(name: str) -> "ModelTask":
+def get_task(name: str) -> "ReadingTask | MediaTask":
     """The task that a model's `task`, or a manifest's, names."""
     if name not in NAMES:
         raise InputError(Problem(f"this edgemake lacks the task {name!r}", "upgrade edgemake"))
-    task: ModelTask = importlib.import_module(f"{__name__}.{name}").TASK
+    task: ReadingTask | MediaTask = importlib.import_module(f"{__name__}.{name}").TASK
     return task

@@ -13,7 +13,7 @@ from edgemake.tasks.common.codec import Codec, Feed
 from edgemake.tasks.common.corpus import Corpus
 from edgemake.tasks.common.figures import best_kept, figure, recall
 from edgemake.tasks.common.probes import PAIRS
-from edgemake.tasks.common.protocol import Request
+from edgemake.tasks.common.protocol import READING_KEYS, READING_OPTIONS, Request
 
 _NEIGHBOURS = 10
 _DOCUMENT_ROLES = ("document", "passage", "corpus")  # in sentence-transformers' order
@@ -55,6 +55,8 @@ class Embedding:
     SCHEME: ClassVar[str] = "8da8w"
     METRICS: ClassVar[tuple[Metric, ...]] = (COSINE, NEIGHBOURS, RECALL)
     SLACK: ClassVar[float] = 1.5
+    KEYS: ClassVar[tuple[str, ...]] = READING_KEYS
+    OPTIONS: ClassVar[tuple[str, ...]] = READING_OPTIONS
 
     def feeds(self, codec: Codec, request: Request) -> list[Feed]:
         if request.documents:
@@ -64,7 +66,7 @@ class Embedding:
             roles = ", ".join(filter(None, codec.prompts))
             fix = f"use one of {roles}" if roles else "leave --role out"
             raise refuse(f"this model has no prompt for the role {request.role}", fix)
-        if not (feed := codec.feed(request.prompt, role=request.role or "")).tokens:
+        if not (feed := codec.feed(request.text, role=request.role or "")).tokens:
             raise refuse("the prompt has no tokens", "give some text")
         return [feed]
 

@@ -14,7 +14,7 @@ from edgemake.tasks.common.codec import Codec, Feed
 from edgemake.tasks.common.corpus import Corpus
 from edgemake.tasks.common.figures import best_kept, figure, recall
 from edgemake.tasks.common.probes import PAIRS
-from edgemake.tasks.common.protocol import Request
+from edgemake.tasks.common.protocol import READING_KEYS, READING_OPTIONS, Request
 
 _CANDIDATES, _BEST = 10, 3  # to a query; and how many of the best should be kept
 _QUERY_EVERY = 3  # sentences
@@ -63,6 +63,8 @@ class Reranking:
     SCHEME: ClassVar[str] = "8da8w"
     METRICS: ClassVar[tuple[Metric, ...]] = (SCORE_SHIFT, NEIGHBOURS, RECALL)
     SLACK: ClassVar[float] = 2.5  # a probe gives one number, so chance has more room
+    KEYS: ClassVar[tuple[str, ...]] = READING_KEYS
+    OPTIONS: ClassVar[tuple[str, ...]] = READING_OPTIONS
 
     def feeds(self, codec: Codec, request: Request) -> list[Feed]:
         if request.role:
@@ -70,7 +72,7 @@ class Reranking:
         if not request.documents:
             message = "a reranker scores documents for the query in --prompt, and there are none"
             raise refuse(message, "give each with --document")
-        return [codec.pair(request.prompt, document) for document in request.documents]
+        return [codec.pair(request.text, document) for document in request.documents]
 
     def answer(self, feeds: Sequence[Feed], outputs: Floats, runner: str) -> Scored:
         scores, cut = tuple(outputs[:, 0].tolist()), any(feed.cut for feed in feeds)

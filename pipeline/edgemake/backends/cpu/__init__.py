@@ -6,15 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from edgemake.backends.cpu.attention import MOST_SCORES
+from edgemake.backends.cpu.fixed_length import FixedLength
 from edgemake.backends.cpu.params import WHOLE_OPERATIONS, PartCompile, Settings, WholeCompile
-from edgemake.backends.cpu.stateful import Lowering
 from edgemake.backends.protocol import Estimate, Steps
 from edgemake.backends.support import check_operations
 from edgemake.engine.task import Input, Stage, Task
 from edgemake.errors import Problem
 from edgemake.graph.layout import Format
-from edgemake.graph.ops import VARIANTS, operations
-from edgemake.graph.spec import TEXT_TASK
+from edgemake.graph.ops import VARIANTS, Part, operations
 from edgemake.graph.state import states
 from edgemake.linker.contract import check_extra, constant_methods, most_tokens
 from edgemake.linker.stage import Linking
@@ -33,6 +32,7 @@ _LINK = Stage("link", "edgemake.linker.stage:link_model", _LIBRARIES, light=True
 _COMPILER_MEMORY = 750 << 20
 # Upper bounds on the bytes of code and padding, from files that were built.
 _CODE_PER_NODE, _CODE_ONCE = 1_100, 80_000
+_COPIES_OF_FIXED_ROWS = 16  # that an encoder's arena and XNNPACK's workspace hold at once
 
 
 def _width(form: Format | None) -> str:
@@ -47,26 +47,30 @@ def _label(params: PartCompile, kind: str) -> str:
     return f"{kind} ({shown})" if shown else kind
 
 
+def _compiled_as(part: Part, target: Target, settings: Settings) -> tuple[Settings, str]:
+    """The part's own settings, and a word for it."""
+    chain, fixed = target.spec.parts_of(part.method), bool(part.graph.nodes[0].sizes)
+    generates, last_only = chain[-1].outputs == ("logits",), target.export.logits == "last"
+    own = replace(
+        settings,
+        chunk=1 if fixed else target.spec.methods[part.method].chunk or settings.chunk,
+        decode_path=settings.decode_path and generates and part.is_block and not fixed,
+        last_only=generates and last_only and part is chain[-1],
+    )
+    kind = "block" if part.is_block else "head" if part is chain[0] else "tail"
+    kind = "all-logits tail" if kind == "tail" and generates and not last_only else kind
+    return own, kind if part.method == "forward" else f"{part.method} {kind}"
+
+
 def linking(
     target: Target, settings: Settings, task: Callable[[PartCompile, str], Task], *, fused: bool
 ) -> tuple[Linking, dict[str, Input]]:
     """A link's params, and a compile task for each distinct part."""
-    head, *blocks, tail = target.spec.parts
-    ends, generates = replace(settings, decode_path=False), target.spec.task == TEXT_TASK
-    last_only = generates and target.export.logits == "last"
-    settings = settings if generates else ends
-    kinds = [(head, ends, "head"), *((block, settings, "block") for block in blocks)]
-    kinds.append(
-        (
-            tail,
-            replace(ends, last_only=last_only),
-            "all-logits tail" if generates and not last_only else "tail",
-        )
-    )
     names: dict[object, str] = {}
     tasks: dict[str, Input] = {}
     compiled = []
-    for part, own, kind in kinds:
+    for part in target.spec.parts:
+        own, kind = _compiled_as(part, target, settings)
         identity = (
             id(part.graph),
             *(target.layout.get(part.prefix + w.name) for w in part.graph.weights),
@@ -90,12 +94,12 @@ class CpuBackend:
     xnnpack: bool
     schemes: tuple[str, ...]
     dtypes: tuple[str, ...]
-    lacks: tuple[str, ...] = ()  # of the operations that `Lowering` has
+    lacks: tuple[str, ...] = ()  # of the operations that `FixedLength` has
     file_name: str = "model.pte"
 
     def check(self, target: Target) -> list[Problem]:
         export, problems = target.export, check_extra(target)
-        has = [name for name in (*dir(Lowering), *VARIANTS) if name not in self.lacks]
+        has = [name for name in (*dir(FixedLength), *VARIANTS) if name not in self.lacks]
         problems += check_operations(target.spec, has, f"the {self.name} backend")
         if not export.link:
             problems += check_operations(
@@ -155,6 +159,9 @@ class CpuBackend:
         heads = max((node.shape[0] for node in nodes if node.op == "full_attention"), default=0)
         activations += 2 * heads * tokens**2
         activations += 2 * tokens * context * (tokens * context <= MOST_SCORES)  # a prompt's mask
+        rows = max((node.shape[0] for node in nodes if node.op == "heads_as_rows"), default=0)
+        for count, width in {node.shape for node in nodes if node.op == "attend_to_all"}:
+            activations += rows * count * (2 * rows + _COPIES_OF_FIXED_ROWS * width)
         logits = spec.vocab_size * (tokens if export.logits == "all" else 1)
         working = kept + (activations + logits) * item
         return Estimate(loaded - shared * sizes["classifier"], loaded + working)

@@ -9,28 +9,28 @@ from typing import Any
 
 from edgemake.backends.cpu.attention import Cache, can_lie_by_head
 from edgemake.backends.cpu.delegates import delegated
+from edgemake.backends.cpu.fixed_length import FixedLength
 from edgemake.backends.cpu.lowering import Shared
 from edgemake.backends.cpu.params import PartCompile
 from edgemake.backends.cpu.primitives import Primitive, as_kernels
-from edgemake.backends.cpu.stateful import Lowering
 from edgemake.engine.task import Job
 from edgemake.graph import rewrites
 from edgemake.graph.ops import INPUTS, Graph
-from edgemake.linker.assembly import Assembly, Axis, Value, either
+from edgemake.linker.assembly import Assembly, Axis, Skip, Value, either
 from edgemake.linker.stage import ASSEMBLED
 
 
 def _lower(graph: Graph, shared: Shared, tokens: Axis) -> tuple[list[Any], dict[str, Value]]:
     """One way through the part: its steps, and its outputs by name."""
-    way, settings, inputs = Lowering(shared, tokens), shared.settings, list[Any]()
+    way, settings, inputs = FixedLength(shared, tokens), shared.settings, list[Any]()
     way.by_head = settings.quick_attention and can_lie_by_head(graph)
     for at, node in enumerate(graph.nodes[index] for index in graph.of(*INPUTS)):
-        if node.op == "shared_cache":
-            inputs.append(way.shared_cache(str(at), node))
+        if node.op != "input":
+            inputs.append(getattr(way, node.op)(str(at), node))
         else:
-            inputs.append(
-                way.given(str(at), shared.dtype if node.shape else "LONG", 1, tokens, *node.shape)
-            )
+            dtype, lead = shared.dtype if node.shape else "LONG", (1, *(node.sizes or [tokens]))
+            inputs.append(way.given(str(at), dtype, *lead, *node.shape))
+            way.lead = way.lead if at else lead
     if settings.last_only:
         x, way.lead = inputs[0], (1,)
         inputs = [way.a.tensor_of("aten::select_copy.int_out", (x, 1, -1), x.dtype, 1, x.shape[2])]
@@ -56,16 +56,15 @@ def compile_part(job: Job[PartCompile]) -> dict[str, Any]:
     if settings.xnnpack:
         graph = rewrites.join_ropes(rewrites.join_linears(graph, forms.get))
     shared, first, one = Shared(settings, forms), graph.nodes[0], Axis("tokens", 1, 1)
-    x = shared.input(
-        "0",
-        shared.dtype if first.shape else "LONG",
-        1,
-        Axis("tokens", settings.chunk),
-        *first.shape,
-    )
-    shared.count = shared.integer("aten::sym_size.int", x, 1)
+    if not first.sizes:
+        dtype = shared.dtype if first.shape else "LONG"
+        x = shared.input("0", dtype, 1, Axis("tokens", settings.chunk), *first.shape)
+        shared.count = shared.integer("aten::sym_size.int", x, 1)
     many = Axis("tokens", settings.chunk, shared.count) if settings.chunk > 1 else one
     steps, outputs = _lower(graph, shared, many)
+    if graph.of("keep"):
+        is_first = shared.a.scalar_of("executorch_prim::eq.Scalar", shared.start, 0, dtype="Bool")
+        steps = [Skip(len(steps), is_first), *steps]
     if settings.decode_path and many is not one:
         # A jump on the token count leads to a second sequence, of fixed shapes.
         single, same = _lower(graph, shared, one)

@@ -14,6 +14,7 @@ from edgemake.recipe.yaml_file import load_yaml
 from edgemake.sources import Fetched, pins
 from edgemake.sources.address import addresses
 from edgemake.sources.records import write_text
+from edgemake.tasks.media.examples import named_media
 
 _MODEL_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_-]*[A-Za-z0-9])?")
 
@@ -84,6 +85,7 @@ def _entries(composed: Composed, fetched: Fetched) -> dict[str, Any]:
     params = sorted((path for path in configs if load_yaml(path)), key=lambda p: p != composed.file)
     package = root / "pipeline" / "edgemake"  # in edgemake's own repository, its code counts too
     recipes = [each.recipe for each in composed.by_target.values()]
+    files = {name: file.path for name, file in fetched.files.items()}
     deps = [
         root / pins.LOCK_NAME,
         *([package] if package.is_dir() else []),
@@ -95,6 +97,7 @@ def _entries(composed: Composed, fetched: Fetched) -> dict[str, Any]:
         ),
         *local_sources(composed, fetched),
         *(path for each in composed.by_target.values() for path in other_files(each).values()),
+        *(path for each in recipes for path in named_media(each, files)),
         *sorted(task_paths([t for each in recipes for t in each.eval.tasks], root)),
     ]
     return {

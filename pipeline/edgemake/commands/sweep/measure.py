@@ -14,6 +14,7 @@ from edgemake.errors import EdgemakeError, Problem
 from edgemake.evaluate.gates import check_gates
 from edgemake.evaluate.grading import read_answers
 from edgemake.evaluate.own_task import cut_short
+from edgemake.graph.spec import TEXT_TASK
 from edgemake.verify.tasks import proof
 
 _SENSITIVITY = Stage(
@@ -29,7 +30,7 @@ def _figures(result: Mapping[str, Any]) -> dict[str, float]:
 
 def _sensitivity_task(plan: Plan) -> Task | None:
     target, upstream = plan.checked.target, plan.upstream
-    if not plan.evaluation or not target.layout or plan.checked.model.checkpoint.reading:
+    if not plan.evaluation or not target.layout or target.spec.task != TEXT_TASK:
         return None
     tokens = plan.evaluation.inputs["tokens"]
     inputs = {"weights": upstream.weights, "tensors": upstream.tensors, "tokens": tokens}

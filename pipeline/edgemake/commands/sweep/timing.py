@@ -14,7 +14,9 @@ from edgemake.engine.task import Task
 from edgemake.errors import Problem
 from edgemake.evaluate.metrics import PREFILL, SPEED, Metric
 from edgemake.evaluate.tasks import speed_task
+from edgemake.graph.spec import TEXT_TASK
 from edgemake.tasks.common.planning import as_timing
+from edgemake.tasks.media import planning as media
 
 Timing = Mapping[str, Any]  # the result of a speed task
 
@@ -24,8 +26,11 @@ _SHORTEST_WATCH = 2.0  # seconds; the system counts processor time in coarse tic
 
 def timing_task(plan: Plan, run: int) -> Task:
     task = speed_task(plan.steps.link, plan.upstream.tokenizer)
-    task = as_timing(task) if plan.checked.model.checkpoint.reading else task
-    return replace(task, params=(task.params, run)) if run else task
+    task = replace(task, params=(task.params, run)) if run else task
+    if plan.checked.model.checkpoint.reading:
+        return as_timing(task)
+    target = plan.checked.target
+    return task if target.spec.task == TEXT_TASK else media.as_timing(task, media.setup_of(target))
 
 
 def kernels(plan: Plan) -> str:

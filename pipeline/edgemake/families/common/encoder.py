@@ -71,8 +71,7 @@ class Encoder(Pooled):
         return self.norm(x + wide.linear("down", self.dim), "ffn_norm")
 
     def norm(self, x: Value, name: str) -> Value:
-        weights = Weight(name, x.shape, "norm"), Weight(f"{name}.bias", x.shape, "bias")
-        return x.apply("layer_norm", weights=weights, value=self.norm_eps)
+        return x.layer_norm(name, self.norm_eps)
 
     def converted(self, name: str, values: Floats) -> Floats:
         """A stored tensor's rows, as the graph takes them."""

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from edgemake.errors import Problem
+from edgemake.errors import InputError, Problem
+from edgemake.formats.faults import refuse
+from edgemake.formats.fields import COUNT, Kind, as_flag, as_number
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,32 @@ Shapes = Mapping[str, tuple[int, ...]]
 def value_of(stated: Stated, name: str, otherwise: Any = None) -> Any:
     found = stated[name].value if name in stated else None
     return otherwise if found is None else found
+
+
+def read_value(stated: Stated, name: str, kind: Kind, default: Any) -> Any:
+    """Raises InputError for a value that is not of that kind."""
+    if name not in stated or stated[name].value is None:
+        return default
+    if (value := kind.read(stated[name].value)) is None:
+        raise InputError(stated[name].problem(f", but it must be {kind.wanted}", "correct it"))
+    return value
+
+
+def require(stated: Stated, **values: Any) -> None:
+    """Raises InputError where one of these fields is stated with another value."""
+    for name, value in values.items():
+        said = value_of(stated, name, value)
+        if value not in (said, as_number(said), as_flag(said)):
+            rest = f", but this model can only be built with {json.dumps(value)}"
+            raise InputError(stated[name].problem(rest, "use this model's own config"))
+
+
+def heads_of(stated: Stated, name: str, dim: int, default: int | None = None) -> int:
+    heads: int = read_value(stated, name, COUNT, default)
+    if not heads or dim % heads:
+        message = f"{name} is {heads or 'not stated'}, and the width is {dim}"
+        raise refuse(message, "use this model's own config, whose heads divide the width")
+    return heads
 
 
 @dataclass(frozen=True)

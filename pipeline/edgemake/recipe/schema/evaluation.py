@@ -43,6 +43,8 @@ class Gates:
     max_answer_kl: float | None = doc("Largest KL on the answers' tokens.", None, minimum=0)
     min_cosine: float | None = doc("Least mean cosine to the float embeddings.", None, minimum=0)
     min_recall: float | None = doc("Least share of queries that find theirs.", None, minimum=0)
+    max_wer: float | None = doc("Largest word error rate on your transcripts.", None, minimum=0)
+    max_wer_to_float: float | None = doc("The same on the float model's.", None, minimum=0)
     require: tuple[str, ...] = doc("Limits on any metric, such as arc_easy.acc>=0.5.", ())
     runtime: _Runtime | str | None = doc(
         "A runtime that must load the file: a name, a YAML profile, an .aar, .apk or .so.",

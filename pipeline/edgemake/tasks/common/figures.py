@@ -1,4 +1,4 @@
-"""The figures that tasks which rank have in common."""
+"""The figures that tasks have in common."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from edgemake.evaluate.metrics import RECALL, Metric
-from edgemake.evaluate.statistics import rounded
+from edgemake.evaluate.statistics import ratio_and_error, rounded
 from edgemake.graph.spec import Floats
 
 
@@ -18,6 +18,14 @@ def figure(metric: Metric, values: ArrayLike) -> dict[str, float]:
         return {}
     error = found.std(ddof=1) / math.sqrt(found.size) if found.size > 1 else 0.0
     return {metric.name: rounded(found.mean(), 7), metric.error: rounded(error, 2)}
+
+
+def share(metric: Metric, sums: Sequence[float], counts: Sequence[int]) -> dict[str, float]:
+    """A mean over the words or tokens of some examples, each of which is one observation."""
+    if not sums:
+        return {}
+    mean, error = ratio_and_error(sums, counts if any(counts) else [1] * len(counts))
+    return {metric.name: rounded(mean), metric.error: rounded(error, 3)}
 
 
 def best_kept(got: Floats, exact: Floats, most: int) -> list[float]:

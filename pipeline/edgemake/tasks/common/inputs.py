@@ -10,7 +10,7 @@ from edgemake.engine.task import Job
 from edgemake.tasks.common.codec import Codec, Feed
 from edgemake.tasks.common.corpus import Corpus, read_pairs, read_sentences
 from edgemake.tasks.common.probes import with_edges
-from edgemake.tasks.common.protocol import ModelTask
+from edgemake.tasks.common.protocol import ReadingTask
 from edgemake.tokenizer.whole import FILE_NAME
 
 _FEEDS, _CORPUS = "feeds.json", "corpus.json"
@@ -18,7 +18,7 @@ _FEEDS, _CORPUS = "feeds.json", "corpus.json"
 
 @dataclass(frozen=True)
 class Encoding:
-    task: ModelTask
+    task: ReadingTask
     longest: int
     prompts: Mapping[str, str]
     tokens: int = 0  # of the text

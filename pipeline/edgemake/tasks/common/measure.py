@@ -16,12 +16,12 @@ from edgemake.runtime.open import running
 from edgemake.tasks.common.codec import Feed
 from edgemake.tasks.common.inputs import read_corpus, read_feeds
 from edgemake.tasks.common.program import RUNNER, TaskProgram
-from edgemake.tasks.common.protocol import ModelTask
+from edgemake.tasks.common.protocol import ReadingTask
 
 _TIMED_TOKENS, _MOST_RUNS, _SECONDS = 128, 20, 1.0
 
 
-def score(job: Job[ModelTask]) -> dict[str, Any]:
+def score(job: Job[ReadingTask]) -> dict[str, Any]:
     path, files = job.files["model"]["model.pte"], job.files["feeds"]
     with running(path):
         do_without_torch()

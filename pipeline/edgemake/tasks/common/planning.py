@@ -13,6 +13,7 @@ from edgemake.linker.target import Target, Upstream
 from edgemake.recipe.schema import Recipe
 from edgemake.tasks import get_task
 from edgemake.tasks.common.inputs import Encoding
+from edgemake.tasks.common.protocol import MediaTask
 from edgemake.tasks.common.verify import Proving
 from edgemake.tokenizer.text import is_jsonl
 from edgemake.tokenizer.whole import WholeShipment
@@ -50,7 +51,19 @@ def _computing(
 def encoding_of(target: Target, upstream: Upstream) -> Encoding:
     assert upstream.tokenizer
     shipment: WholeShipment = upstream.tokenizer.params
-    return Encoding(get_task(target.spec.task), shipment.longest, shipment.prompts)
+    task = get_task(target.spec.task)
+    assert not isinstance(task, MediaTask)
+    return Encoding(task, shipment.longest, shipment.prompts)
+
+
+def with_other_builds(verify: Task, recipe: Recipe, run: str) -> Task:
+    """`verify`, which now waits for `run` to pass on the app's release and processor."""
+    elsewhere = {
+        name: replace(task, stage=replace(task.stage, run=run), inputs=verify.inputs)
+        for name, task in with_app_checks(verify, recipe).inputs.items()
+        if name not in verify.inputs and isinstance(task, Task)
+    }
+    return replace(verify, inputs={**verify.inputs, **elsewhere})
 
 
 def steps_of(recipe: Recipe, target: Target, upstream: Upstream, link: Task) -> Steps:
@@ -64,12 +77,7 @@ def steps_of(recipe: Recipe, target: Target, upstream: Upstream, link: Task) -> 
     params = Proving(encoding.task.SLACK, target.export.dtype, encoding.longest, constants)
     inputs = {"model": link, "feeds": feeds, "reference": reference}
     verify = Task(_VERIFY, params, inputs, memory=_LIBRARIES + 2 * link.disk)
-    elsewhere = {
-        name: replace(task, stage=replace(task.stage, run=_ELSEWHERE), inputs=inputs)
-        for name, task in with_app_checks(verify, recipe).inputs.items()
-        if name not in inputs and isinstance(task, Task)
-    }
-    verify = replace(verify, inputs={**inputs, **elsewhere})
+    verify = with_other_builds(verify, recipe, _ELSEWHERE)
     return Steps(link, with_source_checks(verify, target, upstream, calibrated=False, pte=False))
 
 

@@ -1,6 +1,9 @@
 """The verify stage of a task: the real runtime is held to the same weights in PyTorch."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -31,40 +34,37 @@ class Proving:
     constants: dict[str, Any]
 
 
-def _fail(message: str, fix: str = _REPORT, detail: str | None = None) -> NoReturn:
+def fail(message: str, fix: str = _REPORT, detail: str | None = None) -> NoReturn:
     raise VerificationError(Problem(f"verification failed: {message}", fix, detail))
 
 
-def _rms(values: Floats, axis: int | None = None) -> Any:
+def rms(values: Floats, axis: int | None = None) -> Any:
     return np.sqrt(np.square(values, dtype=np.float64).mean(axis))
 
 
-def _compare(params: Proving, files: Files, got: Floats, where: str) -> dict[str, float]:
-    """`files` are the reference stage's."""
-    exact, precision = np.load(files["exact.npy"]), _PRECISION[params.dtype]
-    rounded = np.load(files.get("rounded.npy", files["exact.npy"]))
-    fix = _REPORT if params.dtype == "fp32" else "use export.dtype=fp32"
+def check_form(got: Floats, exact: Floats, where: str, fix: str = _REPORT) -> None:
     if not np.isfinite(exact).all():
-        _fail("these weights overflow even in float32", "check the checkpoint and its params")
+        fail("these weights overflow even in float32", "check the checkpoint and its params")
     if got.shape != exact.shape or got.dtype != exact.dtype:
-        _fail(f"the outputs are {got.dtype} {got.shape}, not {exact.dtype} {exact.shape}")
+        fail(f"the outputs are {got.dtype} {got.shape}, not {exact.dtype} {exact.shape}")
     if not np.isfinite(got).all():
-        _fail(f"the {params.dtype} outputs of {where} hold NaN or infinity", fix)
-    size = max(_rms(exact), 1e-20)
-    errors, noise = (_rms(each - exact, 1) / size for each in (got, rounded))
-    worst = _WORST * (noise.max() + precision)
+        fail(f"the outputs of {where} hold NaN or infinity", fix)
+
+
+def within_rounding(
+    errors: Floats, noise: Floats, *, slack: float, precision: float, where: str, fix: str = _REPORT
+) -> dict[str, float]:
+    """Each call's relative error in the runtime, and what rounding makes it in PyTorch."""
     found = {
-        "typical": (_rms(errors), params.slack * _rms(noise) + precision),
-        "worst": (errors.max(), worst),
+        "typical": (rms(errors), slack * rms(noise) + precision),
+        "worst": (errors.max(), _WORST * (noise.max() + precision)),
     }
     for kind, (error, limit) in found.items():
         if error > limit:
             detail = f"The {kind} relative error is {error:.3g}; rounding explains {limit:.3g}."
-            _fail(
+            fail(
                 f"the outputs of {where} are not those of the same weights in PyTorch", fix, detail
             )
-    if (moved := _rms(got[-PADDED:] - got[:PADDED], 1).max() / size) > worst:
-        _fail("padding changes the output", detail=f"It moves by {moved:.3g} of its size.")
     return {
         f"{kind}_{name}": float(value)
         for kind, pair in found.items()
@@ -72,42 +72,71 @@ def _compare(params: Proving, files: Files, got: Floats, where: str) -> dict[str
     }
 
 
+def _compare(params: Proving, files: Files, got: Floats, where: str) -> dict[str, float]:
+    """`files` are the reference stage's."""
+    exact, precision = np.load(files["exact.npy"]), _PRECISION[params.dtype]
+    rounded = np.load(files.get("rounded.npy", files["exact.npy"]))
+    fix = _REPORT if params.dtype == "fp32" else "use export.dtype=fp32"
+    check_form(got, exact, where, fix)
+    size = max(rms(exact), 1e-20)
+    errors, noise = (rms(each - exact, 1) / size for each in (got, rounded))
+    figures = within_rounding(
+        errors, noise, slack=params.slack, precision=precision, where=where, fix=fix
+    )
+    if (moved := rms(got[-PADDED:] - got[:PADDED], 1).max() / size) > figures["worst_limit"]:
+        fail("padding changes the output", detail=f"It moves by {moved:.3g} of its size.")
+    return figures
+
+
+def check_constants(path: Path, constants: Mapping[str, Any]) -> None:
+    found = read_outline(path).metadata
+    for name, expected in constants.items():
+        if np.ravel(found.get(name, ())).tolist() != np.ravel(expected).tolist():
+            fail(f"{name} returns {found.get(name)}, not {expected}")
+
+
+@contextmanager
+def in_the_runtime() -> Iterator[None]:
+    try:
+        with native_output():
+            yield
+    except RuntimeError as error:
+        printed = "\n".join(getattr(error, "__notes__", ())).strip().splitlines()[-5:]
+        fail("ExecuTorch cannot run the file", detail="\n".join([str(error), *printed]))
+
+
+def other_build(which: str) -> tuple[other_builds.Build, str]:
+    """A release, an emulated processor or this one, and its name in a sentence."""
+    if which in releases.OLDER:
+        where = f"ExecuTorch {releases.OLDER[which].executorch}'s own wheel"
+        return other_builds.older_release(which), where
+    if which in ARM_CPUS:
+        where = f"emulated ARM64 with {ARM_CPUS[which]} instructions"
+        return other_builds.emulated_arm(which), where
+    return other_builds.installed(), "this ARM64 machine"
+
+
 def on_other_build(job: Job[Any]) -> dict[str, Any]:
     """The params are an `OtherBuild`, whose verification is a `Proving`."""
-    path, which = job.files["model"]["model.pte"], job.params.which
-    if which in releases.OLDER:
-        build = other_builds.older_release(which)
-        where = f"ExecuTorch {releases.OLDER[which].executorch}'s own wheel"
-    elif which in ARM_CPUS:
-        build = other_builds.emulated_arm(which)
-        where = f"emulated ARM64 with {ARM_CPUS[which]} instructions"
-    else:
-        build, where = other_builds.installed(), "this ARM64 machine"
+    path, (build, where) = job.files["model"]["model.pte"], other_build(job.params.which)
     feeds = [list(feed.inputs.values()) for feed in read_feeds(job.files["feeds"])]
     try:
         got = build.run(model=path, data=data_file(path), feeds=feeds)["logits"]
     except RuntimeError as error:
-        _fail(f"{where} cannot run the file", detail=str(error))
+        fail(f"{where} cannot run the file", detail=str(error))
     figures = _compare(job.params.verification, job.files["reference"], got, where)
     return {"checks": [f"on {where}, the outputs match too"], "figures": figures}
 
 
 def verify(job: Job[Proving]) -> dict[str, Any]:
     path, feeds = job.files["model"]["model.pte"], read_feeds(job.files["feeds"])
-    try:
-        with native_output():
-            do_without_torch()
-            got = TaskProgram(path).outputs([*feeds, feeds[0]])
-    except RuntimeError as error:
-        printed = "\n".join(getattr(error, "__notes__", ())).strip().splitlines()[-5:]
-        _fail("ExecuTorch cannot run the file", detail="\n".join([str(error), *printed]))
+    with in_the_runtime():
+        do_without_torch()
+        got = TaskProgram(path).outputs([*feeds, feeds[0]])
     figures = _compare(job.params, job.files["reference"], got[:-1], "the runtime")
-    if _rms(got[-1] - got[0]) > _PRECISION["fp32"] * _rms(got):
-        _fail("a text's output depends on the texts before it")
-    found = read_outline(path).metadata
-    for name, expected in job.params.constants.items():
-        if found.get(name) != expected:
-            _fail(f"{name} returns {found.get(name)}, not {expected}")
+    if rms(got[-1] - got[0]) > _PRECISION["fp32"] * rms(got):
+        fail("a text's output depends on the texts before it")
+    check_constants(path, job.params.constants)
     reached = max(len(feed.tokens) for feed in feeds)
     return {
         "ran_on": "ExecuTorch's runtime, on the build machine's CPU",

@@ -1,0 +1,1 @@
+"""What the tasks that listen or look have in common."""

@@ -1,0 +1,96 @@
+"""Tiny models that listen or look, and the files that they are given."""
+
+import json
+import wave
+
+import numpy as np
+
+import tiny
+
+RATE, POSITIONS = 16000, 24
+_CONTROLS = "endoftext startoftranscript en fr translate transcribe notimestamps"
+
+
+def _randomized(model):
+    import torch
+
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name and name.endswith("weight"):
+                parameter.uniform_(0.5, 1.5)
+            else:
+                parameter.normal_(0, parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.1)
+    return model.eval()
+
+
+def _add_tokens(folder, tokens, **config):
+    """Gives their ids."""
+    from tokenizers import Tokenizer
+
+    tiny.save_tokenizer(folder, tiny.VOCAB - len(tokens))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(tokens)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return [*map(tokenizer.token_to_id, tokens)]
+
+
+def save_whisper(folder):
+    """Its window is one second. Gives transformers' model and feature extractor."""
+    import torch
+    import transformers
+
+    names = [f"<|{name}|>" for name in _CONTROLS.split()]
+    end, start, en, fr, translate, transcribe, plain = _add_tokens(
+        folder, names, eos_token=names[0]
+    )
+    ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": end}
+    ids["decoder_start_token_id"] = start
+    config = transformers.WhisperConfig(
+        **{"d_model": 64, "vocab_size": plain + 1, "num_mel_bins": 20, **ids},
+        **{"encoder_layers": 2, "encoder_attention_heads": 4, "encoder_ffn_dim": 96},
+        **{"decoder_layers": 3, "decoder_attention_heads": 2, "decoder_ffn_dim": 128},
+        **{"max_source_positions": 50, "max_target_positions": POSITIONS},
+        begin_suppress_tokens=None,
+    )
+    torch.manual_seed(0)
+    model = _randomized(transformers.WhisperForConditionalGeneration(config))
+    model.generation_config = transformers.GenerationConfig(
+        **ids,
+        max_length=POSITIONS,
+        is_multilingual=True,
+        forced_decoder_ids=[[1, None], [2, transcribe]],
+        lang_to_id={"<|en|>": en, "<|fr|>": fr},
+        task_to_id={"transcribe": transcribe, "translate": translate},
+        no_timestamps_token_id=plain,
+        suppress_tokens=[*range(0, 280, 2), start, en, fr, translate, transcribe, plain],
+        begin_suppress_tokens=[*range(1, 360, 2), end],
+    )
+    model.save_pretrained(folder)
+    extractor = transformers.WhisperFeatureExtractor(feature_size=20, chunk_length=1)
+    extractor.save_pretrained(folder)
+    return model, extractor
+
+
+def tones(seconds, seed=0, rate=RATE):
+    """A chord whose notes swell and fade, the same at any rate."""
+    random, time = np.random.default_rng(seed), np.arange(int(seconds * rate)) / rate
+    pitches, beats = random.uniform(100, 3000, (12, 1)), random.uniform(1, 9, (12, 1))
+    return (np.sin(2 * np.pi * pitches * time) * np.sin(beats * time) ** 2).mean(0)
+
+
+def write_wav(path, samples, rate=RATE):
+    """`samples` has a column a channel, if there are several. Gives them as they were stored."""
+    stored = np.round(samples * 32767).astype("<i2")
+    with wave.open(str(path), "wb") as file:
+        file.setparams((stored[:1].size or 1, 2, rate, 0, "NONE", ""))
+        file.writeframes(stored.tobytes())
+    return stored.astype(np.float32) / 32768
+
+
+def write_clips(folder):
+    rows = [{"audio": f"{n}.wav", "text": "The quick fox."} for n in range(2)]
+    for seed, row in enumerate(rows):
+        write_wav(folder / row["audio"], tones(0.8, seed))
+    (folder / "clips.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder / "clips.jsonl"

@@ -1,0 +1,292 @@
+"""A speech model writes what transformers does, from files as people save them."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from edgemake import api
+from edgemake.evaluate.grading import Answer
+from edgemake.recipe.compose import compose
+from edgemake.tasks import get_task
+from edgemake.tasks.media import audio
+from edgemake.tasks.media.program import longs, open_methods
+from link_faults import assert_rejected, halve_a_scale, scaled, shift_positions, swap_layers
+from media_models import POSITIONS, RATE, tones, write_clips, write_wav
+from system import system_program
+
+slow, real = pytest.mark.slow, [pytest.mark.slow, pytest.mark.real_model]
+
+
+@pytest.fixture(scope="module")
+def exact(whisper, build):
+    return build(whisper[0], "quant=none")
+
+
+@pytest.fixture(scope="module")
+def built(whisper, build):
+    return build(whisper[0])
+
+
+def features_of(extractor, samples):
+    return extractor(samples, sampling_rate=RATE, return_tensors="pt").input_features
+
+
+def assert_writes_as(built, whisper, tmp_path, **options):
+    folder, model, extractor = whisper
+    texts = set()
+    for seed, seconds in enumerate((0.3, 1)):
+        samples = write_wav(tmp_path / "clip.wav", tones(seconds, seed))
+        ids = model.generate(
+            features_of(extractor, samples), max_new_tokens=POSITIONS - 4, **options
+        )
+        wanted = Tokenizer.from_file(str(folder / "tokenizer.json")).decode(ids[0].tolist()).strip()
+        # The file also writes the token that follows its last position.
+        assert len(wanted) > 8 and api.run(built.out, audio=tmp_path / "clip.wav").text.startswith(
+            wanted[:-1]
+        )
+        texts.add(wanted)
+    assert len(texts) == 2
+
+
+def test_a_float_file_writes_transformers_transcript(exact, whisper, tmp_path):
+    assert_writes_as(exact, whisper, tmp_path)
+
+
+@slow
+@pytest.mark.parametrize("word", ["backend=portable", "export.external_weights=true"])
+def test_so_does_another_form_with_a_stated_language(whisper, build, tmp_path, word):
+    built = build(whisper[0], "quant=none", word, "params.language=fr", "params.task=translate")
+    assert_writes_as(built, whisper, tmp_path, language="fr", task="translate")
+    assert api.run(built.out, audio=tmp_path / "clip.wav").segments[0].language == "fr"
+
+
+@torch.no_grad()
+def test_each_method_matches_transformers_and_the_clip_is_read_once(exact, whisper):
+    (_, model, extractor), call = whisper, open_methods(exact.model)
+    for seed, length in enumerate((RATE, 1, 5003)):
+        samples = tones(2, seed)[-length:].astype(np.float32)
+        features = call("preprocessor", samples)
+        np.testing.assert_allclose(features, features_of(extractor, samples), atol=2e-3)
+        ids = torch.randint(0, 300, (1, POSITIONS))
+        wanted = model(torch.from_numpy(features), decoder_input_ids=ids)
+        encoded = call("encoder", features)
+        np.testing.assert_allclose(encoded, wanted.encoder_last_hidden_state, atol=1e-4)
+        for at, token in enumerate(ids[0].tolist()):
+            got = call("text_decoder", longs([token]), encoded * (at == 0), longs(at))[0]
+            free = got > -1e4
+            assert free.sum() == [2, 1, 1][at] if at < 3 else free.any()
+            np.testing.assert_allclose(got[free], wanted.logits[0, at][free], atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["wav", "flac", "ogg"])
+def test_stereo_at_another_rate_is_the_same_sound(tmp_path, kind):
+    left, right = tones(1, 0, 44100), tones(1, 1, 44100)
+    write_wav(source := tmp_path / "a.wav", np.stack([left, right], 1), 44100)
+    subprocess.run([system_program("sox"), source, path := tmp_path / f"b.{kind}"], check=True)
+    got, wanted = audio.read_audio(path, RATE), (tones(1, 0) + tones(1, 1)) / 2
+    assert abs(len(got) - RATE) < 200
+    assert np.abs(got[:15800] - wanted[:15800]).max() < (0.1 if kind == "ogg" else 0.002)
+
+
+def test_a_long_clip_is_cut_at_its_pauses(exact, tmp_path, edgemake):
+    samples = tones(2.4)
+    samples[13_900:16_000] = 0
+    write_wav(tmp_path / "long.wav", samples)
+    said = json.loads(edgemake("run", exact.out, "--audio", tmp_path / "long.wav", "--json").stdout)
+    first, second, third = said["segments"]
+    assert first["start"] == 0 and 13_900 < first["end"] * RATE < 16_000 and third["end"] == 2.4
+    assert (first["end"], second["end"]) == (second["start"], third["start"])
+    assert said["text"] == " ".join(each["text"] for each in said["segments"])
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (None, "cannot read"),
+        (b"", "cannot be decoded as sound"),
+        (b"<html>Not found</html>", "cannot be decoded as sound"),
+        (b"ffconcat version 1.0\nfile other.wav\n", "cannot be decoded as sound"),
+        (np.zeros(0), "no samples"),
+        (np.zeros(3601 * 100), "longer than 60 minutes"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_what_is_no_sound_is_refused(exact, tmp_path, monkeypatch, content, said):
+    monkeypatch.chdir(tmp_path)
+    write_wav(tmp_path / "other.wav", tones(0.1))
+    if isinstance(content, bytes):
+        (tmp_path / "clip.wav").write_bytes(content)
+    elif content is not None:
+        write_wav(tmp_path / "clip.wav", content, 100)
+    with pytest.raises(api.InputError, match=said):
+        api.run(exact.out, audio="clip.wav")
+
+
+def test_options_of_other_tasks_are_refused(exact, tiny_llama):
+    for call, said in [
+        (lambda: api.run(exact.out), "give --audio"),
+        (lambda: api.run(exact.out, "a", audio="a.wav"), "--prompt does not apply"),
+        (lambda: api.run(tiny_llama, audio="a.wav"), "--audio is for speech models"),
+        (lambda: api.evaluate(exact.out, text="a.txt"), "--text does not apply"),
+        (lambda: api.evaluate(exact.model, examples="a", match="json"), "--match does not apply"),
+    ]:
+        with pytest.raises(api.InputError, match=said):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("word", "said"),
+    [
+        ("backend=coreml", "It lacks the operations samples, log_mel"),
+        ("quant=best", "cannot calibrate a speech model"),
+        ("export.dtype=fp16", "export.dtype does not apply"),
+        ("export.context_length=25", "the model has 24 positions"),
+        ("gates.max_kl=1", "kl is not measured on a speech model"),
+        ("gates.max_wer=0.1", "wer is measured on your examples"),
+        ("params.language=german", "set params.language to one of en, fr"),
+        ("params.rope_theta=5", "no such parameter"),
+    ],
+)
+def test_check_refuses_what_does_not_apply(whisper, word, said):
+    with pytest.raises(api.InputError) as caught:
+        api.check(None, [f"source.uri={whisper[0]}", word])
+    assert any(said in f"{p.message} {p.detail} {p.fix}" for p in caught.value.problems)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "said"),
+    [
+        ("config.json", {"activation_function": "relu"}, "can only be built with"),
+        ("config.json", {"decoder_layers": 4}, "can only be built with 3"),
+        ("config.json", {"encoder_attention_heads": 5}, "the width is 64"),
+        ("generation_config.json", {"suppress_tokens": [999]}, "names token 999"),
+        ("generation_config.json", {"lang_to_id": ["en"]}, "must be token ids by name"),
+        ("preprocessor_config.json", {"hop_length": 128}, "do not give the 100 overlapping"),
+        ("tokenizer.json", None, "needs a tokenizer.json"),
+    ],
+)
+def test_a_checkpoint_that_would_be_computed_wrongly_is_refused(
+    whisper, tmp_path, name, change, said
+):
+    path = shutil.copytree(whisper[0], tmp_path / "model") / name
+    path.write_text(json.dumps(json.loads(path.read_text()) | change)) if change else path.unlink()
+    with pytest.raises(api.InputError, match=said):
+        api.check(None, [f"source.uri={path.parent}"])
+
+
+def test_check_reads_the_examples_without_torch(whisper, tmp_path):
+    words = [f"source.uri={whisper[0]}", f"eval.examples={write_clips(tmp_path)}"]
+    script = (
+        f"import sys; from edgemake import api; recipe = api.check(None, {words}).recipe\n"
+        "print(recipe['quant']['scheme'], {'torch', 'executorch'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "8da8w set()\n"
+    (tmp_path / "1.wav").unlink()
+    with pytest.raises(api.InputError, match=r"cannot read .*1\.wav") as caught:
+        api.check(None, words)
+    assert caught.value.problems[0].where.endswith("clips.jsonl:2")
+
+
+def test_word_error_rates_on_texts_whose_errors_are_known():
+    marked = [
+        Answer(1, "", "It's a red fox, today.", "its a RED box", False, False, "it's a red box"),
+        Answer(2, "", "東京 ok", "東都 ok now", False, False, "東京 OK!"),
+    ]
+    found = get_task("speech").measure(None, marked, False)
+    wanted = {"wer": 4 / 8, "float_wer": 2 / 8, "wer_to_float": 2 / 7}
+    assert {name: found[name] for name in wanted} == pytest.approx(wanted, abs=1e-4)
+
+
+def test_eval_and_the_gates_agree(whisper, build, tmp_path):
+    words = [f"eval.examples={(clips := write_clips(tmp_path))}"]
+    built = build(whisper[0], *words)
+    done = api.evaluate(built.out, examples=clips, reference=whisper[0])
+    assert {"size_mb": done.size_mb, **done.quality} == built.metrics
+    assert done.answers[1].answer == api.run(built.out, audio=tmp_path / "1.wav").text
+    assert done.quality["wer"] > 0.5 and done.speed.decode_tokens_per_s > 0
+    with pytest.raises(api.VerificationError, match="the float model misses it too"):
+        build(whisper[0], *words, "gates.max_wer=0.5")
+
+
+def test_inspect_lists_the_runners_methods(built):
+    found = api.inspect(built.out, runtime="android")
+    assert found.verdict.failures == ()
+    assert {each.name: [v.shape for v in each.inputs] for each in found.program.methods} == {
+        "encoder": [(1, 20, 100)],
+        "text_decoder": [(1, 1), (1, 50, 64), (1,)],
+    }
+
+
+FAULTS = [swap_layers, halve_a_scale, shift_positions, scaled("rules", 0)]
+FAULTS += [scaled("encoder.layers.1.down:scale", 0.5), scaled("layers.2.cross_v:scale", 0.5)]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("model", ["tiny", pytest.param("whisper-tiny", marks=real)])
+def test_a_wrongly_linked_file_fails(whisper, tmp_path, monkeypatch, model, fault):
+    composed = compose(None, [f"source.uri={whisper[0]}"]) if model == "tiny" else compose(model)
+    assert_rejected(composed, fault, tmp_path, monkeypatch)
+
+
+@slow
+@pytest.mark.parametrize("word", ["export.min_runtime=1.4", "verify.arm=true"])
+def test_the_file_runs_on_an_older_runtime_and_on_arm(whisper, build, word):
+    checks = build(whisper[0], word).manifest["verified"]["checks"]
+    assert any(("ARM64" if "arm" in word else "ExecuTorch 1.4.0") in each for each in checks)
+
+
+@slow
+def test_the_python_example_runs(built, tmp_path):
+    folder = shutil.copytree(built.out, tmp_path / "app")
+    write_wav(folder / "clip.wav", tones(0.9))
+    script = re.search(r"```python\n(.*?)```", (folder / "USAGE.md").read_text(), re.S)[1]
+    said = subprocess.check_output([sys.executable, "-c", script], cwd=folder)
+    assert said.decode() == api.run(folder, audio=folder / "clip.wav").text + "\n"
+
+
+SPOKEN = (
+    "Good morning, and thank you for coming to the meeting. Today we will talk about the new "
+    "project, and about what each of us has to do before the end of the year.",
+    "My sister lives in a small house near the sea. She likes to read books in the garden, and in "
+    "the evening she often goes for a long walk with her dog.",
+    "The next train to the city leaves in a few minutes. Please have your ticket ready, and do not "
+    "forget to take all of your things with you when you get off.",
+    "First put some water in a large pot and wait until it is very hot. Then add the rice, cover "
+    "it, and let it cook slowly for about a quarter of an hour.",
+    "Many people believe that learning another language is difficult, but children all over the "
+    "world do it every day, simply by listening and trying again.",
+)
+
+
+@slow
+@pytest.mark.real_model
+def test_the_real_model_matches_transformers_and_bears_its_default(tmp_path):
+    import transformers
+
+    source = compose("whisper-tiny").recipe.source
+    name, at = source.uri.removeprefix("hf://"), {"revision": source.revision}
+    processor = transformers.AutoProcessor.from_pretrained(name, **at)
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(name, **at)
+    whole, rows = api.build("whisper-tiny", ["quant=none"], out=tmp_path / "whole"), []
+    speak = [system_program("espeak-ng"), "-v", "en-us", "-s", "140", "-w"]
+    for number, text in enumerate(SPOKEN):
+        subprocess.run([*speak, clip := tmp_path / f"{number}.wav", text], check=True)
+        ids = model.generate(features_of(processor, audio.read_audio(clip, RATE)))[0]
+        wanted = processor.decode(ids, skip_special_tokens=True).strip()
+        assert api.run(whole.out, audio=clip).text == wanted
+        rows.append({"audio": clip.name, "text": text})
+    joined = [tmp_path / row["audio"] for row in rows] + ["-r", "44100", "-c", "2"]
+    subprocess.run([system_program("sox"), *joined, tmp_path / "all.flac"], check=True)
+    rows.append({"audio": "all.flac", "text": " ".join(SPOKEN)})
+    (tmp_path / "clips.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    words = [f"eval.examples={tmp_path / 'clips.jsonl'}", "gates.max_wer_to_float=0.05"]
+    small = api.build("whisper-tiny", words, out=tmp_path / "small")
+    print(whole.metrics, small.metrics)
+    assert small.metrics["wer"] < 0.15
