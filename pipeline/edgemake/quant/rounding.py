@@ -59,7 +59,7 @@ def column_costs(pieces: Iterable[Floats]) -> Floats:
     Training leaves small weights where the inputs are large, and a few large ones where a channel
     has a job of its own. So the guess is the column's kurtosis over its mean square.
     """
-    sums = np.float64(0)
+    sums = np.zeros((2, 1))
     for rows in pieces:
         squares = np.square(rows)
         fourths = np.square(squares)
