@@ -9,14 +9,17 @@ import numpy as np
 
 from published import describe
 
-SMOLLM2 = ("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac")
+_SMOLLM2 = {
+    "135M": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    "360M": "a10cc1512eabd3dde888204e902eca88bddb4951",
+}
 _POOL = 1 << 22
 
 
-def smollm2() -> Path:
+def smollm2(size: str = "135M") -> Path:
     from huggingface_hub import snapshot_download
 
-    name, revision = SMOLLM2
+    name, revision = f"HuggingFaceTB/SmolLM2-{size}-Instruct", _SMOLLM2[size]
     patterns = ["config.json", "generation_config.json", "tokenizer*.json", "*.safetensors"]
     return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
 

@@ -1,11 +1,10 @@
 """Cold builds of today's families at their true shapes, against the peer that builds each."""
 
 import shutil
-import statistics
 from pathlib import Path
 
-import runtime
-from harness import Bench, spread
+from depth import after, race
+from harness import Bench
 from scale import build
 
 _PEERS = {
@@ -24,10 +23,8 @@ def _race(bench: Bench, shape: str) -> None:
     bench.target(f"{shape}: GB", ours.peak_bytes / 1e9, most=2)
     if peer := _PEERS[shape](bench, checkpoint):
         bench.target(f"{shape}: times faster", peer.run.seconds / ours.seconds, least=10)
-        speeds = runtime.decode_speeds({"edgemake": model, "peer": peer.model}, depth=8, runs=7)
-        for name, values in speeds.items():
-            bench.note(f"{shape}: decode, {name}", spread(values, "tok/s"))
-        mine, theirs = map(statistics.median, speeds.values())
+        files = {"edgemake": model, "peer": peer.model}
+        mine, theirs = race(bench, files, 1024, [8], prefill=False)[after(8)].values()
         bench.target(f"{shape}: decode against the peer's", mine / theirs, least=1)
     shutil.rmtree(checkpoint)
 

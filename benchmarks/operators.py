@@ -1,4 +1,7 @@
-"""Where a decoding step's time goes, by ExecuTorch's own tracer: python operators.py MODEL.pte"""
+"""Where a call's time goes, by ExecuTorch's own tracer:
+
+python operators.py MODEL.pte [TOKENS [POSITION]]
+"""
 
 import statistics
 import sys
@@ -6,11 +9,10 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-_STEPS, _SKIPPED = 64, 4
 _SHOWN = 0.02  # of a step
 
 
-def step_times(path: Path) -> list[Counter[str]]:
+def step_times(path: Path, tokens: int = 1, position: int = 32) -> list[Counter[str]]:
     """For each step, its nanoseconds by operator. XNNPACK counts whole microseconds, so its short
     nodes end up in "calls and short nodes"."""
     import torch
@@ -19,13 +21,14 @@ def step_times(path: Path) -> list[Counter[str]]:
     from edgemake.runtime.native import data_file, runtime
 
     module = runtime()._load_for_executorch(str(path), data_file(path), enable_etdump=True)
-    for position in range(_STEPS):
-        module.forward([torch.tensor([[position]]), torch.tensor([position])])
+    calls = max(3, 32 // tokens)
+    for _ in range(calls):
+        module.forward([torch.arange(tokens)[None], torch.tensor([position])])
     with tempfile.NamedTemporaryFile() as dump:
         module.write_etdump_result_to_file(dump.name)
         runs = deserialize_from_etdump_flatcc(Path(dump.name).read_bytes()).run_data
     steps = []
-    for run in runs[_SKIPPED - _STEPS :]:
+    for run in runs[1 - calls :]:
         times: Counter[str] = Counter()
         for event in filter(None, (event.profile_event for event in run.events)):
             name = (event.name or event.delegate_debug_id_str).partition(" #")[0]
@@ -37,8 +40,9 @@ def step_times(path: Path) -> list[Counter[str]]:
 
 
 if __name__ == "__main__":
-    steps = step_times(Path(sys.argv[1]))
+    steps = step_times(Path(sys.argv[1]), *map(int, sys.argv[2:]))
     medians = Counter({name: statistics.median(step[name] for step in steps) for name in steps[0]})
     total = medians.total()
     shown = [(name, time) for name, time in medians.most_common() if time >= _SHOWN * total]
-    print("; ".join(f"{name} {time / total:.0%}" for name, time in shown), end="")
+    shares = "; ".join(f"{name} {time / total:.0%}" for name, time in shown)
+    print(f"{total / 1e6:.1f} ms: {shares}", end="")

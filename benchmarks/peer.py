@@ -24,12 +24,18 @@ NAMES = {
 Tensors = dict[str, Any]
 
 
+def in_pairs(config: dict[str, Any], name: str, tensor: Any) -> Any:
+    """The rows that RoPE turns together are adjacent in Meta's form, and not in halves."""
+    if not name.endswith(("q_proj.weight", "k_proj.weight")):
+        return tensor
+    half = config["hidden_size"] // config["num_attention_heads"] // 2
+    return tensor.view(-1, 2, half, tensor.shape[1]).transpose(1, 2).reshape(tensor.shape)
+
+
 def _llama(config: dict[str, Any], tensors: Tensors) -> tuple[str, Tensors, dict[str, Any]]:
-    head_dim, state = config["hidden_size"] // config["num_attention_heads"], {}
+    state = {}
     for name, tensor in tensors.items():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # halves to adjacent pairs
-            halves = tensor.view(-1, 2, head_dim // 2, tensor.shape[1])
-            tensor = halves.transpose(1, 2).reshape(tensor.shape)
+        tensor = in_pairs(config, name, tensor)
         for theirs, meta in NAMES.items():
             name = name.replace(theirs, meta)
         state[name] = tensor

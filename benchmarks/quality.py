@@ -24,9 +24,11 @@ class Config:
 
 
 CONFIGS = (
-    Config(("quant=best", "quant.budget_mb=92"), 92, 0.14),
-    Config(("quant=best", "quant.budget_mb=105"), 105, 0.095),
-    Config((), 105, 0.30),
+    Config(("quant=best", "quant.budget_mb=92"), 92, 0.06),
+    Config(("quant=best", "quant.budget_mb=105"), 105, 0.035),
+    Config((), 92, 0.18),
+    Config(("backend.kv_cache_bits=16",)),
+    Config(("backend.kv_cache_bits=8",)),
     Config(("quant.method=rtn",)),
     Config(("quant.classifier.bits=4",)),
     Config(("quant.method=gptq",)),

@@ -16,6 +16,7 @@ NAMES = (
     "rounding",
     "runtime",
     "quality",
+    "llama",
     "sweep",
     "flat",
     "state_dict",

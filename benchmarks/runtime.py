@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
+from depth import race
 from harness import PEERS_SCHEME, Bench, measure, spread
 
 _FIGURES = {
@@ -16,7 +17,6 @@ _FIGURES = {
     "prefill_tokens_per_s": ("prefill", "tok/s"),
     "peak_memory_mb": ("memory", "MB"),
 }
-_DEPTHS = (256, 896)
 
 
 def _bandwidth() -> float:
@@ -59,32 +59,11 @@ def compare(
     bench.note("decoding reads weights at", f"{read / 1e9:.1f} of {most / 1e9:.1f} GB/s")
 
 
-def _decode_after(path: Path, depth: int) -> float:
-    """Tokens a second over 64 steps, after a prompt of `depth` tokens."""
-    from edgemake.runtime.generate import sample
-    from edgemake.runtime.open import open_runner
-
-    _, speed = sample(open_runner(path), range(depth), (), max_new_tokens=65)
-    assert speed
-    return speed
-
-
-def decode_speeds(files: Mapping[str, Path], depth: int, runs: int) -> dict[str, list[float]]:
-    speeds = defaultdict(list)
-    for _ in range(runs):
-        for name, path in files.items():
-            command = [sys.executable, __file__, path, depth]
-            speeds[name].append(measure(command, sampled=False).data)
-    return speeds
-
-
-def _deeper(bench: Bench, files: Mapping[str, Path], runs: int) -> None:
+def deeper(bench: Bench, files: Mapping[str, Path]) -> None:
     """Attention's share of a step grows with the text before it."""
-    for depth in _DEPTHS:
-        speeds = decode_speeds(files, depth, runs)
-        for name, values in speeds.items():
-            ratio = statistics.median(values) / statistics.median(speeds["export_llm"])
-            bench.note(f"decode after {depth}, {name}", f"{spread(values, 'tok/s')}, {ratio:.2f}x")
+    ((what, speeds),) = race(bench, files, 1024, [896], prefill=False).items()
+    ratio = speeds["edgemake"] / speeds["export_llm"]
+    bench.target(f"{what}, against export_llm's", ratio, least=1.3)
 
 
 def run(bench: Bench) -> None:
@@ -103,7 +82,7 @@ def run(bench: Bench) -> None:
         files[name] = Path(built.data["model"])
     compare(bench, files, runs=21, decode=1.3, table_bytes=49152 * 576)
     pair = {name: files[name] for name in ("export_llm", "edgemake")}
-    _deeper(bench, pair, runs=9)
+    deeper(bench, pair)
     for name, path in pair.items():
         command = [sys.executable, Path(__file__).with_name("operators.py"), path]
         bench.note(f"a step, {name}", measure(command, sampled=False).stdout)
@@ -112,6 +91,4 @@ def run(bench: Bench) -> None:
 if __name__ == "__main__":
     from edgemake.evaluate.speed import measure_speed
 
-    model, depth = Path(sys.argv[1]), sys.argv[2:]
-    speed = _decode_after(model, int(*depth)) if depth else asdict(measure_speed(model, None))
-    print(json.dumps(speed))
+    print(json.dumps(asdict(measure_speed(Path(sys.argv[1]), None))))

@@ -75,3 +75,4 @@ def run(bench: Bench) -> None:
     bench.target("memory against export_llm's", ours.peak_bytes / peer.run.peak_bytes, most=0.25)
     files = {"export_llm": peer.model, "edgemake": Path(ours.data["model"])}
     runtime.compare(bench, files, runs=7, decode=1, table_bytes=32000 * 2048)
+    runtime.deeper(bench, files)
