@@ -94,3 +94,61 @@ def write_clips(folder):
         write_wav(folder / row["audio"], tones(0.8, seed))
     (folder / "clips.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder / "clips.jsonl"
+
+
+def draw(colour, shape, size=(320, 240), ground="white"):
+    from PIL import Image, ImageDraw
+
+    image = Image.new("RGBA", size, ground)
+    pen, circle = ImageDraw.Draw(image), (size[0] / 2, size[1] / 2, min(size) / 3)
+    if shape == "circle":
+        pen.circle(circle[:2], circle[2], colour)
+    else:
+        pen.regular_polygon(circle, {"triangle": 3, "square": 4}[shape], fill=colour)
+    return image
+
+
+def write_pictures(folder):
+    rows = []
+    for number, drawn in enumerate([("red", "circle"), ("blue", "square")]):
+        draw(*drawn).save(folder / f"{number}.png")
+        rows.append({"image": f"{number}.png", "prompt": "What is it?", "completion": drawn[1]})
+    (folder / "pictures.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder / "pictures.jsonl"
+
+
+_TEMPLATE = (
+    "<s>{% for turn in messages %}{{ turn.role }}:{% for part in turn.content %}"
+    "{{ '<image>' if part.type == 'image' else ' ' + part.text }}{% endfor %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def save_smolvlm(folder):
+    """A tile has 32 by 32 pixels and four tokens. Gives transformers' model and processor."""
+    import torch
+    import transformers
+    from transformers.models.idefics3 import image_processing_pil_idefics3 as pillow
+
+    marks = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+    marks += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+    image, *_ = _add_tokens(folder, marks, bos_token="<s>", eos_token="</s>")
+    vision = {"hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 2}
+    vision |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+    config = transformers.Idefics3Config(
+        vision_config=vision,
+        text_config={"model_type": "llama", **tiny.LLAMA},
+        image_token_id=image,
+        scale_factor=2,
+        pad_token_id=0,
+    )
+    torch.manual_seed(0)
+    model = _randomized(transformers.Idefics3ForConditionalGeneration(config))
+    model.save_pretrained(folder)
+    pictures = pillow.Idefics3ImageProcessorPil(
+        size={"longest_edge": 64}, max_image_size={"longest_edge": 32}, image_mean=[0.4, 0.5, 0]
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    processor = transformers.Idefics3Processor(pictures, tokenizer, 4, _TEMPLATE)
+    processor.save_pretrained(folder)
+    return model, processor

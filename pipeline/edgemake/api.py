@@ -31,12 +31,14 @@ from edgemake.runtime.session import ContextFullError, Session
 from edgemake.tasks.embedding import Embedded
 from edgemake.tasks.reranking import Scored
 from edgemake.tasks.speech import Transcript
+from edgemake.tasks.vision import Described
 
 __all__ = [
     "Built",
     "CacheReport",
     "CheckReport",
     "ContextFullError",
+    "Described",
     "Diff",
     "EdgemakeError",
     "Embedded",

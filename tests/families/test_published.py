@@ -14,7 +14,7 @@ import tiny
 from edgemake import api
 from edgemake.checkpoint.weights import open_weights
 from edgemake.errors import InputError
-from edgemake.families import FAMILIES
+from edgemake.families import FAMILIES, MEDIA
 from edgemake.graph.state import states
 from edgemake.interpreter.reference import ReferenceRunner
 from logits import TOKENS, checked
@@ -83,7 +83,8 @@ def test_the_text_model_inside_a_multimodal_one_builds(name, layout, tmp_path):
     outer = {"model_type": FAMILIES[name].WRAPPERS[0], "eos_token_id": [0, 2], "text_config": text}
     (tmp_path / "config.json").write_text(json.dumps(outer | {"vision_config": {"depth": 1}}))
     (tmp_path / "generation_config.json").unlink()
-    found, inside = computed(tmp_path)
+    is_built_whole = any(outer["model_type"] in family.TYPES for family in MEDIA.values())
+    found, inside = computed(tmp_path, *[f"params.model_type={name}"] * is_built_whole)
     np.testing.assert_array_equal(inside, alone)
     assert found.target.eos_ids == (0, 2)
     assert any("left out: vision_tower" in problem.message for problem in found.problems)

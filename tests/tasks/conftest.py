@@ -37,3 +37,10 @@ def whisper(tmp_path_factory):
     """Its folder, and transformers' model and feature extractor."""
     folder = tmp_path_factory.mktemp("whisper")
     return folder, *media_models.save_whisper(folder)
+
+
+@pytest.fixture(scope="session")
+def smolvlm(tmp_path_factory):
+    """Its folder, and transformers' model and processor."""
+    folder = tmp_path_factory.mktemp("smolvlm")
+    return folder, *media_models.save_smolvlm(folder)

@@ -8,6 +8,11 @@ from projects import add_origin, isolated_tools, make_project, run  # noqa: F401
 
 CASES = {
     "whisper": (media_models.write_clips, "wer_to_float", ["--audio", "data/0.wav"]),
+    "smolvlm": (
+        media_models.write_pictures,
+        "answer_kl",
+        ["--image", "data/0.png", "--prompt", "a"],
+    ),
 }
 
 

@@ -129,11 +129,11 @@ def test_what_is_no_sound_is_refused(exact, tmp_path, monkeypatch, content, said
         api.run(exact.out, audio="clip.wav")
 
 
-def test_options_of_other_tasks_are_refused(exact, tiny_llama):
+def test_options_of_other_tasks_are_refused(exact):
     for call, said in [
         (lambda: api.run(exact.out), "give --audio"),
         (lambda: api.run(exact.out, "a", audio="a.wav"), "--prompt does not apply"),
-        (lambda: api.run(tiny_llama, audio="a.wav"), "--audio is for speech models"),
+        (lambda: api.run(exact.out, images=["a.png"]), "--image does not apply"),
         (lambda: api.evaluate(exact.out, text="a.txt"), "--text does not apply"),
         (lambda: api.evaluate(exact.model, examples="a", match="json"), "--match does not apply"),
     ]:

@@ -27,6 +27,7 @@ from edgemake.formats.json_file import read_json
 from edgemake.formats.stored import FLOAT_DTYPES, Stored, Tensor
 
 ADAPTER_TENSOR = re.compile(r"\.(lora_[A-Za-z_]+|modules_to_save)(\.|$)")
+LEFT_OUT = "only the text model is built; left out"
 _BITSANDBYTES = re.compile(
     r"\.(absmax|quant_map|quant_state\.bitsandbytes__\w+|SCB|weight_format)$"
 )
@@ -90,7 +91,7 @@ def assemble(files: Files, family: type[Decoder] = Decoder) -> Assembly:
 def _without_towers(stored: Mapping[str, Tensor], problems: list[Problem]) -> dict[str, Tensor]:
     towers = {name: match[1] for name in stored if (match := TOWERS.match(unwrap(name)))}
     if towers:
-        message = f"only the text model is built; left out: {', '.join(sorted({*towers.values()}))}"
+        message = f"{LEFT_OUT}: {', '.join(sorted({*towers.values()}))}"
         problems.append(Problem(message, severity="note"))
     return {name: tensor for name, tensor in stored.items() if name not in towers}
 

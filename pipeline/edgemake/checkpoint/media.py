@@ -3,9 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from edgemake.checkpoint import load
+from edgemake.checkpoint.assemble import LEFT_OUT
 from edgemake.checkpoint.contents import read_shards, union
 from edgemake.checkpoint.encoder import stated_config
 from edgemake.checkpoint.load import Checkpoint
@@ -22,7 +24,7 @@ from edgemake.formats.fields import TEXT
 from edgemake.formats.json_file import read_json
 from edgemake.formats.stored import FLOAT_DTYPES, Stored, Tensor
 from edgemake.graph.spec import Floats
-from edgemake.tokenizer.info import read_tokenizer
+from edgemake.tokenizer.info import TokenizerInfo, read_tokenizer
 
 _ONE_MODEL = "check that the files come from one model, and that none is missing"
 _CONFIGS = (("config.json",), ("generation_config.json",), PREPROCESSORS)
@@ -136,10 +138,27 @@ def _infer(
     return replace(spec, tied=same_values(tensors["embedding"], tensors["classifier"]))
 
 
+def _text_model(family: type[Decoder], files: Files, problems: list[Problem]) -> Checkpoint:
+    text = load.read_checkpoint(files, {}, carry_on=True)
+    problems += [each for each in text.problems if not each.message.startswith(LEFT_OUT)]
+    if text.packing or type(text.spec) is not family:
+        message = f"the text model is {text.packing or text.family}, not a float {family.NAME}"
+        raise refuse(message, "use a model whose text model is that")
+    return text
+
+
+def _chat(tokenizer: TokenizerInfo, messages: list[dict[str, Any]]) -> str:
+    from edgemake.tokenizer.chat import render
+
+    settings = tokenizer.settings
+    return render(settings.template or "", messages, settings.named, prompt=True)
+
+
 def read_media(
     family: type[Media], files: Files, params: Mapping[str, Any], problems: list[Problem]
 ) -> Checkpoint:
-    stated, text = _stated(files, params, family), None
+    stated = _stated(files, params, family)
+    text = _text_model(family.TEXT_FAMILY, files, problems) if family.TEXT_FAMILY else None
     if not files.keys() & {*PREPROCESSORS}:
         message = f"there is no {PREPROCESSORS[0]}, so {family.NAME}'s usual settings are taken"
         fix = "save the model's processor beside it, with save_pretrained"
@@ -156,6 +175,8 @@ def read_media(
         problems += load.check_tokenizer(replace(tokenizer, problems=()), spec)
         limit = spec.vocab_size if tokenizer.size > spec.vocab_size else None
         tokenizer = replace(tokenizer, limit=limit)
+    spec = spec.with_template(partial(_chat, tokenizer))
+    problems += spec.notes(stated)
     bos_id, eos_ids = spec.ids(stated)
     bos_id = tokenizer.bos_id if bos_id is None else bos_id
     eos_ids = tuple(dict.fromkeys((*eos_ids, *tokenizer.eos_ids)))

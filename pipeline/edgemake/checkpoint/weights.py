@@ -42,6 +42,8 @@ def open_weights(files: Files, spec: ModelSpec) -> CheckpointWeights:
         return CheckpointWeights(as_built(read_tensors(files, type(spec), [])[0], spec), spec)
     if isinstance(spec, Media):
         own = media.read_tensors(files, type(spec))[0] | media.computed_tensors(spec)
+        if spec.TEXT_FAMILY:
+            own |= open_weights(files, vars(spec)["decoder"]).tensors
         return CheckpointWeights(own, spec)
     spec = spec.decoder if isinstance(spec, PooledDecoder) else spec
     assert isinstance(spec, Decoder)

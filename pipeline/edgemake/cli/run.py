@@ -67,7 +67,7 @@ def _show(done: Generated | Answer) -> None:
     if not isinstance(done, Generated):
         click.echo("\n".join(done.lines()))
         if done.cut:
-            click.echo("[the text was cut at the model's limit]", err=True)
+            click.echo("[the text was cut at its limit]", err=True)
         return
     click.echo()
     speed = f" at {done.decode_tokens_per_s:.0f} a second" if done.decode_tokens_per_s else ""
@@ -82,6 +82,9 @@ def _show(done: Generated | Answer) -> None:
 @click.option("--role", metavar="NAME", help="An embedding model's prompt to use, such as query.")
 @click.option(
     "--audio", type=Path, metavar="FILE", help="A sound for a speech model to write down."
+)
+@click.option(
+    "--image", "images", type=Path, multiple=True, metavar="FILE", help="A picture to ask about."
 )
 @click.option("--chat", is_flag=True, help="Use the chat template, as --system and --messages do.")
 @generation_options(max_new_tokens=128)

@@ -6,7 +6,9 @@ from typing import Any
 
 from edgemake.commands.tasks import find_task_artifact
 from edgemake.errors import InputError, Problem
-from edgemake.runtime.session import Generated, Message, Session
+from edgemake.formats.manifest import find_artifact, read_manifest
+from edgemake.runtime.generate import Sampling
+from edgemake.runtime.session import Generated, Message, Session, check_sampling
 from edgemake.tasks.common.protocol import Request
 from edgemake.tokenizer.text import is_chat, read_chat
 
@@ -46,12 +48,13 @@ def run(
     documents: Sequence[str] = (),
     role: str | None = None,
     audio: str | Path | None = None,
+    images: Sequence[str | Path] | str | Path = (),
 ) -> Any:
     """Continue `prompt`. With `chat`, `system` or `messages`, answer it as the user's next turn.
 
     `on_text` gets the text as it is written, and the result is a `Generated`. An embedding model
     gives `Embedded` instead, for a text of that `role`; a reranker `Scored`, for the `documents`;
-    a speech model a `Transcript` of the file `audio`.
+    a speech model a `Transcript` of the file `audio`; one that looks `Described`, for `images`.
     """
     if found := find_task_artifact(artifact):
         found.refuse_options(
@@ -68,12 +71,17 @@ def run(
             document=bool(documents),
             role=role is not None,
             audio=audio is not None,
+            image=bool(images),
         )
         texts = (documents,) if isinstance(documents, str) else tuple(documents)
-        media = () if audio is None else (Path(audio),)
-        return found.run(Request(prompt, texts, role, media))
-    if audio is not None:
-        message = f"--audio is for speech models, not {artifact}"
+        files = [images] if isinstance(images, str | Path) else [*images, *filter(None, [audio])]
+        check_sampling(sampling := Sampling(temperature, top_p, seed), max_new_tokens)
+        media, turns = tuple(map(Path, files)), conversation(system, messages)
+        return found.run(Request(prompt, texts, role, media, turns, max_new_tokens, sampling))
+    if audio is not None or images:
+        read_manifest(find_artifact(artifact))  # one that is not there is the first thing to tell
+        kind = "--image is for models of images" if images else "--audio is for speech models"
+        message = f"{kind}, not {artifact}"
         raise InputError(Problem(message, "remove it, or name such an artifact"))
     if documents or role:
         message = f"--document and --role are for rerankers and embedding models, not {artifact}"

@@ -60,6 +60,24 @@ class TextRunner:
         return Completion(text, prompt_tokens, decoded + 1, rate(decoded, milliseconds / 1000))
 
 
+def multimodal_text(
+    model: Path, tokenizer: Path, pieces: Sequence[str | Floats], max_new_tokens: int
+) -> tuple[str, int]:
+    """What the C++ multimodal runner prints after texts and pictures, and the tokens it read."""
+    runtime_for(model)
+    bindings, counts = text_runner_module(), list[int]()
+    given = (
+        each if isinstance(each, str) else bindings.Image(each.ravel().tolist(), *each.shape[:0:-1])
+        for each in pieces
+    )
+    inputs = [*map(bindings.MultimodalInput, given)]
+    config = bindings.GenerationConfig(echo=False, max_new_tokens=max_new_tokens, temperature=0.0)
+    runner = bindings.MultimodalRunner(str(model), str(tokenizer), data_file(model))
+    with native_output(streams=(1,)) as printed:
+        runner.generate(inputs, config, None, lambda stats: counts.append(stats.num_prompt_tokens))
+        return printed().rpartition("\nPyTorchObserver ")[0], counts[0]
+
+
 @dataclass(frozen=True)
 class Sampling:
     """Greedy at temperature 0. Else among the likeliest tokens that make up `top_p`."""

@@ -8,7 +8,7 @@ from edgemake.errors import InputError, Problem
 if TYPE_CHECKING:
     from edgemake.tasks.common.protocol import MediaTask, ReadingTask
 
-NAMES = ("embedding", "reranking", "speech")
+NAMES = ("embedding", "reranking", "speech", "vision")
 
 
 def get_task(name: str) -> "ReadingTask | MediaTask":

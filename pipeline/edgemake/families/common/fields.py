@@ -104,4 +104,9 @@ HARMLESS = re.compile(
     r"|hidden_states)|return_dict|id2label|label2id|cache_implementation|interpolate_factor"
     r"|full_attn_mod|(bos|eos)_(idx|count)|max_length|temperature|top_[kp]|do_sample|device"
     r"|rope\.max_position_embeddings"
+    # transformers 4 writes all its defaults into a nested config.
+    r"|.*_penalty|(encoder_)?no_repeat_ngram_size|num_(beams|beam_groups|return_sequences)"
+    r"|chunk_size_feed_forward|early_stopping|is_decoder|min_length|output_scores|pruned_heads"
+    r"|remove_invalid_values|return_dict_in_generate|tf_legacy_loss|tie_encoder_decoder"
+    r"|torchscript|typical_p|use_bfloat16"
 )

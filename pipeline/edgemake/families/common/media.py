@@ -1,9 +1,10 @@
 """Models that listen or look: an encoder of a fixed length, and a decoder that writes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
+from edgemake.errors import Problem
 from edgemake.families.common.decoder import Decoder
 from edgemake.families.common.naming import Scheme
 from edgemake.families.common.stated import Shapes, Stated
@@ -27,6 +28,31 @@ class Listening:
     @property
     def n_samples(self) -> int:
         return self.sampling_rate * self.chunk_length
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seeing:
+    """How a picture becomes square tiles, and the texts around them. `resample` is Pillow's."""
+
+    longest_edge: int
+    tile_edge: int
+    tile_tokens: int
+    do_image_splitting: bool
+    resample: int
+    rescale_factor: float
+    image_mean: tuple[float, ...]
+    image_std: tuple[float, ...]
+    image_token: str
+    before_tile: str
+    before_whole: str
+    after_whole: str
+    chat_format: str = ""  # of a picture and a question, {user}
+
+    @property
+    def most_tokens(self) -> int:
+        """Of one picture."""
+        side = -(-self.longest_edge // self.tile_edge) if self.do_image_splitting else 1
+        return (side**2 * (side > 1) + 1) * (self.tile_tokens + 3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +106,7 @@ class Media(ModelSpec):
     # By the prefix of the canonical names that each gives.
     SCHEMES: ClassVar[Mapping[str, Scheme]]
     SIZING: ClassVar[Mapping[str, int]]  # the tensors that give the sizes, and their ranks
-    DECODER: ClassVar[type[Decoder] | None] = None  # the family of a text model inside it
+    TEXT_FAMILY: ClassVar[type[Decoder] | None] = None  # the family of a text model inside it
 
     @property
     def task(self) -> str:
@@ -95,9 +121,17 @@ class Media(ModelSpec):
         """`stated` has the configs' fields, nested ones as OUTER.INNER. Raises InputError."""
         raise NotImplementedError
 
+    def notes(self, stated: Stated) -> Iterator[Problem]:
+        """Where the build departs from what the configs state."""
+        yield from ()
+
     def ids(self, stated: Stated) -> tuple[int | None, tuple[int, ...]]:
         """The id that opens a text, if the config decides it, and those that end one."""
         raise NotImplementedError
+
+    def with_template(self, render: Callable[[list[dict[str, Any]]], str]) -> Self:
+        """The model with what it takes from a chat that `render` writes. Raises InputError."""
+        return self
 
     def computed(self) -> dict[str, Floats]:
         """The tensors that follow from the config."""

@@ -136,12 +136,14 @@ DROPPED = {
 }
 # What a checkpoint may hold beside its text model.
 TOWERS = re.compile(
-    r"(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio|mtp)\."
+    r"(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio|mtp"
+    r"|vision_model|connector)\."
 )
 
 # DistributedDataParallel, torch.compile, FSDP, activation checkpointing, PEFT, and transformers.
 _WRAPPERS = re.compile(
-    r"^((module|_orig_mod|_fsdp_wrapped_module|base_model|model|language_model|transformer)\.)+"
+    r"^((module|_orig_mod|_fsdp_wrapped_module|base_model|model|language_model|text_model"
+    r"|transformer)\.)+"
     r"|(?<=\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer|original_module)\."
 )
 

@@ -58,7 +58,8 @@ def steps_of(recipe: Recipe, target: Target, upstream: Upstream, link: Task) -> 
     constants = constant_methods(target, fused_attention=target.options.name == "xnnpack")
     verify = Task(_VERIFY, (setup, constants), inputs, memory=_LIBRARIES + 4 * link.disk)
     verify = with_other_builds(verify, recipe, f"{_HERE}.verify:on_other_build")
-    return Steps(link, with_source_checks(verify, target, upstream, calibrated=False, pte=False))
+    encodes = "prompt" in setup.task.OPTIONS  # else the runner's tokenizer only writes
+    return Steps(link, with_source_checks(verify, target, upstream, calibrated=False, pte=encodes))
 
 
 def score_task(

@@ -1,0 +1,167 @@
+"""SmolVLM and Idefics3: SigLIP reads square tiles, whose rows a Llama takes among its tokens."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from edgemake.errors import InputError, Problem
+from edgemake.families import llama
+from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.encoder import ACTIVATIONS
+from edgemake.families.common.media import ATTENTION, Media, Seeing, Tower, count_layers
+from edgemake.families.common.naming import Scheme
+from edgemake.families.common.stated import Shapes, Stated, heads_of, read_value, require
+from edgemake.formats.faults import refuse
+from edgemake.formats.fields import AMOUNTS, COUNT, FLAG, IDS, INDEX, NUMBER, NUMBERS, TEXT
+from edgemake.graph.builder import Builder
+from edgemake.graph.ops import Part, Weight
+from edgemake.graph.spec import DECODER, Signature
+
+_VISION, _EMBEDDING = "vision_encoder", "token_embedding"  # the multimodal runner's names
+_OUTER = {
+    "embeddings.patch_embedding": "patches",
+    "embeddings.position_embedding": "positions",
+    "post_layernorm": "norm",
+}
+_BLOCK = {
+    **{f"self_attn.{stored}": name for stored, name in ATTENTION.items()},
+    **{"layer_norm1": "attn_norm", "layer_norm2": "ffn_norm", "mlp.fc1": "up", "mlp.fc2": "down"},
+}
+_CONNECTOR = {"modality_projection.proj": "connector"}
+_AROUND, _SPLITS = "<fake_token_around_image>", "do_image_splitting"
+_LONGEST_EDGE, _FILTERS = 4096, range(6)  # transformers' limit, and Pillow's numbers
+
+
+def _seeing(stated: Stated, tile: int, tile_tokens: int) -> Seeing:
+    require(stated, **{"max_image_size.longest_edge": tile, "image_seq_len": tile_tokens})
+    require(stated, do_resize=True, do_rescale=True, do_normalize=True)
+    # A tile takes seconds and a picture has up to 17, so only a recipe turns splitting on.
+    own = {name: each for name, each in stated.items() if not each.file}
+    edge = "longest_edge" if "longest_edge" in own else "size.longest_edge"
+    found = Seeing(
+        longest_edge=read_value(stated, edge, COUNT, 4 * tile),
+        tile_edge=tile,
+        tile_tokens=tile_tokens,
+        do_image_splitting=read_value(own, _SPLITS, FLAG, False),
+        resample=read_value(stated, "resample", INDEX, 1),
+        rescale_factor=read_value(stated, "rescale_factor", NUMBER, 1 / 255),
+        image_mean=read_value(stated, "image_mean", AMOUNTS, (0.5,) * 3),
+        image_std=read_value(stated, "image_std", NUMBERS, (0.5,) * 3),
+        image_token="<image>",
+        before_tile=f"{_AROUND}<row_{{row}}_col_{{column}}>",
+        before_whole=f"{_AROUND}<global-img>",
+        after_whole=_AROUND,
+    )
+    if found.longest_edge > (most := min(_LONGEST_EDGE, 6 * tile)):  # six rows have a token
+        raise InputError(stated[edge].problem(", which is too large", f"set it to {most} or less"))
+    if found.resample not in _FILTERS or {len(found.image_mean), len(found.image_std)} != {3}:
+        message = "resample, image_mean and image_std are not those of a picture in three colours"
+        raise refuse(message, "use this model's own preprocessor_config.json")
+    return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmolVlm(Media):
+    NAME, TYPES, TASK = "smolvlm", llama.Llama.WRAPPERS, "vision"
+    PARAMS, TEXT_FAMILY = (_SPLITS, "longest_edge"), llama.Llama
+    SCHEMES = {
+        "vision.": Scheme("", "halves", "encoder.layers", _OUTER, _BLOCK, prefix="vision_model."),
+        "": Scheme("", "halves", "layers", _CONNECTOR, {}, prefix="connector."),
+    }
+    SIZING = {"vision.patches": 4, "vision.positions": 2, "vision.layers.0.up": 2, "connector": 2}
+
+    decoder: Decoder
+    vision: Tower
+    patch_size: int
+    scale_factor: int  # so many patches, squared, become one token
+    preprocessing: Seeing
+
+    @property
+    def shortest(self) -> int:
+        return self.preprocessing.most_tokens + super().shortest
+
+    @property
+    def methods(self) -> Mapping[str, Signature]:
+        return {
+            _VISION: Signature(("pixels",)),
+            _EMBEDDING: Signature(("tokens",)),
+            DECODER: Signature(("embeddings", "input_pos")),
+        }
+
+    def for_context(self, length: int) -> Self:
+        return replace(self, decoder=self.decoder.for_context(length))
+
+    def build(self) -> Iterator[Part]:
+        yield from self.look()
+        table, first, *rest = self.decoder.parts
+        yield replace(table, method=_EMBEDDING)
+        yield replace(first, inputs=("embeddings",), method=DECODER)
+        yield from (replace(part, method=DECODER) for part in rest)
+
+    def look(self) -> Iterator[Part]:
+        tower, edge, patch = self.vision, self.preprocessing.tile_edge, self.patch_size
+        side, b = edge // patch, Builder(("patches",))
+        x = b.input("pixels", edge, edge, rows=3)
+        x = x.rearrange((3, side, patch, side, patch), (1, 3, 0, 2, 4), 3 * patch**2)
+        positions = Weight("positions", (tower.rows, tower.dim), "constant")
+        x = x.linear("patches", tower.dim, role="constant").apply("bias", weights=(positions,))
+        b.output("x", x)
+        yield b.part("vision.", _VISION)
+        yield from tower.blocks("vision.", _VISION)
+        b, factor = Builder(), self.scale_factor
+        x = b.input("x", tower.dim, rows=tower.rows).layer_norm("vision.norm", tower.norm_eps)
+        squares = side // factor, factor, side // factor, factor * tower.dim
+        x = x.rearrange(squares, (0, 2, 1, 3), factor**2 * tower.dim)
+        b.output("seen", x.linear("connector", self.dim))
+        yield b.part("", _VISION)
+
+    def with_template(self, render: Callable[[list[dict[str, Any]]], str]) -> Self:
+        parts = [{"type": "image"}, {"type": "text", "text": "{user}"}]
+        text, how = render([{"role": "user", "content": parts}]), self.preprocessing
+        if text.count(how.image_token) != 1:
+            message = f"the chat template does not write a picture as {how.image_token}"
+            raise refuse(message, "save the model's processor beside it, with save_pretrained")
+        return replace(self, preprocessing=replace(how, chat_format=text))
+
+    def notes(self, stated: Stated) -> Iterator[Problem]:
+        if (said := stated.get(_SPLITS)) and said.file and said.value:
+            fix = f"set params.{_SPLITS}=true for small details, at up to 17 times the work"
+            yield said.problem(", but a picture is read as one tile", fix, "note")
+
+    def ids(self, stated: Stated) -> tuple[int | None, tuple[int, ...]]:
+        return None, read_value(stated, "eos_token_id", IDS, ())
+
+    @classmethod
+    def read(cls, stated: Stated, shapes: Shapes, decoder: Decoder | None) -> Self:
+        assert decoder
+        (rows, dim), patch = shapes["vision.positions"], shapes["vision.patches"][-1]
+        side, factor = round(rows**0.5), round((shapes["connector"][1] / dim) ** 0.5)
+        if side**2 != rows or not factor or side % factor:
+            message = f"the {rows} patches of a tile do not divide into the connector's squares"
+            raise refuse(message, "check that the files come from one model")
+        layers = count_layers(shapes, "vision.")
+        require(stated, scale_factor=factor, **{"vision_config.num_hidden_layers": layers})
+        activation = read_value(stated, (key := "vision_config.hidden_act"), TEXT, "gelu_new")
+        if activation not in ACTIVATIONS:
+            fix = f"use a model with one of {', '.join(ACTIVATIONS)}"
+            raise InputError(stated[key].problem(", which edgemake does not implement", fix))
+        return cls(
+            dim=decoder.dim,
+            n_layers=decoder.n_layers,
+            vocab_size=decoder.vocab_size,
+            tied=decoder.tied,
+            decoder=decoder,
+            vision=Tower(
+                rows=rows,
+                dim=dim,
+                hidden_dim=shapes["vision.layers.0.up"][0],
+                n_heads=heads_of(stated, "vision_config.num_attention_heads", dim, 16),
+                n_layers=layers,
+                norm_eps=read_value(stated, "vision_config.layer_norm_eps", NUMBER, 1e-6),
+                activation=ACTIVATIONS[activation],
+                biases=("q", "k", "v", "o", "up", "down"),
+            ),
+            patch_size=patch,
+            scale_factor=factor,
+            preprocessing=_seeing(stated, side * patch, rows // factor**2),
+        )
