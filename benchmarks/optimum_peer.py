@@ -12,11 +12,16 @@ _SETTINGS = (
 )
 
 
-def prepare(checkpoint: Path, work: Path) -> list[str]:
-    """Install it, untimed; return the command that writes `work`/model.pte."""
+def install(work: Path) -> Path:
+    """The folder of its environment."""
     uv, home = Path(sys.executable).with_name("uv"), work / "environment"
     subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, home], check=True)
     options = ("--quiet", "--system-certs", "--compile-bytecode", "--python", str(home))
     subprocess.run([uv, "pip", "install", *options, *_PINS], check=True)
-    export = [str(home / "bin/optimum-cli"), "export", "executorch", *_SETTINGS.split()]
+    return home
+
+
+def prepare(checkpoint: Path, work: Path) -> list[str]:
+    """Install it, untimed; return the command that writes `work`/model.pte."""
+    export = [str(install(work) / "bin/optimum-cli"), "export", "executorch", *_SETTINGS.split()]
     return [*export, "--model", str(checkpoint), "--output_dir", str(work)]

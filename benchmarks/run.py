@@ -22,6 +22,7 @@ NAMES = (
     "state_dict",
     "scale",
     "families",
+    "tasks",
     "seven_b",
 )
 

@@ -1,10 +1,12 @@
 """A model that listens or looks goes through a release, `reproduce` and a sweep."""
 
+import shutil
+
 import pytest
 
 import media_models
 from edgemake import api
-from projects import add_origin, isolated_tools, make_project, run  # noqa: F401
+from projects import add_origin, isolated_tools, rebuild, run  # noqa: F401
 
 CASES = {
     "whisper": (media_models.write_clips, "wer_to_float", ["--audio", "data/0.wav"]),
@@ -22,11 +24,11 @@ def test_it_is_released_with_targets_reproduced_and_swept(request, model, tmp_pa
     write, best, asked = CASES[model]
     recipe = "source: {uri: checkpoint}\neval: {examples: data/examples.jsonl}\n"
     recipe += "targets: {phone: {}, core: {backend: portable}}\n"
-    root = make_project(tmp_path / "p", request.getfixturevalue(model)[0], tmp_path / "dvc", recipe)
-    (root / "data").mkdir()
+    root = api.init(tmp_path / "p", remote=str(tmp_path / "dvc")).root
+    shutil.copytree(request.getfixturevalue(model)[0], root / "checkpoint")
+    (root / "data").mkdir(exist_ok=True)
     write(root / "data").rename(root / "data/examples.jsonl")
-    run(root, "git", "add", "data")
-    run(root, "git", "commit", "--quiet", "-m", "Add examples")
+    rebuild(root, recipe)
     origin = add_origin(root)
     api.release("chat", "1.0.0", push=True, root=root)
     assert f"- {asked[1]}\n" in (root / "dvc.yaml").read_text()

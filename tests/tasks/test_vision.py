@@ -241,10 +241,11 @@ def test_the_real_model_matches_transformers_and_bears_its_default(tmp_path):
     model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype="float32", **at)
     whole = api.build("smolvlm-256m", ["quant=none"], out=tmp_path / "whole")
     small = api.build("smolvlm-256m", out=tmp_path / "small")
-    question = "What shape is in the picture, and what color is it?"
+    questions = "What color is the shape?", "What shape is in the picture?"
     for drawn in [("red", "circle"), ("blue", "square"), ("green", "triangle")]:
         draw(*drawn).save(path := tmp_path / "a.png")
-        exact = assert_answers_as(whole, model, processor, [path], question, False, 20)
-        got = api.run(small.out, question, images=path, max_new_tokens=20).text
-        print(drawn, repr(exact), repr(got))
-        assert all(word in text.lower() for word in drawn for text in (exact, got))
+        for question, word in zip(questions, drawn, strict=True):
+            exact = assert_answers_as(whole, model, processor, [path], question, False, 16)
+            got = api.run(small.out, question, images=path, max_new_tokens=16).text
+            print(drawn, repr(exact), repr(got))
+            assert word in exact.lower() and word in got.lower()

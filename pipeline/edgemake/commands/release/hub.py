@@ -48,7 +48,9 @@ def _results(record: Mapping[str, Any]) -> Iterator[Any]:
     for target, part in registry.by_target(record).items():
         settings, metrics = part["manifest"]["recipe"]["eval"], part["metrics"]
         data = " and ".join(filter(None, (settings.get("text"), settings.get("examples"))))
-        data = data or ("edgemake's bundled text" if "scored_tokens" in metrics else "none")
+        is_scored = metrics.keys() & {"scored_tokens", "examples"}
+        bundled = "text" if "scored_tokens" in metrics else "examples"
+        data = data or (f"edgemake's bundled {bundled}" if is_scored else "none")
         figures = (name for name, value in metrics.items() if isinstance(value, float))
         for name in (n for n in figures if not re.search("^float_|_error$", n)):
             title = f"{name} ({target})" if target else name

@@ -104,6 +104,9 @@ class Measuring:
             scored_on=metrics.get("scored_on"),
         )
         names = plan.checked.composed.portable()["eval"]
+        if plan.evaluation and "scored_tokens" not in metrics:  # of clips or pictures
+            examples = names["examples"] or "edgemake's bundled examples"
+            return replace(point, answered_on=f"{metrics['examples']} of {examples}")
         if plan.evaluation:
             text = names["text"] or "edgemake's bundled text"
             point = replace(point, scored_text=f"{metrics['scored_tokens']} tokens of {text}")
