@@ -106,12 +106,13 @@ def test_answer_kl_is_on_the_wanted_tokens_and_their_end(build, ask, reference, 
     runner = open_runner(built.model)
     for example in read_examples(examples):
         prompt = prompt_ids(reference, example.turns)
-        ids = prompt + tokenizer.encode(example.wanted.strip(), add_special_tokens=False)
+        trained_on = example.wanted.rstrip()  # this template keeps a space before an answer
+        ids = prompt + tokenizer.encode(trained_on, add_special_tokens=False)
         ours = torch.from_numpy(runner.feed(ids, 0, every=True)).log_softmax(-1)
         theirs = model(torch.tensor([ids])).logits[0].detach().log_softmax(-1)
         rows.append((theirs.exp() * (theirs - ours)).sum(-1)[len(prompt) - 1 :])
     done = ask(built)
-    assert done.quality.answer_kl == pytest.approx(float(torch.cat(rows).mean()), rel=0.05)
+    assert done.quality.answer_kl == pytest.approx(float(torch.cat(rows).mean()), rel=0.01)
     same = [each.answer == each.float_answer for each in done.answers]
     assert done.quality.agreement == pytest.approx(np.mean(same), abs=1e-5) and not all(same)
 

@@ -36,7 +36,7 @@ def test_the_report_agrees_with_the_runtime_and_the_manifest(built):
     assert forward.dynamic and forward.inputs[0].dtype == "int64"
     needs = manifest.read_manifest(built.parent)["runtime"]
     assert sorted(forward.cpu_operators) == needs["operators"]
-    assert forward.cpu_operators["llama::custom_sdpa.out"] == 3 * 2  # layers, and paths in each
+    assert forward.cpu_operators["llama::custom_sdpa.out"] == 3  # one a layer, for one token
     assert [group.backend for group in forward.delegates] == ["XnnpackBackend"]
     assert program.planned_bytes == needs["planned_memory_bytes"]
     assert {"xnnpack_backend", "custom_ops"} <= {each.cmake for each in program.libraries.values()}
