@@ -224,8 +224,9 @@ def check_recipe(composed: Composed, model: Model) -> Checked:
             file_size(backend, target),
             lambda other: backend.check(replace(target, layout=other)),
         )
-        problems += foresee_size(recipe.gates, backend.estimate(target).file_bytes)
-        problems += _check_memory(recipe, backend.estimate(target))
+        estimate = backend.estimate(target)
+        problems += foresee_size(recipe.gates, estimate.file_bytes)
+        problems += _check_memory(recipe, estimate)
     problems += calibrated.check_calibration(spec, quant, route)
     problems += _check_export(recipe.export, checkpoint)
     problems += check_profile(recipe.gates.runtime, backend.file_name)

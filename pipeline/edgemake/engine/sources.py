@@ -64,6 +64,7 @@ class Sources:
         self._paths: dict[str, Path | None] = {}
         self._modules: dict[str, tuple[str, list[list[str]]]] = {}
         self._closures: dict[tuple[str, frozenset[str]], dict[str, str]] = {}
+        self._libraries: dict[tuple[str, ...], set[str]] = {}
 
     def closure(self, module: str, others: Iterable[str] = ()) -> dict[str, str]:
         """Digests of the modules, and of all they import from edgemake or `module`'s package."""
@@ -88,10 +89,12 @@ class Sources:
 
     def libraries(self, closure: Iterable[str]) -> set[str]:
         """The other packages that the modules of a `closure` import, by their installed names."""
-        imported = {name for module in closure for name, _ in self._modules[module][1]}
-        own = {module.partition(".")[0] for module in closure} | {_PACKAGE}
-        tops = {name.partition(".")[0] for name in imported} - own - sys.stdlib_module_names
-        return {_DISTRIBUTIONS.get(name, name) for name in tops - _PLUMBING}
+        if (modules := tuple(closure)) not in self._libraries:
+            imported = {name for module in modules for name, _ in self._modules[module][1]}
+            own = {module.partition(".")[0] for module in modules} | {_PACKAGE}
+            tops = {name.partition(".")[0] for name in imported} - own - sys.stdlib_module_names
+            self._libraries[modules] = {_DISTRIBUTIONS.get(name, name) for name in tops - _PLUMBING}
+        return self._libraries[modules]
 
     def is_current(self, closure: dict[str, str], since: int) -> bool:
         """Whether a process that began to import at `since` (ns) can only have loaded this code."""

@@ -33,8 +33,11 @@ def cache_rows(window: int | None, context: int, chunk: int) -> int:
 
 
 def states(parts: Sequence[Part], context: int, chunk: int) -> list[State]:
-    found = (state_of(n, p.graph.nodes, context, chunk) for p in parts for n in p.graph.nodes)
-    return [state for state in found if state]
+    own = {  # equal layers share one graph
+        key: [state for node in nodes if (state := state_of(node, nodes, context, chunk))]
+        for key, nodes in {id(part.graph): part.graph.nodes for part in parts}.items()
+    }
+    return [state for part in parts for state in own[id(part.graph)]]
 
 
 def state_of(node: Node, nodes: Sequence[Node], context: int, chunk: int) -> State | None:

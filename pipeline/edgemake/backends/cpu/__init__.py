@@ -141,10 +141,12 @@ class CpuBackend:
                 for name, shape in spec.shapes().items()
             }
         )
-        nodes = [node for part in spec.parts for node in part.graph.nodes]
+        distinct = {id(part.graph): part.graph for part in spec.parts}.values()
+        nodes = [node for graph in distinct for node in graph.nodes]
+        code = _CODE_ONCE + _CODE_PER_NODE * sum(len(part.graph.nodes) for part in spec.parts)
         turned = {(node.rope, node.shape[1]) for node in nodes if node.rope}
         tables = sum((2 * context + width) * width * item for _, width in turned)
-        loaded = sizes.total() + tables + _CODE_ONCE + _CODE_PER_NODE * len(nodes)
+        loaded = sizes.total() + tables + code
         table = layout.get("embedding")
         same_bytes = table == layout.get("classifier") and (table is None or table.bits == 8)
         shared = spec.tied and same_bytes and self.xnnpack and export.link
