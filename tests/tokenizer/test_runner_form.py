@@ -22,6 +22,8 @@ CHAT = [
     {"role": "user", "content": "12345?"},
 ]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+GRANITE = "ibm-granite/granite-4.0-350m"
 
 
 def plain(tokenizer, text):
@@ -204,6 +206,15 @@ def test_vocab_json_with_merges_txt_is_a_tokenizer(tmp_path, kind, newline, enco
     assert load_tokenizer(tmp_path / "source").encode(text) == theirs(text).input_ids
 
 
+@pytest.mark.parametrize("config", [{}, {"tokenizer_class": "GPT2TokenizerFast"}])
+def test_merges_that_gpt2s_rules_cannot_have_made_are_refused(tmp_path, config):
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    (tmp_path / "vocab.json").write_text(json.dumps({".": 0, "Ċ": 1, ".Ċ": 2}))
+    (tmp_path / "merges.txt").write_text(". Ċ\n", "utf-8")
+    with pytest.raises(InputError, match="merges.txt was learned with other rules"):
+        load_tokenizer(tmp_path)
+
+
 def test_a_broken_pair_of_files_is_named(tmp_path):
     save_split(tmp_path, "GPT2Tokenizer")
     (tmp_path / "merges.txt").write_text("#version: 0.2\nt h\nnot-a token\n")
@@ -216,8 +227,19 @@ def test_a_broken_pair_of_files_is_named(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.real_model
-@pytest.mark.parametrize("split", [False, True])
-@pytest.mark.parametrize("name", [SMOLLM2, "ibm-granite/granite-4.0-350m", "openai-community/gpt2"])
+def test_granites_pair_of_files_does_not_get_gpt2s_rules(tmp_path):
+    for name in ("vocab.json", "merges.txt", "tokenizer_config.json"):
+        (tmp_path / name).symlink_to(from_hub(GRANITE) / name)
+    with pytest.raises(InputError, match="merges.txt was learned with other rules"):
+        load_tokenizer(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.real_model
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [(SMOLLM2, False), (SMOLLM2, True), (GPT2, False), (GPT2, True), (GRANITE, False)],
+)
 def test_real_tokenizers_pass(name, split, tmp_path):
     for path in from_hub(name).iterdir():
         if not split or path.name != "tokenizer.json":

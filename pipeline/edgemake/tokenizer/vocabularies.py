@@ -33,6 +33,9 @@ TIKTOKEN_SPECIALS = tuple(
 )
 # vocab.json and merges.txt do not say how a text is cut into words; the tokenizer's class does.
 SPLIT_PATTERNS = {"GPT2Tokenizer": None, "Qwen2Tokenizer": TIKTOKEN_PATTERN.replace("{1,3}", "")}
+# Granite 4 and others name GPT2Tokenizer, but have a later pattern, which joins punctuation to
+# the line break (Ċ) after it. GPT-2's never does, so their merges give them away.
+_JOINS_LINE_BREAK = re.compile("[!-~]Ċ")
 _MERGES = re.compile(r'"merges"\s*:\s*\[')
 
 
@@ -68,6 +71,12 @@ def read_split(files: Files, name: str, settings: Settings) -> dict[str, Any]:
             if len(pair) != 2 or not {*pair, "".join(pair)} <= vocab.keys():
                 raise damaged(other, f"line {number} does not join two tokens of {name}")
             merges.append(pair)
+    gpt2s_rules = not SPLIT_PATTERNS.get(settings.tokenizer_class or "")
+    if gpt2s_rules and any(_JOINS_LINE_BREAK.search(a + b) for a, b in merges):
+        raise refuse(
+            f"{other} was learned with other rules than GPT2Tokenizer's, and no file states them",
+            f"put the base model's tokenizer.json beside it, or {USE_ANOTHER}",
+        )
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [
         {"id": vocab[text], "content": text, **flags, "special": True}
