@@ -102,7 +102,7 @@ def _opening(tokenizer: Tokenizer, bos: int) -> Any:
 def _from_merges(files: Files, main: str, settings: Settings) -> Tokenizer:
     """vocab.json and merges.txt: byte-level BPE, with the pattern of the tokenizer's class."""
     tokenizer = parse(main, json.dumps(vocabularies.read_split(files, main, settings)))
-    pattern = vocabularies.SPLIT_PATTERNS[settings.tokenizer_class or "GPT2Tokenizer"]
+    pattern = vocabularies.split_pattern(settings)
     last = pre_tokenizers.ByteLevel(bool(settings.prefix_space), use_regex=not pattern)
     tokenizer.pre_tokenizer, tokenizer.decoder = last, decoders.ByteLevel()
     if pattern:

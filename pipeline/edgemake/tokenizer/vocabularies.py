@@ -54,6 +54,11 @@ def is_split(name: str) -> bool:
     return bare(name) == "vocab.json"
 
 
+def split_pattern(settings: Settings) -> str | None:
+    """What cuts a text into words for such a pair. None is GPT-2's, which ByteLevel has."""
+    return SPLIT_PATTERNS[settings.tokenizer_class or "GPT2Tokenizer"]
+
+
 def read_split(files: Files, name: str, settings: Settings) -> dict[str, Any]:
     """vocab.json and merges.txt, as the model and the special tokens of a tokenizer.json."""
     other = next((each for each in files if bare(each) == MERGES), None)
@@ -71,8 +76,7 @@ def read_split(files: Files, name: str, settings: Settings) -> dict[str, Any]:
             if len(pair) != 2 or not {*pair, "".join(pair)} <= vocab.keys():
                 raise damaged(other, f"line {number} does not join two tokens of {name}")
             merges.append(pair)
-    gpt2s_rules = not SPLIT_PATTERNS.get(settings.tokenizer_class or "")
-    if gpt2s_rules and any(_JOINS_LINE_BREAK.search(a + b) for a, b in merges):
+    if not split_pattern(settings) and any(_JOINS_LINE_BREAK.search(a + b) for a, b in merges):
         raise refuse(
             f"{other} was learned with other rules than GPT2Tokenizer's, and no file states them",
             f"put the base model's tokenizer.json beside it, or {USE_ANOTHER}",
