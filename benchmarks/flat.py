@@ -33,7 +33,7 @@ def by_edgemake(checkpoint: Path, version: str, out: Path) -> None:
     from edgemake.backends.flat.link import link
     from edgemake.backends.flat.steps import FlatTarget
     from edgemake.checkpoint.load import read_checkpoint
-    from edgemake.engine.task import Job
+    from edgemake.engine.step import Job
     from edgemake.formats.flat.constants import STOCK
     from edgemake.formats.flat.layout import V0, V2, Header
     from edgemake.graph.layout import Format

@@ -12,9 +12,9 @@ from pathlib import Path
 from edgemake.build import stages
 from edgemake.commands.sweep.run import sweep
 from edgemake.engine.scheduler import Engine
+from edgemake.engine.step import Output
 from edgemake.engine.store import Store
-from edgemake.engine.task import Output
-from edgemake.evaluate.tasks import score_task
+from edgemake.evaluate.steps import score_step
 from edgemake.recipe.compose import compose
 from edgemake.runtime.open import open_runner
 from harness import Bench, Run, spread
@@ -32,7 +32,7 @@ def _twin(bench: Bench, source: list[str], store: Store) -> None:
     with Engine(store) as engine:
         plan = stages.plan(checked, engine)
         steps = replace(plan.steps, twin=None)
-        slow = score_task(checked.target, plan.upstream, steps, composed.recipe.eval, None)
+        slow = score_step(checked.target, plan.upstream, steps, composed.recipe.eval, None)
         assert plan.evaluation
         outputs = engine.run([plan.evaluation, slow])
     for name, task in (("the twin", plan.evaluation), ("the shipped file", slow)):

@@ -1,4 +1,4 @@
-"""Faults that are planted while a task's file is linked."""
+"""Faults that are planted while a step's file is linked."""
 
 import dataclasses
 
@@ -7,8 +7,8 @@ import pytest
 
 from edgemake import api
 from edgemake.build import stages
+from edgemake.engine.step import Job, Stage, Step
 from edgemake.engine.store import Store
-from edgemake.engine.task import Job, Stage, Task
 from edgemake.linker import stage as link_stage
 from edgemake.linker import weights as link_weights
 
@@ -45,10 +45,10 @@ def assert_rejected(composed, fault, tmp_path, monkeypatch):
 
         monkeypatch.setattr(link_weights.ModelTensors, "raw", faulty)
         files = {n: {f: x.path for f, x in good[t].files.items()} for n, t in inputs.items()}
-        results = {name: good[task].result for name, task in inputs.items()}
+        results = {name: good[step].result for name, step in inputs.items()}
         linked = link_stage.link_model(Job(plan.steps.link.params, files, results, tmp_path, print))
         file = {"file": {path.name: store.file(path) for path in tmp_path.glob("*.pte")}}
-        broken = Task(Stage("given", "given:pass_on", light=True), linked, file)
+        broken = Step(Stage("given", "given:pass_on", light=True), linked, file)
         verify = dataclasses.replace(plan.verify, inputs={**plan.verify.inputs, "model": broken})
         outputs = {**good, plan.verify: engine.run([verify], keep_going=True)[verify]}
     with pytest.raises(api.VerificationError, match="not those of the same weights in PyTorch"):

@@ -10,7 +10,7 @@ from tokenizers import pre_tokenizers as pre
 from tokenizers.trainers import BpeTrainer
 
 import tiny
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.tokenizer.info import read_tokenizer
 from edgemake.tokenizer.load import Shipment
 from edgemake.tokenizer.ship import ship as ship_stage

@@ -9,14 +9,14 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgemake.engine.task import Stage, Task
+from edgemake.engine.step import Stage, Step
 from edgemake.errors import Problem, VerificationError
 
 _hoard = []
 
 
 @dataclass(frozen=True)
-class Step:
+class Toy:
     name: str
     journal: str
     text: str = ""
@@ -116,16 +116,16 @@ def started(journal):
 
 
 class Toys:
-    """Makes tasks that share a journal."""
+    """Makes steps that share a journal."""
 
     def __init__(self, journal):
         self.journal = str(journal)
 
     def __call__(self, name, *inputs, text=None, then="", argument=0, memory=0, disk=0, **stage):
-        params = Step(name, self.journal, name if text is None else text, then, argument)
+        params = Toy(name, self.journal, name if text is None else text, then, argument)
         named = {f"in{number}": source for number, source in enumerate(inputs)}
         stage.setdefault("run", "toy_stages:step")
-        return Task(Stage(name, **stage), params, named, memory=memory, disk=disk)
+        return Step(Stage(name, **stage), params, named, memory=memory, disk=disk)
 
     def light(self, *arguments, **options):
         return self(*arguments, light=True, **options)

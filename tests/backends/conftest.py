@@ -32,7 +32,7 @@ def build(engine, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def planned(engine):
-    """The link task of a quantized build, and the files of the weights that it links."""
+    """The link step of a quantized build, and the files of the weights that it links."""
 
     def run(source, *overrides):
         plan = plan_for(engine, source, overrides)

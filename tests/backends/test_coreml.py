@@ -14,7 +14,7 @@ from edgemake.backends.coreml import mac_stage
 from edgemake.backends.coreml.archive import write_archive
 from edgemake.backends.coreml.verify_stage import read_back
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import VerificationError
 from edgemake.linker.assembly import Assembly
 from edgemake.linker.link import Instance, Method, link
@@ -80,8 +80,8 @@ def test_stateful_models_compute_what_transformers_does(
     folder, expected = request.getfixturevalue(checkpoint)
     overrides = (*SMALL, f"quant={scheme}", "export.logits=all")
     blocks, tail = mil_programs.read_models(build(folder, *overrides).model)
-    task, tensors = planned(folder, *overrides)
-    start, rows = prologue_of(task.params, tensors, tmp_path / "prologue.pte"), []
+    step, tensors = planned(folder, *overrides)
+    start, rows = prologue_of(step.params, tensors, tmp_path / "prologue.pte"), []
     blocks(start(tokens[-8:], 0))  # a text that the next must not see
     for first, end in itertools.pairwise([0, 5, 6, *range(7, 64, 8), 64]):
         (hidden,) = blocks(start(tokens[first:end], first))
@@ -93,9 +93,9 @@ def test_stateful_models_compute_what_transformers_does(
 
 def test_other_weights_fail_verification(build, planned, tiny_llama, tmp_path):
     built = build(tiny_llama, "backend=coreml")
-    task, others = planned(tiny_llama, "backend=coreml", "quant=4w")
+    step, others = planned(tiny_llama, "backend=coreml", "quant=4w")
     files = {"model": {"model.pte": built.model}, "tensors": others}
-    job = Job(task.params.shards[0].spec, files, {"model": built.manifest}, tmp_path, print)
+    job = Job(step.params.shards[0].spec, files, {"model": built.manifest}, tmp_path, print)
     with pytest.raises(VerificationError, match=r"copy of layers\.0\.q"):
         read_back(job)
 

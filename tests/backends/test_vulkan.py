@@ -3,7 +3,7 @@
 import pytest
 
 from edgemake.backends.vulkan import verify_stage
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import VerificationError
 from edgemake.formats.pte.program import read_program
 
@@ -38,9 +38,9 @@ def test_damaged_weight_fails_verification(built, planned, tiny_llama, tmp_path)
     data = built.model.read_bytes()
     weight = next(b.read() for b in read_program(built.model).named_data.values() if b.size == 4096)
     (tmp_path / "model.pte").write_bytes(data.replace(weight, weight[::-1]))
-    task, tensors = planned(tiny_llama, "backend=vulkan")
+    step, tensors = planned(tiny_llama, "backend=vulkan")
     files = {"model": {"model.pte": tmp_path / "model.pte"}, "tensors": tensors}
-    job = Job(task.params.spec, files, {"model": built.manifest}, tmp_path, print)
+    job = Job(step.params.spec, files, {"model": built.manifest}, tmp_path, print)
     with pytest.raises(VerificationError, match="holds other bytes"):
         verify_stage.run(job)
 

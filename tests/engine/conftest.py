@@ -18,9 +18,9 @@ from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from toy_stages import Toys
 toys = Toys({journal!r})
-def build(*tasks):
+def build(*steps):
     with Engine(Store({root!r}), workers=2) as engine:
-        return engine.run(tasks)
+        return engine.run(steps)
 """
 
 
@@ -36,20 +36,20 @@ def root(tmp_path):
 
 @pytest.fixture
 def build(root):
-    """Run tasks as a new command would, and return the outcome of the last."""
+    """Run steps as a new command would, and return the outcome of the last."""
 
-    def run(*tasks, store=None, keep_going=False, **options):
+    def run(*steps, store=None, keep_going=False, **options):
         with Engine(store or Store(root), **options) as engine:
-            return engine.run(tasks, keep_going=keep_going)[tasks[-1]]
+            return engine.run(steps, keep_going=keep_going)[steps[-1]]
 
     return run
 
 
 @pytest.fixture
 def explain(root):
-    def run(*tasks, store=None):
+    def run(*steps, store=None):
         with Engine(store or Store(root)) as engine:
-            return {item.stage: (item.status, *item.reasons) for item in engine.explain(tasks)}
+            return {item.stage: (item.status, *item.reasons) for item in engine.explain(steps)}
 
     return run
 

@@ -14,8 +14,8 @@ from edgemake.engine import keys
 from edgemake.engine.placement import places_for
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.sources import Sources
+from edgemake.engine.step import Stage, Step
 from edgemake.engine.store import Store
-from edgemake.engine.task import Stage, Task
 from edgemake.engine.versions import library_version
 
 
@@ -90,11 +90,11 @@ def test_a_dry_run_names_what_changed_and_runs_nothing(toys, build, explain, roo
 
 
 def test_a_new_version_of_a_library_rebuilds(toys, build, explain, monkeypatch):
-    task = toys.light("a", libraries=("numpy",))
-    build(task)
+    step = toys.light("a", libraries=("numpy",))
+    build(step)
     before = keys.library_version("numpy")
     monkeypatch.setattr(keys, "library_version", lambda name: "99")
-    assert explain(task)["a"] == ("run", f'the version of numpy changed from "{before}" to "99"')
+    assert explain(step)["a"] == ("run", f'the version of numpy changed from "{before}" to "99"')
 
 
 @pytest.fixture
@@ -136,59 +136,59 @@ def test_the_key_covers_every_import_that_can_run_and_imports_none(package, tmp_
 
 
 def test_editing_code_rebuilds_only_the_stages_that_import_it(package, build, explain):
-    task = Task(Stage("s", "toy_package.stage:run"), None)
-    assert build(task).result == {"value": 1}
+    step = Step(Stage("s", "toy_package.stage:run"), None)
+    assert build(step).result == {"value": 1}
     (package / "unused.py").write_text("# edited")
-    assert build(task).cached
+    assert build(step).cached
     (package / "late.py").write_text("from toy_package import unused\nVALUE = 2")
-    assert explain(task)["s"] == (
+    assert explain(step)["s"] == (
         "run",
         "the code of toy_package.late changed",
         "the code of toy_package.unused is new",
     )
-    assert build(task).result == {"value": 2}
+    assert build(step).result == {"value": 2}
 
 
 def test_an_output_is_not_kept_if_its_code_was_edited_as_it_ran(package, build, explain):
-    task = Task(Stage("s", "toy_package.stage:run"), str(package / "late.py"))
-    build(task)
+    step = Step(Stage("s", "toy_package.stage:run"), str(package / "late.py"))
+    build(step)
     (package / "late.py").write_text("VALUE = 1")
-    assert explain(task)["s"][0] == "run"
+    assert explain(step)["s"][0] == "run"
 
 
 def test_code_edited_after_its_import_is_not_stored_under_the_new_key(package, script):
     body = f"""
-        from edgemake.engine.task import Stage, Task
+        from edgemake.engine.step import Stage, Step
         sys.path.append({str(package.parent)!r})
-        task = Task(Stage("s", "toy_package.stage:run", light=True), None)
-        print(build(task)[task].result["value"])
+        step = Step(Stage("s", "toy_package.stage:run", light=True), None)
+        print(build(step)[step].result["value"])
         open({str(package / "late.py")!r}, "w").write("VALUE = 22")
-        build(task)
+        build(step)
     """
     assert [script(body).communicate()[0] for _ in range(2)] == ["1\n", "22\n"]
 
 
 def test_the_key_covers_a_library_that_is_imported_and_not_declared(package, tmp_path):
     (package / "far.py").write_text("import rich, json\ndef late():\n    import numpy.linalg")
-    task = Task(Stage("s", "toy_package.stage:run"), None)
-    libraries = keys.describe(task, {}, Sources(tmp_path / "notes"))["libraries"]
+    step = Step(Stage("s", "toy_package.stage:run"), None)
+    libraries = keys.describe(step, {}, Sources(tmp_path / "notes"))["libraries"]
     assert libraries == {"numpy": library_version("numpy")}
 
 
 def test_what_is_compiled_for_this_cpu_is_not_sent_to_a_cluster(toys):
     means = SimpleNamespace(shared=True, on_ray=True)
-    anywhere = Task(Stage("s", "toy_stages:step"), None)
-    compiled = Task(openvino._COMPILE, None)
+    anywhere = Step(Stage("s", "toy_stages:step"), None)
+    compiled = Step(openvino._COMPILE, None)
     user = replace(anywhere, inputs={"model": toys.light("link", compiled)})
-    sent = ["cluster" in places_for(task, means) for task in (anywhere, compiled, user)]
+    sent = ["cluster" in places_for(step, means) for step in (anywhere, compiled, user)]
     assert sent == [True, False, False]
 
 
 def test_the_key_covers_the_classes_of_the_params(tmp_path):
     from edgemake.graph.layout import Format
 
-    task = Task(Stage("s", "toy_stages:step"), {"q": Format(4)})
-    assert "edgemake.graph.layout" in keys.describe(task, {}, Sources(tmp_path))["code"]
+    step = Step(Stage("s", "toy_stages:step"), {"q": Format(4)})
+    assert "edgemake.graph.layout" in keys.describe(step, {}, Sources(tmp_path))["code"]
 
 
 def test_a_dry_run_compares_with_the_last_build_of_its_own_subject(toys, build, root):

@@ -8,8 +8,8 @@ import pytest
 
 from edgemake.engine import machine, pool, progress
 from edgemake.engine.scheduler import Engine
+from edgemake.engine.step import Failure, Output, Stage, Step
 from edgemake.engine.store import Store
-from edgemake.engine.task import Failure, Output, Stage, Task
 from edgemake.errors import EdgemakeError, VerificationError
 
 ONE_AT_A_TIME = ["start a", "end a", "start b", "end b"]
@@ -130,7 +130,7 @@ def test_a_killed_worker_fails_only_its_own_task(toys, root):
     with Engine(Store(root), workers=1) as engine:
         outcomes = engine.run([after, other], keep_going=True)
     assert "a was killed, most likely for lack of memory" in str(outcomes[killed].error)
-    assert isinstance(outcomes[after], Failure) and outcomes[after].task is killed
+    assert isinstance(outcomes[after], Failure) and outcomes[after].step is killed
     assert isinstance(outcomes[other], Output)
 
 
@@ -178,7 +178,7 @@ def test_a_stage_that_cannot_be_imported_is_reported(build, tmp_path, monkeypatc
     (tmp_path / "broken_stage.py").write_text("import no_such_library")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(EdgemakeError, match="No module named 'no_such_library'"):
-        build(Task(Stage("s", "broken_stage:run"), None))
+        build(Step(Stage("s", "broken_stage:run"), None))
 
 
 @pytest.mark.parametrize("verbose", ["", "1"])
@@ -192,12 +192,12 @@ def test_libraries_are_heard_only_when_asked(verbose, toys, build, capfd, monkey
 def test_a_log_gets_plain_lines_with_the_time_left(toys, capsys, monkeypatch):
     clock = iter([0, 10, 30, 60])
     monkeypatch.setattr(progress, "monotonic", lambda: next(clock))
-    tasks = [replace(toys("quantize"), label=f"g{size}") for size in (32, 64, 96)]
-    shown = progress.Progress(tasks, workers=1)
-    shown.start(tasks[0])
-    shown.advance(tasks[0], 1, 10)
-    shown.advance(tasks[0], 5, 10)
-    shown.finish(tasks[0], "done")
+    steps = [replace(toys("quantize"), label=f"g{size}") for size in (32, 64, 96)]
+    shown = progress.Progress(steps, workers=1)
+    shown.start(steps[0])
+    shown.advance(steps[0], 1, 10)
+    shown.advance(steps[0], 5, 10)
+    shown.finish(steps[0], "done")
     assert capsys.readouterr().err.splitlines() == [
         "[0/3] quantize g32: started",
         "[0/3] quantize g32: 50%, about 25 s left",

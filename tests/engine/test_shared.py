@@ -46,10 +46,10 @@ def team(request, tmp_path):
 
 
 def test_a_teammate_fetches_what_was_built(team, toys, build, explain, capsys):
-    task = toys("b", toys("a"))
-    mine = build(task, store=team.store("mine"))
-    assert explain(task, store=team.store("theirs"))["b"] == ("cached", "it is in the shared store")
-    theirs = build(task, store=team.store("theirs"))
+    step = toys("b", toys("a"))
+    mine = build(step, store=team.store("mine"))
+    assert explain(step, store=team.store("theirs"))["b"] == ("cached", "it is in the shared store")
+    theirs = build(step, store=team.store("theirs"))
     assert toys.started == ["a", "b"] and theirs.cached and theirs.digest == mine.digest
     assert theirs.files["text"].path.read_text() == "ab"
     assert "b: fetched from the shared store" in capsys.readouterr().err

@@ -80,9 +80,9 @@ def test_a_digest_is_not_remembered_while_the_clock_cannot_tell(
 def test_an_input_that_changes_under_a_stage_is_never_cached(toys, build, root, tmp_path):
     path = tmp_path / "weights"
     path.write_text("w")
-    task = toys.light("a", {"w": Store(root).file(path)}, then="overwrite", argument=str(path))
+    step = toys.light("a", {"w": Store(root).file(path)}, then="overwrite", argument=str(path))
     with pytest.raises(InputError, match="w changed while a was using it"):
-        build(task)
+        build(step)
     assert cache(store=Store(root)).entries == 0
 
 

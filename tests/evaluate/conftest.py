@@ -6,7 +6,7 @@ from edgemake.build import stages
 from edgemake.commands import evaluate as measure
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
-from edgemake.evaluate.tasks import DEFAULT_TEXT
+from edgemake.evaluate.steps import DEFAULT_TEXT
 from edgemake.recipe.compose import compose
 
 

@@ -17,7 +17,7 @@ import tiny
 from edgemake import api
 from edgemake.cli.main import main
 from edgemake.commands.release.card import model_card
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import InputError, VerificationError
 from edgemake.evaluate import answering
 from edgemake.evaluate.examples import read_examples

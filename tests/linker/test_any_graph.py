@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from edgemake.backends.cpu import linking
 from edgemake.backends.cpu.compile_stage import compile_part
 from edgemake.backends.cpu.params import Settings
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.families.common.decoder import Decoder
 from edgemake.formats.pte.program import Blob
 from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, QuantizedWriter

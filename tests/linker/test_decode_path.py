@@ -8,7 +8,7 @@ from edgemake.backends.cpu.attention import FEW_KEYS
 from edgemake.formats.pte.program import read_program
 from edgemake.formats.pte.xnn_graph import read_graph
 from edgemake.runtime.open import open_runner
-from edgemake.verify.tasks import DECODED, reference_task
+from edgemake.verify.steps import DECODED, reference_step
 from logits import TOKENS, build, checked, expected_of, logits_of
 
 GROUPED = {"num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 96, "head_dim": 16}
@@ -49,7 +49,7 @@ def test_attention_in_xnnpack_matches_transformers(tmp_path, family, overrides):
 
 
 def test_verify_decodes_with_few_keys_and_with_many(tiny_llama):
-    positions = reference_task(checked(tiny_llama).target, {}, None).params.positions
+    positions = reference_step(checked(tiny_llama).target, {}, None).params.positions
     assert positions - DECODED + 8 < FEW_KEYS < positions - 8
 
 

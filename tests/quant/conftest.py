@@ -1,8 +1,8 @@
 import pytest
 
 from edgemake.build.checking import check_recipe, load_model
+from edgemake.engine.step import Job
 from edgemake.engine.store import Store
-from edgemake.engine.task import Job
 from edgemake.recipe.compose import compose
 
 
@@ -20,17 +20,17 @@ def checked(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def run_here(tmp_path_factory):
-    """Runs a task and those that it needs in this process, with no cache: (files, result)."""
+    """Runs a step and those that it needs in this process, with no cache: (files, result)."""
     import pkgutil
 
-    def run(task):
-        if isinstance(task, dict):
-            return {name: file.path for name, file in task.items()}, {}
-        inputs = {name: run(each) for name, each in task.inputs.items()}
+    def run(step):
+        if isinstance(step, dict):
+            return {name: file.path for name, file in step.items()}, {}
+        inputs = {name: run(each) for name, each in step.inputs.items()}
         files, results = ({name: done[i] for name, done in inputs.items()} for i in (0, 1))
-        out = tmp_path_factory.mktemp(task.stage.name)
-        job = Job(task.params, files, results, out, lambda done, total: None)
-        result = pkgutil.resolve_name(task.stage.run)(job)
+        out = tmp_path_factory.mktemp(step.stage.name)
+        job = Job(step.params, files, results, out, lambda done, total: None)
+        result = pkgutil.resolve_name(step.stage.run)(job)
         return {path.name: path for path in out.iterdir()}, result
 
     return run

@@ -51,8 +51,8 @@ def test_a_later_rule_wins_and_a_stated_width_is_not_for_sale(tiny_llama, checke
     spec, layout = found.target.spec, found.target.layout
     assert [layout[f"layers.{i}.down"].bits for i in range(3)] == [8, 4, 8]
     assert layout["layers.1.down"] == Format(4, 32, "bf16")
-    task = budget.allocate_task(spec, layout, found.quant, {}, {}, lambda layout: 0)
-    assert set(task.params.costs) == {f"layers.{i}.{m}" for i in (0, 2) for m in LINEARS[:-1]}
+    step = budget.allocate_step(spec, layout, found.quant, {}, {}, lambda layout: 0)
+    assert set(step.params.costs) == {f"layers.{i}.{m}" for i in (0, 2) for m in LINEARS[:-1]}
     assert any("holds every matrix at its widest" in p.message for p in found.problems)
 
 

@@ -5,8 +5,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from edgemake.build import stages
+from edgemake.engine.step import Job, Step
 from edgemake.engine.store import Store
-from edgemake.engine.task import Job, Task
 from edgemake.quant import device, sampling, sensitivity, sequential
 from edgemake.recipe.compose import compose
 from second_device import DEVICE, SecondDevice
@@ -34,20 +34,20 @@ def test_each_stage_gives_the_same_on_a_second_device(tiny_llama, tmp_path, monk
     checked = stages.check_recipe(composed, stages.load_model(composed, Store()))
     with stages.engine_for(composed, checked.model.store) as engine:
         quantize = stages.plan(checked, engine).steps.link.inputs["tensors"]
-        tasks = [quantize.inputs["tokens"], quantize.inputs["guides"], quantize]
-        done = engine.run(tasks)
+        steps = [quantize.inputs["tokens"], quantize.inputs["guides"], quantize]
+        done = engine.run(steps)
     # The CPU's choice of kernels goes by the device, and would round differently.
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
     device._fast_type.cache_clear()
-    for (module, function), task in zip(STAGES.items(), tasks, strict=True):
-        given = {n: done[x].files if isinstance(x, Task) else x for n, x in task.inputs.items()}
+    for (module, function), step in zip(STAGES.items(), steps, strict=True):
+        given = {n: done[x].files if isinstance(x, Step) else x for n, x in step.inputs.items()}
         files = {name: {n: file.path for n, file in named.items()} for name, named in given.items()}
         outcomes = []
         for where in (torch.device("cpu"), DEVICE):
             monkeypatch.setattr(module, "best_device", lambda where=where: where)
             (out := tmp_path / f"{function.__name__}-{where}").mkdir()
             with SecondDevice() as second, sdpa_kernel(SDPBackend.MATH):
-                result = function(Job(task.params, files, {}, out, lambda *_: None))
+                result = function(Job(step.params, files, {}, out, lambda *_: None))
             outcomes.append((result, {path.name: path.read_bytes() for path in out.iterdir()}))
         assert second.calls > 100
         assert outcomes[0] == outcomes[1]

@@ -47,7 +47,7 @@ def float_weights(found):
     )
 
 
-def tasks(found):
+def steps(found):
     with stages.engine_for(found.composed, found.model.store) as engine:
         return stages.plan(found, engine).upstream
 
@@ -122,16 +122,16 @@ def test_calibration_uses_the_rope_factors_of_the_file(tmp_path, checked, run_he
             "quant.calibration.tokens=128",
             f"export.context_length={context}",
         )
-        upstream = tasks(found)
-        steps = [upstream.calibration, upstream.tensors, upstream.tensors.inputs["guides"]]
-        assert [task.params.spec.rope.long for task in steps] == [context > 128] * 3
+        upstream = steps(found)
+        made = [upstream.calibration, upstream.tensors, upstream.tensors.inputs["guides"]]
+        assert [step.params.spec.rope.long for step in made] == [context > 128] * 3
         texts[context] = np.load(run_here(upstream.calibration)[0]["tokens.npy"])
     assert (texts[128] != texts[1024]).any()
 
 
 def test_the_model_writes_samples_of_its_own_distribution(odd_model, checked, run_here):
     found = checked(odd_model, FEW)
-    tokens = np.load(run_here(tasks(found).calibration)[0]["tokens.npy"])
+    tokens = np.load(run_here(steps(found).calibration)[0]["tokens.npy"])
     assert tokens.shape == (8, 256) and tokens.dtype == np.int64
     assert tokens[0, 0] == 1 and len(set(tokens[:, 0])) > 4
     logs = log_probabilities(found.target.spec, float_weights(found), torch.from_numpy(tokens))
@@ -143,7 +143,7 @@ def test_the_model_writes_samples_of_its_own_distribution(odd_model, checked, ru
 def test_the_text_hangs_on_the_seed_and_not_on_memory(tiny_llama, checked, run_here, monkeypatch):
     def text(seed):
         found = checked(tiny_llama, "quant.calibration.tokens=20", f"quant.calibration.seed={seed}")
-        return np.load(run_here(tasks(found).calibration)[0]["tokens.npy"]).tolist()
+        return np.load(run_here(steps(found).calibration)[0]["tokens.npy"]).tolist()
 
     first, other = text(0), text(1)
     monkeypatch.setattr(sampling, "HELD_WEIGHTS", 0)
@@ -159,10 +159,10 @@ def test_a_users_text_is_cut_into_windows(tiny_llama, checked, run_here, tmp_pat
         found = checked(
             tiny_llama, f"quant.calibration.text={path}", "quant.calibration.tokens=300"
         )
-        tokens = np.load(run_here(tasks(found).calibration)[0]["tokens.npy"])
+        tokens = np.load(run_here(steps(found).calibration)[0]["tokens.npy"])
         assert tokens.tolist() == [ids[:150], ids[150:300]]
     with pytest.raises(InputError, match=f"set quant.calibration.tokens={len(ids)}"):
-        run_here(tasks(checked(tiny_llama, f"quant.calibration.text={plain}")).calibration)
+        run_here(steps(checked(tiny_llama, f"quant.calibration.text={plain}")).calibration)
 
 
 @pytest.mark.parametrize("bf16", [False, True], ids=["float32", "bfloat16"])
@@ -173,7 +173,7 @@ def test_each_method_loses_less_than_the_one_before(
     losses = []
     for method in ("mse", "gptq", "guided"):
         found = checked(odd_model, "quant=best", f"quant.method={method}", FEW)
-        tensors = open_tensors(run_here(tasks(found).tensors)[0], found.target.spec)
+        tensors = open_tensors(run_here(steps(found).tensors)[0], found.target.spec)
         losses.append(divergence(found, tensors))
         for part in ("q", "scale"):  # or the linker would store the table twice
             assert np.array_equal(
@@ -188,7 +188,7 @@ def test_rules_and_tables_of_every_width_calibrate(tiny_llama, checked, run_here
     for method in ("mse", "guided"):
         overrides = ["quant=8da4w", "quant.embedding.bits=4", rules, f"quant.method={method}", FEW]
         found = checked(tiny_llama, *overrides)
-        tensors = open_tensors(run_here(tasks(found).tensors)[0], found.target.spec)
+        tensors = open_tensors(run_here(steps(found).tensors)[0], found.target.spec)
         assert tensors.layout == found.target.layout
         losses.append(divergence(found, tensors))
     assert losses[1] < losses[0]
@@ -199,7 +199,7 @@ def test_gptq4_has_activation_order_and_beats_rounding(tiny_llama, checked, run_
     for method in ("mse", "gptq"):
         overrides = ["quant=gptq4", "quant.group_size=32", f"quant.method={method}", FEW]
         found = checked(tiny_llama, "backend=llama2rs", *overrides)
-        tensors = open_tensors(run_here(tasks(found).tensors)[0], found.target.spec)
+        tensors = open_tensors(run_here(steps(found).tensors)[0], found.target.spec)
         losses.append(divergence(found, tensors))
     group = tensors.quantized("layers.1.down").group
     assert np.bincount(group).tolist() == [32] * 4 and (np.diff(group) < 0).any()
@@ -208,11 +208,11 @@ def test_gptq4_has_activation_order_and_beats_rounding(tiny_llama, checked, run_
 
 def test_estimated_gains_match_the_kl_of_rounding_one_matrix(tiny_llama, checked, run_here):
     found = checked(tiny_llama, "quant=8da4w", "quant.method=rtn", FEW)
-    upstream, exact = tasks(found), float_weights(found)
-    task = calibrated.sensitivity_task(
+    upstream, exact = steps(found), float_weights(found)
+    step = calibrated.sensitivity_step(
         found.target.spec, found.quant, upstream.weights, upstream.calibration
     )
-    gains = run_here(task)[1]["gains"]
+    gains = run_here(step)[1]["gains"]
 
     class OneRounded:
         def __init__(self, name):
@@ -242,6 +242,6 @@ def test_a_token_with_massive_activations_ruins_no_other(tmp_path, checked, run_
     losses = []
     for method in ("mse", "gptq"):
         found = checked(tmp_path, f"quant.method={method}", *[FEW] * (method == "gptq"))
-        files, _ = run_here(tasks(found).tensors)
+        files, _ = run_here(steps(found).tensors)
         losses.append(divergence(found, open_tensors(files, found.target.spec)))
     assert losses[1] < losses[0]

@@ -18,7 +18,7 @@ from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.errors import InputError
 from edgemake.formats.flat.tokenizer import Piece, pack_pieces
-from edgemake.tokenizer.load import load_tokenizer, ship_task
+from edgemake.tokenizer.load import load_tokenizer, ship_step
 from edgemake.tokenizer.vocabularies import TIKTOKEN_PATTERN
 
 TEXTS = [tiny.TEXT, "Café 東京 𝄞, 12345!\nA line", "a"]
@@ -72,7 +72,7 @@ def ship(check):
 
     def run(source, *overrides):
         model = check(source, *overrides).model
-        task = ship_task(model.checkpoint.tokenizer, model.fetched.files)
+        task = ship_step(model.checkpoint.tokenizer, model.fetched.files)
         with Engine(Store()) as engine:
             output = engine.run([task])[task]
         return output.files[output.result["file"]].path

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import shapes
 import tiny
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import InputError
 from edgemake.evaluate import windows
 from edgemake.quant import user_text

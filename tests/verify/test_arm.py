@@ -11,8 +11,8 @@ import tiny
 from edgemake import api
 from edgemake.build import checking, stages
 from edgemake.engine.scheduler import Engine
+from edgemake.engine.step import Failure
 from edgemake.engine.store import Store
-from edgemake.engine.task import Failure
 from edgemake.errors import InputError
 from edgemake.families import FAMILIES
 from edgemake.recipe.compose import compose

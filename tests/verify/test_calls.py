@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import toy_programs
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import VerificationError
 from edgemake.runtime.pte_runner import PteRunner
 from edgemake.verify.run import verify
-from edgemake.verify.tasks import Verification
+from edgemake.verify.steps import Verification
 from toy_programs import CONTEXT, Toy, expected_logits
 
 TOKENS = [5, 300, 17, 42, 9, 120, 77, 3]

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from edgemake.build import checking, stages
+from edgemake.engine.step import Job, Stage, Step
 from edgemake.engine.store import Store
-from edgemake.engine.task import Job, Stage, Task
 from edgemake.errors import VerificationError
 from edgemake.linker import stage as link_stage
 from edgemake.linker import weights as link_weights
@@ -75,9 +75,9 @@ def test_a_wrongly_linked_file_fails_and_is_not_published(
 
         monkeypatch.setattr(link_weights.ModelTensors, "raw", faulty)
         files = {n: {f: x.path for f, x in good[t].files.items()} for n, t in inputs.items()}
-        results = {name: good[task].result for name, task in inputs.items()}
+        results = {name: good[step].result for name, step in inputs.items()}
         linked = link_stage.link_model(Job(plan.steps.link.params, files, results, tmp_path, print))
-        broken = Task(
+        broken = Step(
             _GIVEN,
             linked,
             {"file": {"model.pte": checked.model.store.file(tmp_path / "model.pte")}},

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from edgemake.build import stages
+from edgemake.engine.step import Job
 from edgemake.engine.store import Store
-from edgemake.engine.task import Job
 from edgemake.errors import VerificationError
 from edgemake.quant.schemes import SCHEMES
 from edgemake.recipe.compose import compose
@@ -25,18 +25,18 @@ def check_weights(tiny_llama, tmp_path, monkeypatch):
         composed = compose(recipe, [*[f"source.uri={tiny_llama}"] * (not recipe), *overrides])
         checked = stages.check_recipe(composed, stages.load_model(composed, Store()))
         with stages.engine_for(composed, checked.model.store) as engine:
-            task = stages.plan(checked, engine).verify.inputs["verify-weights"]
-            done = engine.run(t for t in task.inputs.values() if not isinstance(t, dict))
-        sets = {n: t if isinstance(t, dict) else done[t].files for n, t in task.inputs.items()}
+            step = stages.plan(checked, engine).verify.inputs["verify-weights"]
+            done = engine.run(t for t in step.inputs.values() if not isinstance(t, dict))
+        sets = {n: t if isinstance(t, dict) else done[t].files for n, t in step.inputs.items()}
         files = {n: {name: file.path for name, file in each.items()} for n, each in sets.items()}
-        module = pkgutil.resolve_name(task.stage.run.partition(":")[0])
+        module = pkgutil.resolve_name(step.stage.run.partition(":")[0])
         honest = module.open_tensors
 
         @dataclasses.dataclass
         class Damaged:
             def read(self, name, rows=slice(None)):
                 quantized, original = (
-                    honest(files[n], task.params.spec) for n in ("tensors", "weights")
+                    honest(files[n], step.params.spec) for n in ("tensors", "weights")
                 )
                 return fault(name, quantized.read(name), original.read(name))[rows]
 
@@ -49,7 +49,7 @@ def check_weights(tiny_llama, tmp_path, monkeypatch):
                         Damaged() if given is files["tensors"] else honest(given, spec)
                     ),
                 )
-            return module.verify(Job(task.params, files, {}, tmp_path, lambda done, total: None))
+            return module.verify(Job(step.params, files, {}, tmp_path, lambda done, total: None))
 
     return run
 

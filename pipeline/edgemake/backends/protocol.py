@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from edgemake.engine.task import Task
+from edgemake.engine.step import Step
 from edgemake.errors import Problem
 from edgemake.linker.target import Target, Upstream
 
@@ -18,10 +18,10 @@ class Steps:
     the figures, which may differ between CPUs, go into the manifest.
     """
 
-    link: Task
-    verify: Task
+    link: Step
+    verify: Step
     runs_here: bool = True  # False: eval scores `tensors` on the CPU, and says so
-    twin: Task | None = None  # the same weights, linked to return all logits, for fast scoring
+    twin: Step | None = None  # the same weights, linked to return all logits, for fast scoring
 
 
 @dataclass(frozen=True)

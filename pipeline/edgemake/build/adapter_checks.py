@@ -6,7 +6,7 @@ from typing import Any
 
 from edgemake.checkpoint.load import Checkpoint, read_checkpoint
 from edgemake.checkpoint.unmerged import MERGE_IT, read_updates
-from edgemake.engine.task import File
+from edgemake.engine.step import File
 from edgemake.errors import Problem
 from edgemake.formats.discover import bare
 from edgemake.formats.faults import collect

@@ -7,32 +7,32 @@ from typing import Any
 from edgemake.backends.protocol import Steps
 from edgemake.build.adapter_checks import about
 from edgemake.build.checking import Checked
-from edgemake.engine.task import Output, Stage, Task
+from edgemake.engine.step import Output, Stage, Step
 from edgemake.errors import Problem
 from edgemake.evaluate.gates import check_gates, size_mb
-from edgemake.evaluate.tasks import score_task, wants_score
+from edgemake.evaluate.steps import score_step, wants_score
 from edgemake.linker.adapters import link_together
 from edgemake.linker.target import Upstream
 from edgemake.verify.app_runtime import with_app_checks
-from edgemake.verify.tasks import proof, reference_task
+from edgemake.verify.steps import proof, reference_step
 
 _UPDATES = Stage("adapter", "edgemake.checkpoint.unmerged:write_updates", ("numpy",), light=True)
-Done = Callable[[Task], Output]
+Done = Callable[[Step], Output]
 
 
 @dataclass(frozen=True)
 class AdapterPlan:
     file: str
-    link: Task  # of all the files
-    verify: Task | None
-    evaluation: Task | None
+    link: Step  # of all the files
+    verify: Step | None
+    evaluation: Step | None
 
     def described(self, done: Done) -> dict[str, Any]:
         """For the manifest."""
         return {
             "model_file": self.file,
             "runtime": done(self.link).result["adapters"][self.file]["runtime"],
-            "verified": self.verify and proof(self.verify, lambda task: done(task).result),
+            "verified": self.verify and proof(self.verify, lambda step: done(step).result),
         }
 
     def metrics(self, done: Done) -> dict[str, Any]:
@@ -40,12 +40,12 @@ class AdapterPlan:
         return {"size_mb": size_mb(done(self.link).files[self.file].path), **scores}
 
 
-def _given(task: Task, **inputs: Task) -> Task:
-    return replace(task, inputs={**task.inputs, **inputs})
+def _given(step: Step, **inputs: Step) -> Step:
+    return replace(step, inputs={**step.inputs, **inputs})
 
 
-def _on(task: Task, file: str) -> Task:
-    return replace(task, params=replace(task.params, file=file), label=file)
+def _on(step: Step, file: str) -> Step:
+    return replace(step, params=replace(step.params, file=file), label=file)
 
 
 def plan_adapters(
@@ -55,11 +55,11 @@ def plan_adapters(
     adapters, backend, recipe = checked.model.adapters, checked.backend, checked.composed.recipe
     if not adapters:
         return base, {}
-    links, twins, proofs, extra = {}, dict[str, Task](), {}, 0
+    links, twins, proofs, extra = {}, dict[str, Step](), {}, 0
     for name, adapter in adapters.items():
         file, target = f"{name}.pte", replace(checked.target, spec=adapter.spec)
-        updates = Task(_UPDATES, adapter.spec.base, {"weights": adapter.weights}, name)
-        reference = reference_task(target, upstream.tensors, upstream.tokenizer)
+        updates = Step(_UPDATES, adapter.spec.base, {"weights": adapter.weights}, name)
+        reference = reference_step(target, upstream.tensors, upstream.tokenizer)
         reference = replace(_given(reference, adapter=updates), label=file)
         own = backend.plan(target, replace(upstream, reference=reference))
         links[file], proofs[name] = _given(own.link, adapter=updates), own.verify
@@ -78,7 +78,7 @@ def plan_adapters(
                 replace(upstream, weights=adapter.weights),
                 checked.texts.get("eval.text"),
             )
-            evaluation = _on(score_task(checked.target, merged, steps, recipe.eval, text), file)
+            evaluation = _on(score_step(checked.target, merged, steps, recipe.eval, text), file)
         plans[name] = AdapterPlan(file, link, verify, evaluation)
     return steps, plans
 

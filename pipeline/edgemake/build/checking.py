@@ -13,12 +13,12 @@ from edgemake.checkpoint.ids import resolve_ids
 from edgemake.checkpoint.load import Checkpoint
 from edgemake.checkpoint.reader import read_model
 from edgemake.engine.machine import total_memory
+from edgemake.engine.step import File
 from edgemake.engine.store import Store
-from edgemake.engine.task import File
 from edgemake.errors import EdgemakeError, Problem, VerificationError, raise_errors
 from edgemake.evaluate.gates import foresee_size
 from edgemake.evaluate.own_task_checks import Wanted, check_own_task
-from edgemake.evaluate.tasks import check_eval, wants_score
+from edgemake.evaluate.steps import check_eval, wants_score
 from edgemake.graph.spec import TEXT_TASK
 from edgemake.inspection.gate import check_profile, foresee_gate
 from edgemake.linker.target import Target

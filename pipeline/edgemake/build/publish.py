@@ -14,8 +14,8 @@ from typing import NoReturn
 from edgemake.build import usage
 from edgemake.engine.disk import read_note
 from edgemake.engine.locks import hold
+from edgemake.engine.step import File
 from edgemake.engine.store import Store
-from edgemake.engine.task import File
 from edgemake.errors import EdgemakeError, InputError, Problem
 from edgemake.formats import manifest
 

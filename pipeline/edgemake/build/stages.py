@@ -14,30 +14,30 @@ from edgemake.build.publish import check_destination, publish, with_targets
 from edgemake.build.targets import Contents
 from edgemake.engine.graph import in_order
 from edgemake.engine.scheduler import Engine
+from edgemake.engine.step import Failure, Input, Output, Step
 from edgemake.engine.store import Store
-from edgemake.engine.task import Failure, Input, Output, Task
 from edgemake.errors import Problem, VerificationError
 from edgemake.evaluate.gates import check_gates, size_mb
 from edgemake.evaluate.own_task import OwnTask, cut_short, plan_own_task
-from edgemake.evaluate.tasks import score_task, wants_score
+from edgemake.evaluate.steps import score_step, wants_score
 from edgemake.formats import manifest
 from edgemake.graph.layout import Layout
 from edgemake.graph.spec import TEXT_TASK
 from edgemake.linker.target import Upstream
 from edgemake.quant import budget, calibrated, passthrough
-from edgemake.quant.stage import METHODS, rounding_task
+from edgemake.quant.stage import METHODS, rounding_step
 from edgemake.recipe.compose import compose
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.targets import each_target
 from edgemake.tasks.common import planning
 from edgemake.tasks.media import planning as media
-from edgemake.tokenizer.load import ship_task
+from edgemake.tokenizer.load import ship_step
 from edgemake.verify.app_runtime import min_release, with_app_checks, with_oldest
-from edgemake.verify.tasks import proof, reference_task, with_source_checks
+from edgemake.verify.steps import proof, reference_step, with_source_checks
 
 __all__ = ["Checked", "Model", "check_recipe", "load_model"]
 
-Outputs = Mapping[Task, Output | Failure]
+Outputs = Mapping[Step, Output | Failure]
 T = TypeVar("T")
 
 
@@ -48,18 +48,18 @@ class Plan:
     checked: Checked
     upstream: Upstream
     steps: Steps
-    evaluation: Task | None
-    requantizing: Task | None
+    evaluation: Step | None
+    requantizing: Step | None
     earlier: Outputs
     own_task: OwnTask = OwnTask()
     adapters: Mapping[str, AdapterPlan] = field(default_factory=dict)
 
     @property
-    def verify(self) -> Task | None:
+    def verify(self) -> Step | None:
         return self.steps.verify if self.checked.composed.recipe.verify.enabled else None
 
     @property
-    def tasks(self) -> tuple[Task, ...]:
+    def tasks(self) -> tuple[Step, ...]:
         wanted = (self.steps.link, self.upstream.tokenizer, self.verify, self.evaluation)
         adapted = (t for each in self.adapters.values() for t in (each.verify, each.evaluation))
         return tuple(filter(None, (*wanted, self.requantizing, *self.own_task, *adapted)))
@@ -109,45 +109,45 @@ class CheckReport:
     targets: Mapping[str, "CheckReport"] = field(default_factory=dict)
 
 
-def _sources(checked: Checked) -> tuple[Input, Task | None, Task]:
+def _sources(checked: Checked) -> tuple[Input, Step | None, Step]:
     """The weights, the tokenizer and the calibration tokens."""
     checkpoint, files = checked.model.checkpoint, checked.model.fetched.files
     weights = {name: files[name] for name in checkpoint.weight_files}
     info, paired = checkpoint.tokenizer, min_release(checked.composed.recipe) == "1.0"
-    tokenizer = ship_task(info, files, paired_merges=paired) if info else None
+    tokenizer = ship_step(info, files, paired_merges=paired) if info else None
     if checkpoint.reading:
-        tokenizer = planning.ship_task(checkpoint, files, checked.target.export.context_length)
+        tokenizer = planning.ship_step(checkpoint, files, checked.target.export.context_length)
     settings = checked.composed.recipe.quant.calibration
     text = checked.texts.get("quant.calibration.text")
     # The checkpoint's own bos id, so that a change of metadata does not calibrate again.
-    tokens = calibrated.calibration_task(
+    tokens = calibrated.calibration_step(
         checked.target.spec, weights, tokenizer, checkpoint.bos_id, settings, text
     )
     return weights, tokenizer, tokens
 
 
-def _allocation(checked: Checked) -> Task | None:
+def _allocation(checked: Checked) -> Step | None:
     """The task that turns `quant.budget_mb` into a layout."""
     target = checked.target
     if checked.quant.budget_mb is None:
         return None
     weights, _, tokens = _sources(checked)
     size = file_size(checked.backend, target)
-    return budget.allocate_task(target.spec, target.layout, checked.quant, weights, tokens, size)
+    return budget.allocate_step(target.spec, target.layout, checked.quant, weights, tokens, size)
 
 
-def _quantized(checked: Checked, layout: Layout, weights: Input, tokens: Task) -> Input:
+def _quantized(checked: Checked, layout: Layout, weights: Input, tokens: Step) -> Input:
     spec, quant = checked.target.spec, checked.quant
     if checked.route == "pass":
-        return passthrough.pass_task(spec, layout, quant, weights)
+        return passthrough.pass_step(spec, layout, quant, weights)
     if not layout:
         return weights
     if quant.method in METHODS:
-        return rounding_task(spec, layout, quant.method, weights)
-    return calibrated.quantize_task(spec, layout, quant, weights, tokens)
+        return rounding_step(spec, layout, quant.method, weights)
+    return calibrated.quantize_step(spec, layout, quant, weights, tokens)
 
 
-def _done(outputs: Outputs, task: Task) -> Output:
+def _done(outputs: Outputs, task: Step) -> Output:
     output = outputs[task]
     if isinstance(output, Failure):
         raise output.error
@@ -161,8 +161,8 @@ def _plan_task(checked: Checked, upstream: Upstream) -> Plan:
     if upstream.tokenizer and (wants_score(recipe) or recipe.eval.examples):
         encoding = replace(planning.encoding_of(target, upstream), tokens=recipe.eval.tokens)
         texts = checked.texts.get("eval.text"), checked.wanted.examples
-        samples = planning.samples_task(encoding, upstream.tokenizer, *texts)
-        evaluation = planning.score_task(steps.link, samples, (target.spec, upstream.weights))
+        samples = planning.samples_step(encoding, upstream.tokenizer, *texts)
+        evaluation = planning.score_step(steps.link, samples, (target.spec, upstream.weights))
     return Plan(checked, upstream, steps, evaluation, None, {})
 
 
@@ -171,7 +171,7 @@ def _plan_media(checked: Checked, upstream: Upstream) -> Plan:
     steps = media.steps_of(recipe, target, upstream, checked.backend.plan(target, upstream).link)
     if upstream.tokenizer and (wants_score(recipe) or recipe.eval.examples):
         setup, exact = media.setup_of(target, recipe.eval), (target.spec, upstream.weights)
-        evaluation = media.score_task(setup, steps.link, upstream.tokenizer, checked.wanted, exact)
+        evaluation = media.score_step(setup, steps.link, upstream.tokenizer, checked.wanted, exact)
     return Plan(checked, upstream, steps, evaluation, None, {})
 
 
@@ -186,13 +186,13 @@ def plan(checked: Checked, engine: Engine) -> Plan:
     weights, tokenizer, tokens = _sources(checked)
     tensors = _quantized(checked, target.layout, weights, tokens)
     upstream = Upstream(
-        weights, tensors, tokenizer, reference_task(target, tensors, tokenizer), tokens
+        weights, tensors, tokenizer, reference_step(target, tensors, tokenizer), tokens
     )
     if target.spec.task != TEXT_TASK:
         return (_plan_task if checked.model.checkpoint.reading else _plan_media)(checked, upstream)
     steps, adapters = plan_adapters(checked, upstream, checked.backend.plan(target, upstream))
     tuned = (
-        isinstance(tensors, Task)
+        isinstance(tensors, Step)
         and checked.route != "pass"
         and checked.quant.method not in METHODS
     )
@@ -204,14 +204,14 @@ def plan(checked: Checked, engine: Engine) -> Plan:
     again = checked.route == "requantize"
     by_weight = again and passthrough.compares_weights(checked.quant)
     if wants_score(recipe) or (again and not by_weight and tokenizer):
-        evaluation = score_task(
+        evaluation = score_step(
             target, upstream, steps, recipe.eval, checked.texts.get("eval.text")
         )
     if by_weight and (packing := checked.model.checkpoint.packing):
-        cost = passthrough.cost_task(target.spec, target.layout, packing, weights, tensors)
+        cost = passthrough.cost_step(target.spec, target.layout, packing, weights, tensors)
     own = OwnTask()
     if recipe.eval.examples or recipe.eval.tasks:
-        like = score_task(target, upstream, replace(steps, twin=None), recipe.eval, None)
+        like = score_step(target, upstream, replace(steps, twin=None), recipe.eval, None)
         context = target.export.context_length
         own = plan_own_task(like, recipe.eval, checked.wanted, context, target.eos_ids)
     return Plan(checked, upstream, steps, evaluation, cost, earlier, own, adapters)

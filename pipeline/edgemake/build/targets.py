@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from edgemake.build.checking import Checked, check_recipe, load_model
+from edgemake.engine.step import File
 from edgemake.engine.store import Store
-from edgemake.engine.task import File
 from edgemake.errors import Problem
 from edgemake.formats import manifest
 from edgemake.recipe.composed import Composed

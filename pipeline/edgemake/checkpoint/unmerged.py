@@ -11,7 +11,7 @@ from edgemake.checkpoint.assemble import assemble
 from edgemake.checkpoint.lora import Merged, apply_adapter, read_adapter
 from edgemake.checkpoint.views import same_values
 from edgemake.checkpoint.weights import open_weights
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.families.common.decoder import Decoder
 from edgemake.formats.discover import Files, own_files
 from edgemake.formats.faults import refuse, some

@@ -10,10 +10,10 @@ from edgemake.build.checking import Model
 from edgemake.commands import provenance
 from edgemake.commands.tasks import TaskEvaluated, evaluate_task, find_task_artifact
 from edgemake.engine.scheduler import Engine
+from edgemake.engine.step import File, Input, Output, Step
 from edgemake.engine.store import Store
-from edgemake.engine.task import File, Input, Output, Task
 from edgemake.errors import InputError, Problem
-from edgemake.evaluate import tasks as planning
+from edgemake.evaluate import steps as planning
 from edgemake.evaluate.examples import read_examples
 from edgemake.evaluate.gates import size_mb
 from edgemake.evaluate.grading import MATCHES, Answer, read_answers
@@ -27,7 +27,7 @@ from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, is_quantiz
 from edgemake.recipe.schema.evaluation import Eval
 from edgemake.runtime.open import why_unrunnable
 from edgemake.tokenizer.info import read_tokenizer
-from edgemake.tokenizer.load import ship_task
+from edgemake.tokenizer.load import ship_step
 from edgemake.tokenizer.text import check_text
 
 
@@ -134,7 +134,7 @@ def _float_model(
 
 def _tokenizer(
     subject: Subject, given: str | Path | None, model: Model | None, store: Store
-) -> tuple[Task, int | None]:
+) -> tuple[Step, int | None]:
     """The one named, else the artifact's, the reference's, or one beside the file; and its bos."""
     paths = tokenizer_files(Path(given) if given else subject.path.parent)
     if not given and model and model.checkpoint.tokenizer and not (subject.manifest and paths):
@@ -144,7 +144,7 @@ def _tokenizer(
         raise InputError(Problem(message, "name a tokenizer.json or tokenizer.model: --tokenizer"))
     # Other exporters often leave their default bos id in the file.
     bos_id = subject.bos_id if subject.manifest or found.bos_id is None else found.bos_id
-    return ship_task(found, {name: store.file(paths[name]) for name in found.files}), bos_id
+    return ship_step(found, {name: store.file(paths[name]) for name in found.files}), bos_id
 
 
 def _stand_in(
@@ -239,7 +239,7 @@ def evaluate(
     longest = subject.context_length
     if after := subject.predicts_only_after:
         longest, settings = after + 1, replace(settings, window=after + 1)
-    cut = planning.cut_task(codec, source, settings, longest, bos_id)
+    cut = planning.cut_step(codec, source, settings, longest, bos_id)
     exact = FloatModel.at(model.checkpoint.spec, subject.context_length) if model else None
     params = Scoring(subject.vocab_size, exact, constants=subject.constants, last_only=bool(after))
     with nullcontext(engine) if engine else Engine(store) as running:
@@ -248,8 +248,8 @@ def evaluate(
             tensors, rounded = _stand_in(subject, reason, model, running)
             kind, scored, params = "tensors", {**tensors}, replace(params, int8_activations=rounded)
         weights: Input | None = provenance.weights_of(model) if model else None
-        score = planning.scoring_task(params, {kind: scored}, cut, weights)
-        timing = planning.fresh_speed_task(files, codec, subject.constants) if speed else None
+        score = planning.scoring_step(params, {kind: scored}, cut, weights)
+        timing = planning.fresh_speed_step(files, codec, subject.constants) if speed else None
         form = ((subject.manifest or {}).get("prompt") or {}).get("unicode_form")
         own = plan_own_task(score, settings, wanted, subject.context_length, subject.eos_ids, form)
         outputs = running.run([*own, score, *filter(None, [timing])])

@@ -14,8 +14,8 @@ from edgemake.commands.sweep.graph import Graph
 from edgemake.commands.sweep.grid import read_grid
 from edgemake.commands.sweep.points import check_points
 from edgemake.commands.sweep.results import Point
+from edgemake.engine.step import Step
 from edgemake.engine.store import Store
-from edgemake.engine.task import Task
 from edgemake.errors import EdgemakeError, InputError, Problem
 from edgemake.recipe.compose import Composer, split_arguments
 
@@ -52,8 +52,8 @@ def _folder_names(points: Sequence[Point]) -> list[str]:
     return [f"{number},{name}".rstrip(",") for number, name in enumerate(names)]
 
 
-def _tasks(plans: Mapping[str, stages.Plan]) -> list[Task]:
-    return [task for plan in plans.values() for task in plan.tasks]
+def _tasks(plans: Mapping[str, stages.Plan]) -> list[Step]:
+    return [step for plan in plans.values() for step in plan.tasks]
 
 
 def multirun(

@@ -12,8 +12,8 @@ from edgemake.build.checking import Model, check_recipe, load_model
 from edgemake.checkpoint.reader import read_model
 from edgemake.engine.record import DamagedError
 from edgemake.engine.scheduler import Engine
+from edgemake.engine.step import File, Output, Step
 from edgemake.engine.store import Store
-from edgemake.engine.task import File, Output, Task
 from edgemake.errors import EdgemakeError, InputError, Problem
 from edgemake.evaluate.subject import Subject
 from edgemake.formats.discover import BESIDE_ADAPTER, PREPROCESSORS, adapter_weights
@@ -34,7 +34,7 @@ def weights_of(model: Model) -> dict[str, File]:
 def _built_from(described: Manifest, files: Mapping[str, File]) -> bool:
     # These decide no weight, and not every manifest lists them.
     beside = {*adapter_weights(files), *(f"adapter/{name}" for name in BESIDE_ADAPTER)}
-    beside |= set() if "task" in described else set(PREPROCESSORS)
+    beside |= set() if "step" in described else set(PREPROCESSORS)
     digests = {file.digest for name, file in files.items() if name not in beside}
     return digests <= {f["sha256"] for f in described["inputs"].values()}
 
@@ -94,7 +94,7 @@ def quantized_weights(subject: Subject, model: Model, engine: Engine) -> Mapping
         recipe.write_text(json.dumps({**described["recipe"], "eval": {}, "gates": {}}))
         composed = compose(recipe, root=find_root(subject.path.parent))
     tensors = stages.plan(check_recipe(composed, model), engine).upstream.tensors
-    if not isinstance(tensors, Task):
+    if not isinstance(tensors, Step):
         return tensors
     made = engine.run([tensors])[tensors]
     assert isinstance(made, Output)

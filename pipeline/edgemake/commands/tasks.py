@@ -8,16 +8,16 @@ from typing import Any
 
 from edgemake.commands import provenance
 from edgemake.engine.scheduler import Engine
+from edgemake.engine.step import File, Input, Output
 from edgemake.engine.store import Store
-from edgemake.engine.task import File, Input, Output
 from edgemake.errors import InputError, Problem, raise_errors
 from edgemake.evaluate.gates import size_mb
 from edgemake.evaluate.grading import Answer as Marked
 from edgemake.evaluate.grading import read_answers
 from edgemake.evaluate.own_task_checks import Wanted
 from edgemake.evaluate.speed import Speed
+from edgemake.evaluate.steps import fresh_speed_step
 from edgemake.evaluate.subject import Subject
-from edgemake.evaluate.tasks import fresh_speed_task
 from edgemake.formats import manifest
 from edgemake.formats.faults import collect, damaged, refuse
 from edgemake.formats.pte.outline import read_outline
@@ -157,21 +157,21 @@ def evaluate_task(
         paths = {name: file.path for name, file in tokenizer.items()}
         wanted = check_examples(setup, examples, paths, store) if examples else Wanted()
         exact = _float_model(artifact, reference, store, problems)
-        score = media.score_task(setup, program, tokenizer, wanted, exact)
-        timing = media.as_timing(fresh_speed_task(program, tokenizer, None), setup)
+        score = media.score_step(setup, program, tokenizer, wanted, exact)
+        timing = media.as_timing(fresh_speed_step(program, tokenizer, None), setup)
     else:
         if text:
             check_text(text)
         if examples:
             read_pairs(examples)
-        samples = planning.samples_task(
+        samples = planning.samples_step(
             Encoding(task, artifact.longest, artifact.prompts, settings.tokens),
             {FILE_NAME: files[FILE_NAME]},
             *(store.file(path) if path else None for path in (text, examples)),
         )
         exact = _float_model(artifact, reference, store, problems)
-        score = planning.score_task(program, samples, exact)
-        timing = planning.as_timing(fresh_speed_task(program, samples, None))
+        score = planning.score_step(program, samples, exact)
+        timing = planning.as_timing(fresh_speed_step(program, samples, None))
     with nullcontext(engine) if engine else Engine(store) as runner:
         outputs = runner.run([score, *[timing] * speed])
     done = {each: output for each, output in outputs.items() if isinstance(output, Output)}

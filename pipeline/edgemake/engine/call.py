@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.engine import disk
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import EdgemakeError, Problem
 
 Report = Callable[[int, int], None]

@@ -1,4 +1,4 @@
-"""The driver's side of `launcher=ray`. The graph stays here; single tasks go to the nodes."""
+"""The driver's side of `launcher=ray`. The graph stays here; single steps go to the nodes."""
 
 import contextlib
 import logging
@@ -15,15 +15,15 @@ from edgemake.engine.keys import Description
 from edgemake.engine.produce import Work
 from edgemake.engine.record import DamagedError, Record
 from edgemake.engine.shared import Shared, UnavailableError
-from edgemake.engine.task import Output
+from edgemake.engine.step import Output
 from edgemake.errors import EdgemakeError, InputError, Problem, install_extra
 
 _KEY = "launcher.address"
-_ATTEMPTS = 4  # of a task whose node dies
+_ATTEMPTS = 4  # of a step whose node dies
 
 
 class _ClusterError(Exception):
-    """The cluster cannot run a task, for a reason that would not stop this machine."""
+    """The cluster cannot run a step, for a reason that would not stop this machine."""
 
 
 def _probe(address: str) -> None:

@@ -1,4 +1,4 @@
-"""What a Ray node does with a task: fetch its inputs, run it in a warm worker, upload its files."""
+"""What a Ray node does with a step: fetch its inputs, run it in a warm worker, upload its files."""
 
 import contextlib
 import functools
@@ -16,8 +16,8 @@ from edgemake.engine.produce import Work, produce
 from edgemake.engine.record import DamagedError, Record
 from edgemake.engine.shared import Shared, UnavailableError
 from edgemake.engine.sources import Sources
+from edgemake.engine.step import File, Output
 from edgemake.engine.store import Store
-from edgemake.engine.task import File, Output
 from edgemake.engine.versions import library_version
 from edgemake.errors import EdgemakeError, Problem
 

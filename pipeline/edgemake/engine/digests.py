@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.engine.disk import read_note, write_note
-from edgemake.engine.task import File
+from edgemake.engine.step import File
 from edgemake.errors import InputError, Problem
 
 # A second write within one tick of the file system's clock leaves every timestamp as it was.

@@ -1,4 +1,4 @@
-"""The graph of tasks: its order, and what a build would do about each task."""
+"""The graph of steps: its order, and what a build would do about each step."""
 
 import contextlib
 from collections.abc import Iterable
@@ -8,74 +8,74 @@ from edgemake.engine.keys import changes, describe, key_of
 from edgemake.engine.record import DamagedError
 from edgemake.engine.shared import Shared, UnavailableError
 from edgemake.engine.sources import Sources
+from edgemake.engine.step import Explanation, Step, title
 from edgemake.engine.store import Store
-from edgemake.engine.task import Explanation, Task, title
 
 
-def needs(task: Task) -> list[Task]:
-    return list(dict.fromkeys(item for item in task.inputs.values() if isinstance(item, Task)))
+def needs(step: Step) -> list[Step]:
+    return list(dict.fromkeys(item for item in step.inputs.values() if isinstance(item, Step)))
 
 
-def in_order(tasks: Iterable[Task]) -> list[Task]:
-    """Every task reached, each after those that it needs, and otherwise as listed."""
-    found: dict[Task, None] = {}
-    stack = [(task, False) for task in reversed(list(tasks))]
+def in_order(steps: Iterable[Step]) -> list[Step]:
+    """Every step reached, each after those that it needs, and otherwise as listed."""
+    found: dict[Step, None] = {}
+    stack = [(step, False) for step in reversed(list(steps))]
     while stack:
-        task, expanded = stack.pop()
+        step, expanded = stack.pop()
         if expanded:
-            found[task] = None
-        elif task not in found:
-            stack += [(task, True), *((need, False) for need in reversed(needs(task)))]
+            found[step] = None
+        elif step not in found:
+            stack += [(step, True), *((need, False) for need in reversed(needs(step)))]
     return list(found)
 
 
-def disk_needed(tasks: Iterable[Task], store: Store, sources: Sources) -> int:
-    """The estimated bytes of all outputs that the store lacks. Equal tasks count once."""
-    digests: dict[Task, str] = {}
+def disk_needed(steps: Iterable[Step], store: Store, sources: Sources) -> int:
+    """The estimated bytes of all outputs that the store lacks. Equal steps count once."""
+    digests: dict[Step, str] = {}
     missing: dict[str, int] = {}
-    for task in in_order(tasks):
-        key, output = key_of(describe(task, digests, sources)), None
-        if not any(digests[need] in missing for need in needs(task)):
+    for step in in_order(steps):
+        key, output = key_of(describe(step, digests, sources)), None
+        if not any(digests[need] in missing for need in needs(step)):
             with contextlib.suppress(DamagedError):
                 output = store.find(key)
         if output is None:
-            missing[key] = task.disk
-        digests[task] = output.digest if output else key  # equal keys will give equal outputs
+            missing[key] = step.disk
+        digests[step] = output.digest if output else key  # equal keys will give equal outputs
     return sum(missing.values())
 
 
 def explain(
-    tasks: Iterable[Task], store: Store, sources: Sources, history: History, shared: Shared | None
+    steps: Iterable[Step], store: Store, sources: Sources, history: History, shared: Shared | None
 ) -> list[Explanation]:
-    digests: dict[Task, str] = {}
-    return [_explain(task, digests, store, sources, history, shared) for task in in_order(tasks)]
+    digests: dict[Step, str] = {}
+    return [_explain(step, digests, store, sources, history, shared) for step in in_order(steps)]
 
 
 def _explain(
-    task: Task,
-    digests: dict[Task, str],
+    step: Step,
+    digests: dict[Step, str],
     store: Store,
     sources: Sources,
     history: History,
     shared: Shared | None,
 ) -> Explanation:
-    name, label = task.stage.name, task.label
-    description = describe(task, digests, sources)
-    unbuilt = dict.fromkeys(title(need) for need in needs(task) if need not in digests)
+    name, label = step.stage.name, step.label
+    description = describe(step, digests, sources)
+    unbuilt = dict.fromkeys(title(need) for need in needs(step) if need not in digests)
     reasons: tuple[str, ...] = ()
     if not unbuilt:
         key = key_of(description)
         try:
             if output := store.find(key):
-                digests[task] = output.digest
+                digests[step] = output.digest
                 return Explanation(name, label, "cached", ())
         except DamagedError as damage:
             reasons = (f"its stored output is damaged: {damage}",)
         with contextlib.suppress(DamagedError, UnavailableError):
-            if shared and not task.stage.exclusive and (record := shared.record(key)):
-                digests[task] = record.digest
+            if shared and not step.stage.exclusive and (record := shared.record(key)):
+                digests[step] = record.digest
                 return Explanation(name, label, "cached", ("it is in the shared store",))
-    last = history.last(task)
+    last = history.last(step)
     reasons = reasons or (changes(last, description) if last else ("it was never built here",))
     if unbuilt:
         return Explanation(name, label, "waits", (f"it needs {', '.join(unbuilt)}", *reasons))

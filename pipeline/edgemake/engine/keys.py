@@ -1,4 +1,4 @@
-"""One description of what a task depends on. Its hash is the key; its changes explain a rebuild."""
+"""One description of what a step depends on. Its hash is the key; its changes explain a rebuild."""
 
 import dataclasses
 import json
@@ -7,7 +7,7 @@ from typing import Any
 
 from edgemake.engine.digests import digest_text
 from edgemake.engine.sources import Sources
-from edgemake.engine.task import Task
+from edgemake.engine.step import Step
 from edgemake.engine.versions import library_version
 
 Description = dict[str, Any]
@@ -34,23 +34,23 @@ def plain(value: Any, modules: set[str]) -> Any:
             f".{field.name}": plain(getattr(value, field.name), modules)
             for field in dataclasses.fields(value)
         }
-    raise TypeError(f"a task's params cannot hold a {type(value).__name__}: {value!r}")
+    raise TypeError(f"a step's params cannot hold a {type(value).__name__}: {value!r}")
 
 
-def describe(task: Task, digests: Mapping[Task, str], sources: Sources) -> Description:
+def describe(step: Step, digests: Mapping[Step, str], sources: Sources) -> Description:
     """`digests` has the outputs built so far; an input that is not among them is described None."""
     modules: set[str] = set()
-    params = plain(task.params, modules)
+    params = plain(step.params, modules)
     inputs = {
         name: digests.get(source)
-        if isinstance(source, Task)
+        if isinstance(source, Step)
         else {file: source[file].digest for file in sorted(source)}
-        for name, source in sorted(task.inputs.items())
+        for name, source in sorted(step.inputs.items())
     }
-    code = sources.closure(task.stage.run.partition(":")[0], modules)
-    libraries = sorted({*task.stage.libraries, *sources.libraries(code)})
+    code = sources.closure(step.stage.run.partition(":")[0], modules)
+    libraries = sorted({*step.stage.libraries, *sources.libraries(code)})
     return {
-        "function": task.stage.run,
+        "function": step.stage.run,
         "params": params,
         "inputs": inputs,
         "libraries": {name: library_version(name) for name in libraries},

@@ -25,7 +25,7 @@ def cores() -> int:
 
 
 def most_threads() -> int:
-    """The threads that one task may have: every core, unless OMP_NUM_THREADS says fewer."""
+    """The threads that one step may have: every core, unless OMP_NUM_THREADS says fewer."""
     stated = os.environ.get("OMP_NUM_THREADS", "")
     return min(cores(), int(stated)) if stated.isdecimal() and int(stated) else cores()
 

@@ -1,4 +1,4 @@
-"""Which ready task starts next: by order, cores, memory, and which worker is warm for it."""
+"""Which ready step starts next: by order, cores, memory, and which worker is warm for it."""
 
 import time
 from collections.abc import Collection, Iterator
@@ -9,7 +9,7 @@ from edgemake.engine import machine
 from edgemake.engine.graph import in_order
 from edgemake.engine.keys import Description
 from edgemake.engine.resources import Means
-from edgemake.engine.task import Failure, Output, Task
+from edgemake.engine.step import Failure, Output, Step
 
 if TYPE_CHECKING:
     from edgemake.engine.pool import Worker
@@ -17,17 +17,17 @@ if TYPE_CHECKING:
 Place = Literal["shared", "cluster", "worker", "thread"]
 
 _DOWNLOADS = 4
-_UNSTATED_BYTES = 700 << 20  # a worker with torch loaded, for a task that gives no estimate
-_PATIENCE_SECONDS = 3.0  # the longest that a core idles while its task waits for a warm worker
+_UNSTATED_BYTES = 700 << 20  # a worker with torch loaded, for a step that gives no estimate
+_PATIENCE_SECONDS = 3.0  # the longest that a core idles while its step waits for a warm worker
 
 
 @dataclass(eq=False)
 class Node:
-    """The tasks that have one key. The first stands for them all."""
+    """The steps that have one key. The first stands for them all."""
 
     key: str
     description: Description
-    tasks: list[Task]
+    steps: list[Step]
     rank: int
     places: list[Place]  # where its output may yet come from; the first is tried next
     outcome: Output | Failure | None = None
@@ -35,12 +35,12 @@ class Node:
     idle_since: float | None = None
 
     @property
-    def task(self) -> Task:
-        return self.tasks[0]
+    def step(self) -> Step:
+        return self.steps[0]
 
     @property
     def module(self) -> str:
-        return self.task.stage.run.partition(":")[0]
+        return self.step.stage.run.partition(":")[0]
 
     @property
     def place(self) -> Place:
@@ -52,20 +52,20 @@ class Node:
 
     @property
     def memory(self) -> int:
-        return self.task.memory or (0 if self.task.stage.light else _UNSTATED_BYTES)
+        return self.step.memory or (0 if self.step.stage.light else _UNSTATED_BYTES)
 
     def priority(self) -> tuple[bool, int]:
-        return self.task.stage.exclusive, self.rank
+        return self.step.stage.exclusive, self.rank
 
 
-def places_for(task: Task, means: Means) -> list[Place]:
+def places_for(step: Step, means: Means) -> list[Place]:
     """A measurement of speed is this machine's own, so it is neither fetched nor sent away."""
     places: list[Place] = []
-    if means.shared and not task.stage.exclusive:
+    if means.shared and not step.stage.exclusive:
         places.append("shared")
-        if means.on_ray and not (task.stage.light or any(t.stage.local for t in in_order([task]))):
+        if means.on_ray and not (step.stage.light or any(t.stage.local for t in in_order([step]))):
             places.append("cluster")
-    return [*places, "thread" if task.stage.light else "worker"]
+    return [*places, "thread" if step.stage.light else "worker"]
 
 
 def _has_slot(place: Place, running: Collection[Node], means: Means) -> bool:
@@ -76,7 +76,7 @@ def _has_slot(place: Place, running: Collection[Node], means: Means) -> bool:
 
 
 def _fits(node: Node, running: Collection[Node], means: Means) -> bool:
-    if running and any(n.task.stage.exclusive for n in (node, *running)):
+    if running and any(n.step.stage.exclusive for n in (node, *running)):
         return False
     if not _has_slot(node.place, running, means):
         return False
@@ -89,12 +89,12 @@ def candidates(ready: list[Node], running: Collection[Node], means: Means) -> It
 
     The caller may start each one before asking for the next.
     """
-    if any(node.task.stage.exclusive for node in running):
+    if any(node.step.stage.exclusive for node in running):
         return  # and spend no time beside a measurement
     deferred: list[tuple[Node, float]] = []
     full: set[Place] = set()
     for node in list(ready):
-        if node.task.stage.exclusive and (running or deferred):
+        if node.step.stage.exclusive and (running or deferred):
             break  # so are all that follow
         if node.place in full:
             continue
@@ -118,7 +118,7 @@ def candidates(ready: list[Node], running: Collection[Node], means: Means) -> It
 def share_of_cores(node: Node, ready: list[Node], running: Collection[Node], means: Means) -> int:
     if node.place == "cluster":
         return 1
-    stages = [n.task.stage for n in (*running, *ready) if n.is_local]
-    rivals = sum(s.wide if node.task.stage.wide else not s.exclusive for s in stages)
+    stages = [n.step.stage for n in (*running, *ready) if n.is_local]
+    rivals = sum(s.wide if node.step.stage.wide else not s.exclusive for s in stages)
     share = means.cores // max(1, min(rivals, means.workers))
     return max(1, min(share, machine.most_threads()))

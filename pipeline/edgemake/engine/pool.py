@@ -69,11 +69,11 @@ class Worker:
                     sys.stderr.write(line)
 
     def is_reusable(self) -> bool:
-        """What an earlier task left in memory would add to the next one's peak."""
+        """What an earlier step left in memory would add to the next one's peak."""
         return self._process.poll() is None and self.memory() < 1.25 * _WARM_BYTES
 
     def would_burden(self, module: str, memory: int) -> bool:
-        """A large task sets the command's peak, and other stages' libraries would add to it."""
+        """A large step sets the command's peak, and other stages' libraries would add to it."""
         is_new = module not in self.import_seconds
         return is_new and memory > _WARM_BYTES and self.memory() > _WARM_BYTES / 2
 
@@ -169,7 +169,7 @@ class Pool:
     def shed(self, budget: int, elsewhere: int) -> None:
         """Retire idle workers, largest first, until all fit in their allowance and the budget.
 
-        `elsewhere` is the memory of tasks that run outside the pool.
+        `elsewhere` is the memory of steps that run outside the pool.
         """
         sizes = {w: max(w.memory(), w.expected_memory if w.busy else 0) for w in self._workers}
         excess = elsewhere + sum(sizes.values()) - min(budget, self._size * _WARM_BYTES)

@@ -7,8 +7,8 @@ from typing import Any
 
 from edgemake.engine.call import Call, CrashError, Report, explain_crash
 from edgemake.engine.record import Record
+from edgemake.engine.step import File, Output
 from edgemake.engine.store import Store
-from edgemake.engine.task import File, Output
 from edgemake.errors import InputError, Problem
 
 Execute = Callable[[Call, Report], dict[str, Any]]
@@ -16,7 +16,7 @@ Execute = Callable[[Call, Report], dict[str, Any]]
 
 @dataclass(frozen=True)
 class Work:
-    """A task whose inputs are all built."""
+    """A step whose inputs are all built."""
 
     key: str
     stage: str
@@ -25,7 +25,7 @@ class Work:
     params: Any
     files: Mapping[str, Mapping[str, File]]
     results: Mapping[str, Mapping[str, Any]]
-    input_keys: Mapping[str, str]  # of the inputs that are tasks
+    input_keys: Mapping[str, str]  # of the inputs that are steps
     threads: int
 
     @property

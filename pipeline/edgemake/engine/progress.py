@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Literal
 
-from edgemake.engine.task import Task, title
+from edgemake.engine.step import Step, title
 
-_LINE_SECONDS = 15  # between lines about one task, in a log
+_LINE_SECONDS = 15  # between lines about one step, in a log
 
 
 def format_duration(seconds: float) -> str:
@@ -41,13 +41,13 @@ def _left(seconds: float | None) -> str:
 class Progress:
     """Only the scheduler's thread calls this."""
 
-    def __init__(self, tasks: Collection[Task], workers: int) -> None:
-        self._remaining = Counter(task.stage.name for task in tasks)
+    def __init__(self, steps: Collection[Step], workers: int) -> None:
+        self._remaining = Counter(step.stage.name for step in steps)
         self._total = self._remaining.total()
         self._workers = workers
-        self._alone = {task.stage.name for task in tasks if task.stage.exclusive}
+        self._alone = {step.stage.name for step in steps if step.stage.exclusive}
         self._seconds: defaultdict[str, list[float]] = defaultdict(list)
-        self._running: dict[Task, _Running] = {}
+        self._running: dict[Step, _Running] = {}
         self._terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._bars: Any = None
         self._overall: Any = None
@@ -58,19 +58,19 @@ class Progress:
         else:
             print(line, file=sys.stderr, flush=True)
 
-    def start(self, task: Task) -> None:
+    def start(self, step: Step) -> None:
         now = monotonic()
-        if task in self._running:
+        if step in self._running:
             return
-        self._running[task] = running = _Running(now, now)
+        self._running[step] = running = _Running(now, now)
         if self._terminal:
             self._open_bars()
-            running.bar = self._bars.add_task(title(task), total=None, left="")
+            running.bar = self._bars.add_task(title(step), total=None, left="")
         else:
-            self.say(f"{self._count()} {title(task)}: started")
+            self.say(f"{self._count()} {title(step)}: started")
 
-    def advance(self, task: Task, done: int, total: int) -> None:
-        if not (running := self._running.get(task)) or total <= 0:
+    def advance(self, step: Step, done: int, total: int) -> None:
+        if not (running := self._running.get(step)) or total <= 0:
             return
         now = monotonic()
         running.fraction = min(done / total, 1.0)
@@ -81,18 +81,18 @@ class Progress:
             self._bars.update(running.bar, completed=done, total=total, left=left)
         elif now - running.last_line >= _LINE_SECONDS:
             running.last_line = now
-            self.say(f"{self._count()} {title(task)}: {running.fraction:.0%}, {left}".rstrip(", "))
+            self.say(f"{self._count()} {title(step)}: {running.fraction:.0%}, {left}".rstrip(", "))
 
-    def finish(self, task: Task, outcome: Literal["cached", "fetched", "done", "failed"]) -> None:
-        self._remaining[task.stage.name] -= 1
-        running = self._running.pop(task, None)
+    def finish(self, step: Step, outcome: Literal["cached", "fetched", "done", "failed"]) -> None:
+        self._remaining[step.stage.name] -= 1
+        running = self._running.pop(step, None)
         if outcome == "fetched":
-            self.say(f"{self._count()} {title(task)}: fetched from the shared store")
+            self.say(f"{self._count()} {title(step)}: fetched from the shared store")
         if running:
             seconds = monotonic() - running.start
             if outcome == "done":
-                self._seconds[task.stage.name].append(seconds)
-            line = f"{self._count()} {title(task)}: {outcome} in {format_duration(seconds)}"
+                self._seconds[step.stage.name].append(seconds)
+            line = f"{self._count()} {title(step)}: {outcome} in {format_duration(seconds)}"
             left = _left(self._seconds_left())
             if self._bars:
                 self._bars.remove_task(running.bar)
@@ -128,11 +128,11 @@ class Progress:
         from rich.console import Console
 
         self._bars = progress.Progress(
-            progress.TextColumn("{task.description}", markup=False),
+            progress.TextColumn("{step.description}", markup=False),
             progress.BarColumn(),
             progress.TaskProgressColumn(),
             progress.TimeElapsedColumn(),
-            progress.TextColumn("{task.fields[left]}"),
+            progress.TextColumn("{step.fields[left]}"),
             console=Console(stderr=True),
             transient=True,
             redirect_stdout=False,

@@ -1,4 +1,4 @@
-"""The record of a finished task, as the local and the shared store both keep it."""
+"""The record of a finished step, as the local and the shared store both keep it."""
 
 import json
 import re

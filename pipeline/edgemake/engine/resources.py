@@ -1,4 +1,4 @@
-"""What an engine has to run tasks with. Nothing is started or measured until a task needs it."""
+"""What an engine has to run steps with. Nothing is started or measured until a step needs it."""
 
 import queue
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""One run of a graph. A single thread decides; each running task has a thread that waits on it."""
+"""One run of a graph. A single thread decides; each running step has a thread that waits on it."""
 
 import bisect
 import contextlib
@@ -23,8 +23,8 @@ from edgemake.engine.progress import Progress
 from edgemake.engine.record import DamagedError
 from edgemake.engine.resources import Means
 from edgemake.engine.sources import Sources
+from edgemake.engine.step import Failure, Output, Step, title
 from edgemake.engine.store import Store
-from edgemake.engine.task import Failure, Output, Task, title
 from edgemake.errors import EdgemakeError, Problem
 
 Attempt = Callable[[Report], Output | None]  # None: try the node's next place
@@ -35,7 +35,7 @@ _TICK_SECONDS = 0.1
 class Run:
     def __init__(
         self,
-        order: list[Task],
+        order: list[Step],
         store: Store,
         sources: Sources,
         history: History,
@@ -44,24 +44,24 @@ class Run:
     ) -> None:
         self._store, self._sources, self._means = store, sources, means
         self._history, self._keep_going = history, keep_going
-        self._rank = {task: rank for rank, task in enumerate(order)}
-        self._unmet = {task: len(needs(task)) for task in order}
-        self._users: defaultdict[Task, list[Task]] = defaultdict(list)
-        for task in order:
-            for need in needs(task):
-                self._users[need].append(task)
-        self._unblocked = [task for task in reversed(order) if not self._unmet[task]]
+        self._rank = {step: rank for rank, step in enumerate(order)}
+        self._unmet = {step: len(needs(step)) for step in order}
+        self._users: defaultdict[Step, list[Step]] = defaultdict(list)
+        for step in order:
+            for need in needs(step):
+                self._users[need].append(step)
+        self._unblocked = [step for step in reversed(order) if not self._unmet[step]]
         self._nodes: dict[str, Node] = {}
         self._ready: list[Node] = []
         self._running: dict[Node, threading.Thread] = {}
-        self._outcomes: dict[Task, Output | Failure] = {}
-        self._digests: dict[Task, str] = {}
+        self._outcomes: dict[Step, Output | Failure] = {}
+        self._digests: dict[Step, str] = {}
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._said: set[str] = set()
         self._stopped = False
         self._progress = Progress(order, means.workers)
 
-    def finish(self) -> dict[Task, Output | Failure]:
+    def finish(self) -> dict[Step, Output | Failure]:
         interrupted = False
         try:
             self._admit_all()
@@ -76,7 +76,7 @@ class Run:
             raise
         finally:
             self._stop(interrupted)
-        return {task: self._outcomes[task] for task in self._rank}
+        return {step: self._outcomes[step] for step in self._rank}
 
     def _admit_all(self) -> None:
         while self._unblocked:
@@ -84,8 +84,8 @@ class Run:
 
     def _require_room(self) -> None:
         """Refuse before any work what would fill the disk midway."""
-        left = [task for task in self._rank if task not in self._outcomes]
-        if left and sum(task.disk for task in left) > shutil.disk_usage(self._store.root).free:
+        left = [step for step in self._rank if step not in self._outcomes]
+        if left and sum(step.disk for step in left) > shutil.disk_usage(self._store.root).free:
             size = disk_needed(left, self._store, self._sources)
             self._store.require_room(size, "the stages that have to run")
 
@@ -104,7 +104,7 @@ class Run:
         try:
             if self._means.pool:
                 self._means.pool.interrupt()
-            deadline = time.monotonic() + 2  # a light task stops at its next report, if any
+            deadline = time.monotonic() + 2  # a light step stops at its next report, if any
             for thread in self._running.values():
                 thread.join(max(0, deadline - time.monotonic()))
             if self._means.shared:
@@ -122,21 +122,21 @@ class Run:
             self._said.add(line)
             self._progress.say(line)
 
-    def _admit(self, task: Task) -> None:
-        """Settle a task whose inputs are all settled, or queue it."""
-        outcomes = (self._outcomes[need] for need in needs(task))
+    def _admit(self, step: Step) -> None:
+        """Settle a step whose inputs are all settled, or queue it."""
+        outcomes = (self._outcomes[need] for need in needs(step))
         if failure := next((item for item in outcomes if isinstance(item, Failure)), None):
-            self._settle(task, failure)
+            self._settle(step, failure)
             return
-        description = describe(task, self._digests, self._sources)
+        description = describe(step, self._digests, self._sources)
         key = key_of(description)
         if node := self._nodes.get(key):
-            node.tasks.append(task)
+            node.steps.append(step)
             if node.outcome:
-                self._settle_twin(task, node)
+                self._settle_twin(step, node)
             return
-        places = places_for(task, self._means)
-        node = self._nodes[key] = Node(key, description, [task], self._rank[task], places)
+        places = places_for(step, self._means)
+        node = self._nodes[key] = Node(key, description, [step], self._rank[step], places)
         if output := self._find(node):
             self._conclude(node, output)
         else:
@@ -146,41 +146,41 @@ class Run:
         try:
             return self._store.find(node.key)
         except DamagedError as damage:
-            message = f"the stored output of {title(node.task)} is damaged ({damage}); rebuilding"
+            message = f"the stored output of {title(node.step)} is damaged ({damage}); rebuilding"
             self._say_once(str(Problem(message, severity="warning")))
             return None
 
     def _conclude(self, node: Node, outcome: Output | Failure, fetched: bool = False) -> None:
         node.outcome = outcome
         if isinstance(outcome, Output):
-            self._history.note(node.task, node.description)
-            if self._means.shared and not node.task.stage.exclusive:
+            self._history.note(node.step, node.description)
+            if self._means.shared and not node.step.stage.exclusive:
                 self._means.shared.offer(outcome)
-        self._settle(node.task, outcome, fetched)
-        for twin in node.tasks[1:]:
+        self._settle(node.step, outcome, fetched)
+        for twin in node.steps[1:]:
             self._settle_twin(twin, node)
 
-    def _settle_twin(self, task: Task, node: Node) -> None:
+    def _settle_twin(self, step: Step, node: Node) -> None:
         outcome = node.outcome
         assert outcome
         if isinstance(outcome, Output):
             outcome = replace(outcome, cached=True, seconds=0.0)
-            if title(task) != title(node.task):
-                self._history.note(task, node.description)
-        self._settle(task, outcome)
+            if title(step) != title(node.step):
+                self._history.note(step, node.description)
+        self._settle(step, outcome)
 
-    def _settle(self, task: Task, outcome: Output | Failure, fetched: bool = False) -> None:
-        self._outcomes[task] = outcome
+    def _settle(self, step: Step, outcome: Output | Failure, fetched: bool = False) -> None:
+        self._outcomes[step] = outcome
         if isinstance(outcome, Failure):
-            self._progress.finish(task, "failed")
+            self._progress.finish(step, "failed")
             if not self._keep_going:
                 raise outcome.error
         else:
-            self._digests[task] = outcome.digest
+            self._digests[step] = outcome.digest
             self._progress.finish(
-                task, "fetched" if fetched else "cached" if outcome.cached else "done"
+                step, "fetched" if fetched else "cached" if outcome.cached else "done"
             )
-        for user in self._users[task]:
+        for user in self._users[step]:
             self._unmet[user] -= 1
             if not self._unmet[user]:
                 self._unblocked.append(user)
@@ -190,7 +190,7 @@ class Run:
             try:
                 outcome: Output | Failure | None = self._claim(node)
             except EdgemakeError as error:
-                outcome = Failure(error, node.task)
+                outcome = Failure(error, node.step)
             if outcome or node in self._running:
                 self._ready.remove(node)
             if outcome:
@@ -200,7 +200,7 @@ class Run:
         """Start the node, unless another build is making its output or has just made it."""
         lock = self._store.try_lock(node.key)
         if lock is None:
-            self._say_once(f"{title(node.task)}: another build is running it")
+            self._say_once(f"{title(node.step)}: another build is running it")
             return None
         try:
             if output := self._find(node):
@@ -215,14 +215,14 @@ class Run:
                 lock.release()
 
     def _prepare(self, node: Node) -> Attempt:
-        shared, name = self._means.shared, title(node.task)
+        shared, name = self._means.shared, title(node.step)
         if shared and node.place == "shared":
             return lambda _: shared.pull(node.key, name)
-        promised = sum(other.task.disk for other in self._running)
-        self._store.require_room(node.task.disk + promised, f"the output of {name}")
-        if shared and node.task.stage.exclusive:
+        promised = sum(other.step.disk for other in self._running)
+        self._store.require_room(node.step.disk + promised, f"the output of {name}")
+        if shared and node.step.stage.exclusive:
             shared.flush(wait=True)
-        self._progress.start(node.task)
+        self._progress.start(node.step)
         work = self._work(node)
         if node.place == "cluster":
             return partial(self._means.open_cluster().attempt, work, node.description, node.memory)
@@ -241,10 +241,10 @@ class Run:
         return False
 
     def _work(self, node: Node) -> Work:
-        task = node.task
+        step = node.step
         files, results, keys = {}, {}, {}
-        for name, source in sorted(task.inputs.items()):
-            if isinstance(source, Task):
+        for name, source in sorted(step.inputs.items()):
+            if isinstance(source, Step):
                 output = self._outcomes[source]
                 assert isinstance(output, Output)
                 files[name], results[name], keys[name] = output.files, output.result, output.key
@@ -252,10 +252,10 @@ class Run:
                 files[name] = dict(source)
         return Work(
             key=node.key,
-            stage=task.stage.name,
-            label=task.label,
-            function=task.stage.run,
-            params=task.params,
+            stage=step.stage.name,
+            label=step.label,
+            function=step.stage.run,
+            params=step.params,
             files=files,
             results=results,
             input_keys=keys,
@@ -263,12 +263,12 @@ class Run:
         )
 
     def _attend(self, node: Node, attempt: Attempt, lock: Lock) -> None:
-        """The body of a running task's thread. All that it learns goes back as events."""
+        """The body of a running step's thread. All that it learns goes back as events."""
 
         def report(done: int, total: int) -> None:
             if self._stopped:
                 raise KeyboardInterrupt
-            self._events.put(partial(self._progress.advance, node.task, done, total))
+            self._events.put(partial(self._progress.advance, node.step, done, total))
 
         outcome: Output | BaseException | None
         try:
@@ -287,7 +287,7 @@ class Run:
             del node.places[0]
             bisect.insort(self._ready, node, key=Node.priority)
         elif isinstance(outcome, EdgemakeError):
-            self._conclude(node, Failure(outcome, node.task))
+            self._conclude(node, Failure(outcome, node.step))
         elif isinstance(outcome, BaseException):
             raise outcome
         else:

@@ -1,4 +1,4 @@
-"""The engine: runs a graph of tasks, each distinct one once, within the machine's means."""
+"""The engine: runs a graph of steps, each distinct one once, within the machine's means."""
 
 import sys
 from collections.abc import Iterable
@@ -10,14 +10,14 @@ from edgemake.engine.history import History
 from edgemake.engine.resources import Means
 from edgemake.engine.run import Run
 from edgemake.engine.sources import Sources
+from edgemake.engine.step import Explanation, Failure, Output, Step
 from edgemake.engine.store import Store
-from edgemake.engine.task import Explanation, Failure, Output, Task
 
 __all__ = ["Engine", "Explanation", "Failure"]
 
 
 class Engine:
-    """Workers start when a task needs one, and stay warm until the `with` block ends.
+    """Workers start when a step needs one, and stay warm until the `with` block ends.
 
     `subject` names what is built. `explain` compares with the last build of the same subject.
     """
@@ -49,26 +49,26 @@ class Engine:
         self._means.close()
 
     def run(
-        self, tasks: Iterable[Task], *, keep_going: bool = False
-    ) -> dict[Task, Output | Failure]:
-        """The outcome of every task reached, each after those that it needs.
+        self, steps: Iterable[Step], *, keep_going: bool = False
+    ) -> dict[Step, Output | Failure]:
+        """The outcome of every step reached, each after those that it needs.
 
-        Tasks listed earlier start first. The first error is raised, unless `keep_going`: then it
-        is the Failure of its task and of all that need that task.
+        Steps listed earlier start first. The first error is raised, unless `keep_going`: then it
+        is the Failure of its step and of all that need that step.
         """
-        order = graph.in_order(tasks)
+        order = graph.in_order(steps)
         return Run(
             order, self.store, self._sources, self._history, self._means, keep_going
         ).finish()
 
-    def disk_needed(self, tasks: Iterable[Task]) -> int:
+    def disk_needed(self, steps: Iterable[Step]) -> int:
         """The estimated bytes that `run` would add to the store, and checks room for first."""
-        return graph.disk_needed(tasks, self.store, self._sources)
+        return graph.disk_needed(steps, self.store, self._sources)
 
-    def explain(self, tasks: Iterable[Task]) -> list[Explanation]:
-        """What `run` would do about each task reached, and why. Nothing is run."""
+    def explain(self, steps: Iterable[Step]) -> list[Explanation]:
+        """What `run` would do about each step reached, and why. Nothing is run."""
         explanations = graph.explain(
-            tasks, self.store, self._sources, self._history, self._means.shared
+            steps, self.store, self._sources, self._history, self._means.shared
         )
         while not self._means.warnings.empty():
             print(self._means.warnings.get(), file=sys.stderr)

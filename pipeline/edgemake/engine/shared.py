@@ -15,8 +15,8 @@ from typing import Any
 from edgemake.engine import disk
 from edgemake.engine.digests import digest_text
 from edgemake.engine.record import FORMAT, DamagedError, Record, parse_record
+from edgemake.engine.step import File, Output
 from edgemake.engine.store import Store
-from edgemake.engine.task import File, Output
 from edgemake.errors import InputError, Problem, install_extra
 
 _KEY = "store.shared"

@@ -1,4 +1,4 @@
-"""The store: the outputs of tasks, by key. An entry appears whole and never changes."""
+"""The store: the outputs of steps, by key. An entry appears whole and never changes."""
 
 import contextlib
 import hashlib
@@ -14,7 +14,7 @@ from edgemake.engine.digests import boot_id, identify, note_path, remember
 from edgemake.engine.locks import Lock, try_lock
 from edgemake.engine.record import FORMAT, DamagedError, Record, parse_record
 from edgemake.engine.session import Session
-from edgemake.engine.task import File, Output
+from edgemake.engine.step import File, Output
 from edgemake.errors import EdgemakeError, Problem
 
 _CHUNK = 1 << 20

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import InputError, Problem, VerificationError
 from edgemake.evaluate.examples import Encoded, read_encoded
 from edgemake.evaluate.prefix import PrefixCache

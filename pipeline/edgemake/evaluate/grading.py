@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from edgemake.engine.task import File, Job
+from edgemake.engine.step import File, Job
 from edgemake.evaluate.examples import canonical_json, read_encoded
 from edgemake.evaluate.statistics import ratio_and_error, rounded
 from edgemake.tokenizer.load import load_tokenizer

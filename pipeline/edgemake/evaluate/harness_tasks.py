@@ -11,7 +11,7 @@ from typing import Any
 from lm_eval import simple_evaluate
 from lm_eval.tasks import TaskManager
 
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import EdgemakeError, InputError, Problem
 from edgemake.evaluate.harness import RunnerLM
 from edgemake.evaluate.scoring import open_scored

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from edgemake.engine.task import Input, Output, Stage, Task
+from edgemake.engine.step import Input, Output, Stage, Step
 from edgemake.errors import Problem
 from edgemake.evaluate.examples import Asking
 from edgemake.evaluate.grading import Grading
@@ -27,14 +27,14 @@ _ANSWER, _HARNESS = "edgemake.evaluate.answering:", "edgemake.evaluate.harness_t
 class OwnTask:
     """The last stage of each measure that was asked for."""
 
-    graded: Task | None = None
-    tasks: Task | None = None
-    float_tasks: Task | None = None
+    graded: Step | None = None
+    tasks: Step | None = None
+    float_tasks: Step | None = None
 
-    def __iter__(self) -> Iterator[Task]:
+    def __iter__(self) -> Iterator[Step]:
         return filter(None, (self.graded, self.tasks, self.float_tasks))
 
-    def metrics(self, outputs: Mapping[Task, Any]) -> dict[str, Any]:
+    def metrics(self, outputs: Mapping[Step, Any]) -> dict[str, Any]:
         """What they add to metrics.json."""
         found = dict(outputs[self.graded].result) if self.graded else {}
         for prefix, task in (("", self.tasks), ("float_", self.float_tasks)):
@@ -67,7 +67,7 @@ def cut_short(metrics: Mapping[str, Any]) -> list[Problem]:
 
 
 def plan_own_task(
-    like: Task,
+    like: Step,
     settings: Eval,
     wanted: Wanted,
     context_length: int,
@@ -77,25 +77,25 @@ def plan_own_task(
     """`like` would score the shipped file on a text. The float model's tasks serve every build."""
     scoring: Scoring = like.params
     cut, weights = like.inputs["tokens"], like.inputs.get("weights")
-    assert isinstance(cut, Task)
+    assert isinstance(cut, Step)
     codec = {"tokenizer": cut.inputs["tokenizer"]}
     subject = {name: each for name, each in like.inputs.items() if name in ("model", "tensors")}
     exact = Scoring(scoring.vocab_size, scoring.model)
 
-    def of_file(name: str, run: str, extra: tuple[str, ...], params: Any, **inputs: Input) -> Task:
+    def of_file(name: str, run: str, extra: tuple[str, ...], params: Any, **inputs: Input) -> Step:
         stage = Stage(name, run, like.stage.libraries + extra)
-        return Task(stage, params, subject | inputs, like.label, like.memory)
+        return Step(stage, params, subject | inputs, like.label, like.memory)
 
-    def of_float(name: str, run: str, extra: tuple[str, ...], params: Any, **inputs: Input) -> Task:
+    def of_float(name: str, run: str, extra: tuple[str, ...], params: Any, **inputs: Input) -> Step:
         assert weights is not None
         stage = Stage(f"{name}-float", run, _FLOAT + extra)
-        return Task(stage, params, {"tensors": weights} | inputs, memory=like.memory)
+        return Step(stage, params, {"tensors": weights} | inputs, memory=like.memory)
 
     planned = OwnTask()
     if examples := wanted.examples:
         file = {"examples": {"examples.jsonl": examples}}
         encoding = replace(Asking.of(settings, context_length), unicode_form=unicode_form)
-        asked: dict[str, Input] = {"examples": Task(_ENCODE, encoding, codec | file)}
+        asked: dict[str, Input] = {"examples": Step(_ENCODE, encoding, codec | file)}
         if weights:
             run = f"{_ANSWER}float_answers"
             asked["float"] = of_float("answers", run, (), Answering(exact, eos_ids, 0), **asked)
@@ -103,7 +103,7 @@ def plan_own_task(
         compared = {"weights": weights} if weights else {}
         answers = of_file("answers", f"{_ANSWER}answers", (), params, **asked, **compared)
         inputs = codec | asked | {"answers": answers}
-        planned = OwnTask(Task(_GRADE, Grading(settings.match, eos_ids), inputs, like.label))
+        planned = OwnTask(Step(_GRADE, Grading(settings.match, eos_ids), inputs, like.label))
     if suite := wanted.suite:
         extra, reads = (*_CODECS, "lm-eval", "datasets"), codec | {"tasks": suite.files}
         ids = cut.params.bos_id, eos_ids

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from edgemake.engine.step import File
 from edgemake.engine.store import Store
-from edgemake.engine.task import File
 from edgemake.errors import InputError, Problem
 from edgemake.evaluate.examples import Asking, Example, encode_example, read_examples
 from edgemake.evaluate.gates import check_limits

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import InputError, Problem, VerificationError
 from edgemake.evaluate.scoring_params import FloatModel, Scoring
 from edgemake.evaluate.statistics import mean_and_error, rounded

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.evaluate.statistics import rounded
 from edgemake.runtime.native import runtime_for
 from edgemake.runtime.open import (

@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
+from edgemake.engine.step import File
 from edgemake.engine.store import Store
-from edgemake.engine.task import File
 from edgemake.errors import InputError, Problem, install_extra
 
 _YAML = (".yaml", ".yml")

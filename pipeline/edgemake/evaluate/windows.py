@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import InputError, Problem
 from edgemake.tokenizer.load import load_tokenizer
 from edgemake.tokenizer.text import read_tokens

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from edgemake.engine.task import Job, Task
+from edgemake.engine.step import Job, Step
 from edgemake.formats.pte.data_file import SHARED, read_data_file
 from edgemake.linker.stage import Linking, link_model
 
@@ -17,9 +17,9 @@ class LinkingAdapters:
     adapters: dict[str, Linking]
 
 
-def link_together(base: Task, adapters: Mapping[str, Task], extra_bytes: int) -> Task:
-    """One task in place of these link tasks. Its result has each adapter's under "adapters"."""
-    params = LinkingAdapters(base.params, {file: task.params for file, task in adapters.items()})
+def link_together(base: Step, adapters: Mapping[str, Step], extra_bytes: int) -> Step:
+    """One step in place of these link steps. Its result has each adapter's under "adapters"."""
+    params = LinkingAdapters(base.params, {file: step.params for file, step in adapters.items()})
     inputs = {f"{file} {n}": each for file, t in adapters.items() for n, each in t.inputs.items()}
     return replace(
         base,

@@ -8,7 +8,7 @@ from typing import Any
 
 from edgemake.checkpoint.unmerged import open_updates
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.formats.pte.program import Blob, Program, read_program
 from edgemake.graph.spec import PREPROCESSOR, ModelSpec
 from edgemake.linker.assembly import Assembled
@@ -25,7 +25,7 @@ SETTINGS = "preprocessing.json"  # how an app prepares a clip or a picture
 
 @dataclass(frozen=True)
 class Linking:
-    """A compile task's result has "slots", and "inputs" and "outputs". In those, "N" or "N:suffix"
+    """A compile step's result has "slots", and "inputs" and "outputs". In those, "N" or "N:suffix"
     stands for the Nth name of the model's part, and any other name for itself."""
 
     spec: ModelSpec

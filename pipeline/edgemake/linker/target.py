@@ -1,10 +1,10 @@
-"""What a backend is asked to build, and the tasks that it may build on."""
+"""What a backend is asked to build, and the steps that it may build on."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from edgemake.engine.task import Input, Task
+from edgemake.engine.step import Input, Step
 from edgemake.graph.layout import Layout
 from edgemake.graph.spec import ModelSpec
 from edgemake.recipe.schema import BackendOptions, Export
@@ -33,10 +33,10 @@ class Target:
 
 @dataclass(frozen=True)
 class Upstream:
-    """Tasks that a backend may build on. One that it does not use never runs."""
+    """Steps that a backend may build on. One that it does not use never runs."""
 
     weights: Input  # the float checkpoint; open either with `open_tensors`
     tensors: Input  # the weights in the target's layout
-    tokenizer: Task | None  # the tokenizer's files, as shipped
-    reference: Task  # what `tensors` should compute; see `verify.tasks`
-    calibration: Task  # tokens.npy, int64 [windows, length]
+    tokenizer: Step | None  # the tokenizer's files, as shipped
+    reference: Step  # what `tensors` should compute; see `verify.steps`
+    calibration: Step  # tokens.npy, int64 [windows, length]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.graph.layout import Layout
 from edgemake.quant.calibration_params import WIDE
 

@@ -1,16 +1,16 @@
-"""`quant.budget_mb`: its checks, and the task that turns it into a layout. It imports no torch."""
+"""`quant.budget_mb`: its checks, and the step that turns it into a layout. It imports no torch."""
 
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from edgemake.engine.task import Input, Stage, Task
+from edgemake.engine.step import Input, Stage, Step
 from edgemake.errors import Problem
 from edgemake.graph.layout import Format, Layout
 from edgemake.graph.patterns import groups
 from edgemake.graph.spec import ModelSpec
 from edgemake.quant.allocation import BudgetParams
-from edgemake.quant.calibrated import sensitivity_task
+from edgemake.quant.calibrated import sensitivity_step
 from edgemake.quant.calibration_params import WIDE
 from edgemake.quant.schemes import SCHEMES, pinned
 from edgemake.recipe.schema.quant import Quant
@@ -76,12 +76,12 @@ def check_budget(
     return []
 
 
-def allocate_task(
-    spec: ModelSpec, layout: Layout, quant: Quant, weights: Input, tokens: Task, file_size: FileSize
-) -> Task:
+def allocate_step(
+    spec: ModelSpec, layout: Layout, quant: Quant, weights: Input, tokens: Step, file_size: FileSize
+) -> Step:
     """For a budget that `check_budget` passed. Its result has the layout and each matrix's gain."""
-    inputs = {"sensitivity": sensitivity_task(spec, quant, weights, tokens)}
-    return Task(
+    inputs = {"sensitivity": sensitivity_step(spec, quant, weights, tokens)}
+    return Step(
         _ALLOCATE, _spending(spec, layout, quant, file_size), inputs, f"{quant.budget_mb:g} MB"
     )
 

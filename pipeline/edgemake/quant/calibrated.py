@@ -1,8 +1,8 @@
-"""The tasks of the methods that need text. Planning them imports no torch."""
+"""The steps of the methods that need text. Planning them imports no torch."""
 
 import math
 
-from edgemake.engine.task import File, Input, Stage, Task
+from edgemake.engine.step import File, Input, Stage, Step
 from edgemake.errors import Problem
 from edgemake.graph.layout import Layout
 from edgemake.graph.patterns import groups
@@ -15,7 +15,7 @@ from edgemake.quant.calibration_params import (
     windows_of,
 )
 from edgemake.quant.schemes import SCHEMES, plan_layout
-from edgemake.quant.stage import METHODS, rounding_task
+from edgemake.quant.stage import METHODS, rounding_step
 from edgemake.recipe.schema.quant import Calibration, Quant
 from edgemake.tokenizer.text import is_jsonl
 
@@ -67,22 +67,22 @@ def check_calibration(spec: ModelSpec, quant: Quant, route: str) -> list[Problem
     return problems
 
 
-def calibration_task(
+def calibration_step(
     spec: ModelSpec,
     weights: Input,
-    tokenizer: Task | None,
+    tokenizer: Step | None,
     bos_id: int | None,
     settings: Calibration,
     text: File | None,
-) -> Task:
+) -> Step:
     """Gives tokens.npy, int64 [windows, length]: the user's text, or one that the model writes."""
     if text and tokenizer:
         reading = TextParams(settings.tokens, spec.longest, bos_id, is_jsonl(text.path))
-        return Task(_READ, reading, {"text": {"text": text}, "tokenizer": tokenizer})
+        return Step(_READ, reading, {"text": {"text": text}, "tokenizer": tokenizer})
     writing = SamplingParams(
         spec, *windows_of(settings.tokens, spec.longest), bos_id, settings.seed
     )
-    return Task(_WRITE, writing, {"weights": weights}, memory=writing.memory)
+    return Step(_WRITE, writing, {"weights": weights}, memory=writing.memory)
 
 
 def _layer_memory(spec: ModelSpec) -> int:
@@ -90,7 +90,7 @@ def _layer_memory(spec: ModelSpec) -> int:
     return _TORCH_MEMORY + 4 * (3 * spec.block_weights + 5 * spec.widest**2)
 
 
-def sensitivity_task(spec: ModelSpec, quant: Quant, weights: Input, tokens: Task) -> Task:
+def sensitivity_step(spec: ModelSpec, quant: Quant, weights: Input, tokens: Step) -> Step:
     """It starts from the recipe's own layout, so all budgets of a sweep share it."""
     guided = quant.method == "guided"
     params = SensitivityParams(
@@ -104,17 +104,17 @@ def sensitivity_task(spec: ModelSpec, quant: Quant, weights: Input, tokens: Task
     traces = 4 * _GRADIENT_TOKENS * (10 * spec.dim + 5 * spec.widest)
     disk = 4 * _GRADIENT_TOKENS * spec.dim + guided * 10 * min(spec.dim, _GRADIENT_TOKENS) ** 2
     inputs = {"weights": weights, "tokens": tokens}
-    return Task(_SENSE, params, inputs, "", _layer_memory(spec) + traces, spec.n_layers * disk)
+    return Step(_SENSE, params, inputs, "", _layer_memory(spec) + traces, spec.n_layers * disk)
 
 
-def quantize_task(
-    spec: ModelSpec, layout: Layout, quant: Quant, weights: Input, tokens: Task
-) -> Task:
+def quantize_step(
+    spec: ModelSpec, layout: Layout, quant: Quant, weights: Input, tokens: Step
+) -> Step:
     """Gives the same file as the data-free quantize stage."""
     inputs = {"weights": weights, "tokens": tokens}
     if quant.method == "guided":
-        inputs["guides"] = sensitivity_task(spec, quant, weights, tokens)
+        inputs["guides"] = sensitivity_step(spec, quant, weights, tokens)
     states = 4 * quant.calibration.tokens * (2 * spec.dim + spec.widest)
-    disk = rounding_task(spec, layout, "mse", weights).disk
+    disk = rounding_step(spec, layout, "mse", weights).disk
     params = GptqParams(spec, layout)
-    return Task(_QUANTIZE, params, inputs, quant.method, _layer_memory(spec) + states, disk)
+    return Step(_QUANTIZE, params, inputs, quant.method, _layer_memory(spec) + states, disk)

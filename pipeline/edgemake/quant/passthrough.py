@@ -15,7 +15,7 @@ import numpy as np
 from edgemake.checkpoint.packed import stored_integers
 from edgemake.checkpoint.packing import Packing
 from edgemake.checkpoint.weights import open_tensors, open_weights
-from edgemake.engine.task import Input, Job, Stage, Task
+from edgemake.engine.step import Input, Job, Stage, Step
 from edgemake.errors import InputError, Problem
 from edgemake.formats.quantized import Quantized
 from edgemake.formats.quantized_file import QuantizedWriter
@@ -23,7 +23,7 @@ from edgemake.graph.layout import Format, Layout
 from edgemake.graph.spec import ModelSpec
 from edgemake.quant.rounding import round_rows, round_scale
 from edgemake.quant.schemes import SCHEMES, plan_layout
-from edgemake.quant.stage import Rounding, rounding_task
+from edgemake.quant.stage import Rounding, rounding_step
 from edgemake.recipe.schema.quant import Quant, Rule
 
 Route = Literal["float", "pass", "requantize"]
@@ -147,14 +147,14 @@ def _kept(forms: Mapping[str, tuple[Packing, Format]]) -> str:
 
 
 def compares_weights(quant: Quant) -> bool:
-    """Whether `cost_task` applies. The guided method transforms the matrices, so only KL does."""
+    """Whether `cost_step` applies. The guided method transforms the matrices, so only KL does."""
     return quant.method != "guided"
 
 
-def pass_task(spec: ModelSpec, layout: Layout, quant: Quant, weights: Input) -> Task:
+def pass_step(spec: ModelSpec, layout: Layout, quant: Quant, weights: Input) -> Step:
     """Matrices that the checkpoint holds as floats are rounded, with no calibration."""
     method = "rtn" if quant.method == "rtn" else "mse"
-    return replace(rounding_task(spec, layout, method, weights), stage=_PASS, label="pass-through")
+    return replace(rounding_step(spec, layout, method, weights), stage=_PASS, label="pass-through")
 
 
 def _pieces(spec: ModelSpec) -> Iterator[tuple[str, slice]]:
@@ -222,13 +222,13 @@ class Cost:
     names: tuple[str, ...]
 
 
-def cost_task(
+def cost_step(
     spec: ModelSpec, layout: Layout, packing: Packing, weights: Input, tensors: Input
-) -> Task:
+) -> Step:
     """Gives requantize_error: the RMS change of the weights quantized twice, over their RMS."""
     names = tuple(name for name in layout if packing.covers(name))
     inputs = {"weights": weights, "tensors": tensors}
-    return Task(_COST, Cost(spec, names), inputs, memory=200 << 20)
+    return Step(_COST, Cost(spec, names), inputs, memory=200 << 20)
 
 
 def measure_cost(job: Job[Cost]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from edgemake.checkpoint.weights import open_weights
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.interpreter.operations import Interpreter, Memory
 from edgemake.interpreter.reference import Reader, step, tail
 from edgemake.quant.calibration_params import FILE_NAME, HELD_WEIGHTS, SamplingParams

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from edgemake.checkpoint.weights import open_weights
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.graph.layout import Format, Layout
 from edgemake.graph.ops import Part
 from edgemake.graph.patterns import Group, groups

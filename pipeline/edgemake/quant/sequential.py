@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from edgemake.checkpoint.weights import open_weights
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.formats.quantized import Quantized
 from edgemake.formats.quantized_file import QuantizedWriter
 from edgemake.graph.layout import Format, Layout

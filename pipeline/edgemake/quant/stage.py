@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from edgemake.checkpoint.weights import open_weights
-from edgemake.engine.task import Input, Job, Stage, Task
+from edgemake.engine.step import Input, Job, Stage, Step
 from edgemake.formats.quantized_file import QuantizedWriter
 from edgemake.graph.layout import Layout
 from edgemake.graph.spec import ModelSpec
@@ -24,13 +24,13 @@ class Rounding:
     method: str
 
 
-def rounding_task(spec: ModelSpec, layout: Layout, method: str, weights: Input) -> Task:
+def rounding_step(spec: ModelSpec, layout: Layout, method: str, weights: Input) -> Step:
     disk = sum(
         math.prod(shape) * (layout[name].bits + 1 if name in layout else 32) // 8
         for name, shape in spec.shapes().items()
     )
     params = Rounding(spec, layout, method)
-    return Task(_QUANTIZE, params, {"weights": weights}, memory=200 << 20, disk=disk)
+    return Step(_QUANTIZE, params, {"weights": weights}, memory=200 << 20, disk=disk)
 
 
 def quantize(job: Job[Rounding]) -> dict[str, Any]:

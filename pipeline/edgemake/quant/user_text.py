@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import InputError, Problem
 from edgemake.quant.calibration_params import FILE_NAME, TextParams, windows_of
 from edgemake.tokenizer.load import load_tokenizer

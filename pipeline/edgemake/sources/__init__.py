@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from edgemake.engine.step import File
 from edgemake.engine.store import Store
-from edgemake.engine.task import File
 from edgemake.errors import InputError, Problem
 from edgemake.recipe.schema.source import Source
 from edgemake.sources import hub, local, pins, repository, runs, url

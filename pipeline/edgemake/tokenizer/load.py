@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from edgemake.engine.task import File, Stage, Task
+from edgemake.engine.step import File, Stage, Step
 from edgemake.formats.discover import TOKENIZER_EXTRAS, Files
 from edgemake.formats.faults import reading, refuse
 from edgemake.formats.flat.tokenizer import BOS, FlatTokenizer, read_pieces
@@ -39,13 +39,13 @@ class Shipment:
     paired_merges: bool = False  # for ExecuTorch 1.0
 
 
-def ship_task(
+def ship_step(
     tokenizer: "TokenizerInfo", files: Mapping[str, File], *, paired_merges: bool = False
-) -> Task:
+) -> Step:
     """Its result has the "file" to give ExecuTorch's runner, and the manifest's "prompt"."""
     inputs = {"tokenizer": {name: files[name] for name in tokenizer.files}}
     params = Shipment(tokenizer.main_file, tokenizer.limit, tokenizer.prepend, paired_merges)
-    return Task(_SHIP, params, inputs)
+    return Step(_SHIP, params, inputs)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import json
 import shutil
 from typing import Any
 
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.formats.discover import TOKENIZER_EXTRAS, bare
 from edgemake.tokenizer import vocabularies
 from edgemake.tokenizer.convert import convert

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import InputError, Problem
 from edgemake.formats.discover import Files, bare, role_files
 from edgemake.formats.faults import damaged, refuse

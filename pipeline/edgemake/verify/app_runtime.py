@@ -1,4 +1,4 @@
-"""`export.min_runtime` and `verify.arm`: what `check` refuses, their tasks, and the manifest's
+"""`export.min_runtime` and `verify.arm`: what `check` refuses, their steps, and the manifest's
 statement of the oldest runtime. None of this imports torch."""
 
 import platform
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from edgemake.engine.task import Stage, Task
+from edgemake.engine.step import Stage, Step
 from edgemake.errors import Problem, raise_errors
 from edgemake.formats.discover import Files
 from edgemake.formats.faults import some
@@ -19,7 +19,7 @@ from edgemake.runtime import releases
 from edgemake.runtime.releases import CURRENT, RELEASES, Needs
 from edgemake.tokenizer.info import TokenizerInfo
 from edgemake.tokenizer.old_runners import ALL_READ_FROM, foreseen_needs
-from edgemake.verify.tasks import Verification
+from edgemake.verify.steps import Verification
 
 _KEY = "export.min_runtime"
 _CPU_BACKENDS = ("xnnpack", "portable")
@@ -106,7 +106,7 @@ def check_arm(recipe: Recipe) -> Iterator[Problem]:
         yield Problem(f"{key} needs {some(missing)}, which this machine lacks", fix, key=key)
 
 
-def with_app_checks(verify: Task, recipe: Recipe) -> Task:
+def with_app_checks(verify: Step, recipe: Recipe) -> Step:
     """`verify`, which now waits for the file to pass on the app's release and processor."""
     release, checks = min_release(recipe), {}
 
@@ -114,7 +114,7 @@ def with_app_checks(verify: Task, recipe: Recipe) -> Task:
         inputs = {name: verify.inputs[name] for name in wanted if name in verify.inputs}
         params = OtherBuild(which, verify.params, most_tokens(recipe.export))
         label = which.partition(",")[0]
-        checks[f"{stage.name}-{label}"] = Task(stage, params, inputs, label, verify.memory)
+        checks[f"{stage.name}-{label}"] = Step(stage, params, inputs, label, verify.memory)
 
     if release and release != CURRENT:
         add(_OLDER, release, "model", "reference", "tokenizer")

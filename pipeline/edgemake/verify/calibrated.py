@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.graph.layout import Layout
 from edgemake.graph.patterns import groups
 from edgemake.graph.spec import Floats, ModelSpec, Weights
 from edgemake.interpreter import reference
 from edgemake.verify.reference import probe_tokens
 from edgemake.verify.rounding import fail, step_sizes
-from edgemake.verify.tasks import Quantization
+from edgemake.verify.steps import Quantization
 
 _TOKENS = 48
 _ALLOWED, _FLOOR = 2.0, 2e-3  # times plain rounding's error, and beyond that

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import pytorch_tokenizers
 
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import InputError, Problem, VerificationError
 from edgemake.formats.faults import some
 from edgemake.runtime.native import native_output

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pytorch_tokenizers
 
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import VerificationError
 from edgemake.runtime import other_builds, releases
 from edgemake.runtime.native import data_file, native_output

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from edgemake.checkpoint.unmerged import with_updates
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.formats.discover import Files
 from edgemake.interpreter import reference
 from edgemake.quant import device
 from edgemake.tokenizer.load import load_tokenizer
 from edgemake.verify.distance import relative_errors
-from edgemake.verify.tasks import DECODED, PLAIN_ENGLISH, Expectation
+from edgemake.verify.steps import DECODED, PLAIN_ENGLISH, Expectation
 
 
 def _round_second(x: Tensor) -> Tensor:

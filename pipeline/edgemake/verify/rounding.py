@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import Problem, VerificationError
 from edgemake.graph.layout import Format
 from edgemake.graph.spec import Floats
-from edgemake.verify.tasks import Quantization
+from edgemake.verify.steps import Quantization
 
 # Of each tensor, so many runs of rows of so many weights. All would take as long as rounding.
 _RUNS, _WEIGHTS = 4, 1 << 15

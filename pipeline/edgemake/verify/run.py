@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import Problem, VerificationError
 from edgemake.formats.pte.program import read_program
 from edgemake.graph.spec import Floats
@@ -17,7 +17,7 @@ from edgemake.runtime.native import do_without_torch, native_output
 from edgemake.runtime.open import open_runner
 from edgemake.tokenizer.load import load_tokenizer
 from edgemake.verify.distance import relative_errors
-from edgemake.verify.tasks import Verification
+from edgemake.verify.steps import Verification
 from edgemake.verify.weights_cache import weights_cache
 
 Feeds = list[tuple[list[int], int]]  # tokens, and the position of their first

@@ -10,7 +10,7 @@ import tiny
 from edgemake.backends.flat import link, verify
 from edgemake.backends.flat.steps import FlatTarget
 from edgemake.commands import run as generation
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import InputError, VerificationError
 from edgemake.formats.flat.constants import STOCK
 from edgemake.formats.flat.header import read_header

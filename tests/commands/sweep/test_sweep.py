@@ -15,7 +15,7 @@ import pytest
 from edgemake.build import stages
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
-from edgemake.evaluate.tasks import score_task
+from edgemake.evaluate.steps import score_step
 from edgemake.recipe.compose import compose
 from edgemake.runtime.open import open_runner
 from projects import isolated_tools, run  # noqa: F401
@@ -88,7 +88,7 @@ def test_the_twin_scores_as_the_shipped_file_does(swept):
     with Engine(store, workers=1) as engine:
         plan = stages.plan(checked, engine)
         steps = replace(plan.steps, twin=None)
-        slow = score_task(checked.target, plan.upstream, steps, composed.recipe.eval, None)
+        slow = score_step(checked.target, plan.upstream, steps, composed.recipe.eval, None)
         assert plan.evaluation.inputs["model"] is plan.steps.twin
         assert slow.inputs["model"] is plan.steps.link
         outputs = engine.run([plan.evaluation, slow])

@@ -7,7 +7,7 @@ from edgemake.backends.baked.params import BLOB, Link
 from edgemake.backends.baked.prologue import prologue
 from edgemake.backends.delegation import delegation
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.formats.pte.program import Blob
 from edgemake.linker.assembly import Assembly, Axis, Delegate, Value, zeroed_state
 from edgemake.linker.contract import requirements

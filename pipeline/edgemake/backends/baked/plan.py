@@ -6,7 +6,7 @@ from typing import Any
 
 from edgemake.backends.baked.params import Compile, Delegate, Link, Shard
 from edgemake.backends.support import stored_bytes
-from edgemake.engine.task import Input, Stage, Task
+from edgemake.engine.step import Input, Stage, Step
 from edgemake.linker.contract import constant_methods, most_tokens
 from edgemake.linker.target import Target
 
@@ -32,17 +32,17 @@ def _shards(target: Target, shard_mb: float) -> dict[Shard, int]:
     return found | {tail: stored_bytes(target, "classifier")}
 
 
-def _link_task(
+def _link_step(
     target: Target,
     shard_mb: float,
     stage: Stage,
     settings: Any,
     delegate: Delegate,
     inputs: Mapping[str, Input],
-) -> Task:
+) -> Step:
     shards = _shards(target, shard_mb)
     compiled = {
-        f"shard{index}": Task(
+        f"shard{index}": Step(
             stage,
             Compile(shard, settings),
             inputs,
@@ -55,24 +55,24 @@ def _link_task(
     export, constants = target.export, constant_methods(target, fused_attention=False)
     params = Link(tuple(shards), delegate, export.dtype, export.logits == "all", constants)
     size = sum(shards.values()) + stored_bytes(target, "embedding")
-    return Task(_LINK, params, {"tensors": inputs["tensors"], **compiled}, disk=size)
+    return Step(_LINK, params, {"tensors": inputs["tensors"], **compiled}, disk=size)
 
 
-def link_tasks(
+def link_steps(
     target: Target,
     shard_mb: float,
     stage: Stage,
     settings: Any,
     delegate: Delegate,
     inputs: Mapping[str, Input],
-) -> tuple[Task, Task | None]:
+) -> tuple[Step, Step | None]:
     """The link, and its twin with all logits if that would be quicker to score.
 
     `stage` compiles each shard from `settings` and from `inputs`, which include "tensors".
     """
-    link = _link_task(target, shard_mb, stage, settings, delegate, inputs)
+    link = _link_step(target, shard_mb, stage, settings, delegate, inputs)
     if target.export.logits == "all" or most_tokens(target.export) == 1:
         return link, None
     scoring = replace(target, export=replace(target.export, logits="all"))
-    twin = _link_task(scoring, shard_mb, stage, settings, delegate, inputs)
+    twin = _link_step(scoring, shard_mb, stage, settings, delegate, inputs)
     return link, replace(twin, label="all-logits twin")

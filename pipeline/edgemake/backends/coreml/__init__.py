@@ -6,15 +6,15 @@ from dataclasses import replace
 
 from edgemake.backends.baked.graph import OPERATIONS
 from edgemake.backends.baked.params import Delegate
-from edgemake.backends.baked.plan import link_tasks
+from edgemake.backends.baked.plan import link_steps
 from edgemake.backends.coreml.settings import Settings
 from edgemake.backends.protocol import Estimate, Steps
 from edgemake.backends.support import Support
-from edgemake.engine.task import Stage, Task
+from edgemake.engine.step import Stage, Step
 from edgemake.errors import Problem
 from edgemake.linker.target import Target, Upstream
 from edgemake.recipe.schema.accelerators import CoremlOptions
-from edgemake.verify.tasks import verify_task
+from edgemake.verify.steps import verify_step
 
 SUPPORT = Support("coreml", ("8w", "4w", "none"), ("fp16", "fp32"), (4, 8, None), 32, OPERATIONS)
 
@@ -58,14 +58,14 @@ class CoremlBackend:
         cache = None if settings.stateful else "HALF"
         delegate = Delegate("CoreMLBackend", cache, True, {"compute_units": options.compute_units})
         inputs = {"tensors": upstream.tensors}
-        link, twin = link_tasks(target, options.shard_mb, _COMPILE, settings, delegate, inputs)
+        link, twin = link_steps(target, options.shard_mb, _COMPILE, settings, delegate, inputs)
         memory = (700 << 20) + 2 * self.estimate(target).runtime_memory_bytes
         if sys.platform != "darwin":
-            verify = Task(_READ_BACK, target.spec, {"model": link, **inputs}, memory=memory)
+            verify = Step(_READ_BACK, target.spec, {"model": link, **inputs}, memory=memory)
             return Steps(link, verify, runs_here=False)
         # The KV cache is fp16 whatever the rest computes in.
         half = replace(target, export=replace(target.export, dtype="fp16"))
-        verify = replace(verify_task(half, upstream, link, memory=memory), stage=_RUN)
+        verify = replace(verify_step(half, upstream, link, memory=memory), stage=_RUN)
         return Steps(link, verify, twin=twin)
 
 

@@ -15,7 +15,7 @@ from edgemake.backends.coreml.archive import write_archive
 from edgemake.backends.coreml.settings import METADATA, MODEL, PACKAGE, ROOT, SPECIFICATIONS
 from edgemake.backends.coreml.translate import Translator
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 
 
 def _make_repeatable(package: Path, spec: Any) -> None:

@@ -12,10 +12,10 @@ from coremltools.models.compute_plan import MLComputePlan
 
 from edgemake.backends.coreml.packages import packages
 from edgemake.backends.delegation import describe
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.formats.pte.program import read_program
 from edgemake.verify.run import verify
-from edgemake.verify.tasks import Verification
+from edgemake.verify.steps import Verification
 
 _DEVICES = {
     "MLCPUComputeDevice": "CPU",

@@ -11,7 +11,7 @@ from edgemake.backends.coreml.settings import METADATA
 from edgemake.backends.delegation import describe
 from edgemake.backends.static_checks import fail, unrun_result
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.formats.pte.program import Tree, read_program
 from edgemake.graph.spec import ModelSpec
 

@@ -10,7 +10,7 @@ from edgemake.backends.cpu.fixed_length import FixedLength
 from edgemake.backends.cpu.params import WHOLE_OPERATIONS, PartCompile, Settings, WholeCompile
 from edgemake.backends.protocol import Estimate, Steps
 from edgemake.backends.support import check_operations
-from edgemake.engine.task import Input, Stage, Task
+from edgemake.engine.step import Input, Stage, Step
 from edgemake.errors import Problem
 from edgemake.graph.layout import Format
 from edgemake.graph.ops import VARIANTS, Part, operations
@@ -19,7 +19,7 @@ from edgemake.linker.contract import check_extra, constant_methods, most_tokens
 from edgemake.linker.stage import Linking
 from edgemake.linker.target import Target, Upstream
 from edgemake.recipe.schema.backend import CpuOptions
-from edgemake.verify.tasks import verify_task
+from edgemake.verify.steps import verify_step
 
 _LIBRARIES = ("executorch", "numpy")
 COMPILE = Stage(
@@ -63,11 +63,11 @@ def _compiled_as(part: Part, target: Target, settings: Settings) -> tuple[Settin
 
 
 def linking(
-    target: Target, settings: Settings, task: Callable[[PartCompile, str], Task], *, fused: bool
+    target: Target, settings: Settings, step: Callable[[PartCompile, str], Step], *, fused: bool
 ) -> tuple[Linking, dict[str, Input]]:
-    """A link's params, and a compile task for each distinct part."""
+    """A link's params, and a compile step for each distinct part."""
     names: dict[object, str] = {}
-    tasks: dict[str, Input] = {}
+    steps: dict[str, Input] = {}
     compiled = []
     for part in target.spec.parts:
         own, kind = _compiled_as(part, target, settings)
@@ -75,9 +75,9 @@ def linking(
             id(part.graph),
             *(target.layout.get(part.prefix + w.name) for w in part.graph.weights),
         )
-        if (name := names.setdefault(identity, f"part{len(names)}")) not in tasks:
+        if (name := names.setdefault(identity, f"part{len(names)}")) not in steps:
             params = PartCompile.of(part, target.layout, own)
-            tasks[name] = task(params, _label(params, kind))
+            steps[name] = step(params, _label(params, kind))
         compiled.append(name)
     constants, external = (
         constant_methods(target, fused_attention=fused, rings=True),
@@ -85,7 +85,7 @@ def linking(
     )
     return Linking(
         target.spec, tuple(compiled), settings.context, settings.chunk, constants, external
-    ), tasks
+    ), steps
 
 
 @dataclass(frozen=True)
@@ -179,7 +179,7 @@ class CpuBackend:
                 self._link(scoring, upstream.tensors, size.file_bytes), label="all-logits twin"
             )
         memory = size.runtime_memory_bytes
-        verify = verify_task(target, upstream, link, memory=memory, divisible=export.link)
+        verify = verify_step(target, upstream, link, memory=memory, divisible=export.link)
         return Steps(link, verify, twin=twin)
 
     def _settings(self, target: Target) -> Settings:
@@ -190,17 +190,17 @@ class CpuBackend:
             self.xnnpack, export.dtype, *sizes, decode_path=tuned, cache_bits=target.cache_bits
         )
 
-    def _link(self, target: Target, tensors: Input, size: int) -> Task:
-        def task(params: PartCompile, label: str) -> Task:
-            return Task(COMPILE, params, label=label, memory=30 << 20)
+    def _link(self, target: Target, tensors: Input, size: int) -> Step:
+        def step(params: PartCompile, label: str) -> Step:
+            return Step(COMPILE, params, label=label, memory=30 << 20)
 
-        params, compiles = linking(target, self._settings(target), task, fused=self.xnnpack)
-        return Task(_LINK, params, {"tensors": tensors, **compiles}, memory=100 << 20, disk=size)
+        params, compiles = linking(target, self._settings(target), step, fused=self.xnnpack)
+        return Step(_LINK, params, {"tensors": tensors, **compiles}, memory=100 << 20, disk=size)
 
-    def _whole(self, target: Target, tensors: Input, size: int) -> Task:
+    def _whole(self, target: Target, tensors: Input, size: int) -> Step:
         settings = replace(
             self._settings(target), decode_path=False, last_only=target.export.logits == "last"
         )
         constants = constant_methods(target, fused_attention=self.xnnpack)
         params, memory = WholeCompile(target.spec, settings, constants), _COMPILER_MEMORY + 8 * size
-        return Task(_COMPILE_WHOLE, params, {"tensors": tensors}, "whole model", memory, size)
+        return Step(_COMPILE_WHOLE, params, {"tensors": tensors}, "whole model", memory, size)

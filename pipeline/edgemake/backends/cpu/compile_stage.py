@@ -13,7 +13,7 @@ from edgemake.backends.cpu.fixed_length import FixedLength
 from edgemake.backends.cpu.lowering import Shared
 from edgemake.backends.cpu.params import PartCompile
 from edgemake.backends.cpu.primitives import Primitive, as_kernels
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.graph import rewrites
 from edgemake.graph.ops import INPUTS, Graph
 from edgemake.linker.assembly import Assembly, Axis, Skip, Value, either

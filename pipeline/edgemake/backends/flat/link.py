@@ -7,7 +7,7 @@ import numpy as np
 
 from edgemake.backends.flat.steps import FILE_NAME, FlatTarget
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.formats.flat import tokenizer
 from edgemake.formats.flat.constants import runner_changes, rust_settings
 from edgemake.formats.flat.layout import Header

@@ -1,11 +1,11 @@
-"""The link and verify tasks of a flat file. Planning them imports none of their code."""
+"""The link and verify steps of a flat file. Planning them imports none of their code."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from edgemake.backends.flat.limits import constants_of
 from edgemake.backends.protocol import Estimate, Steps
-from edgemake.engine.task import Input, Stage, Task
+from edgemake.engine.step import Input, Stage, Step
 from edgemake.formats.flat.layout import Header
 from edgemake.graph.spec import ModelSpec
 from edgemake.linker.target import Target, Upstream
@@ -29,9 +29,9 @@ def plan_steps(target: Target, header: Header, upstream: Upstream) -> Steps:
     inputs: dict[str, Input] = {"tensors": upstream.tensors}
     if upstream.tokenizer is not None:
         inputs["tokenizer"] = upstream.tokenizer
-    link = Task(_LINK, params, inputs, label, _WORKING_MEMORY, header.file_bytes())
+    link = Step(_LINK, params, inputs, label, _WORKING_MEMORY, header.file_bytes())
     checked: dict[str, Input] = {"link": link, "tensors": upstream.tensors}
-    return Steps(link, Task(_VERIFY, params, checked, label, _WORKING_MEMORY))
+    return Steps(link, Step(_VERIFY, params, checked, label, _WORKING_MEMORY))
 
 
 def estimate(header: Header) -> Estimate:

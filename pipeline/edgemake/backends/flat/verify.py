@@ -8,7 +8,7 @@ import numpy as np
 
 from edgemake.backends.flat.steps import FILE_NAME, FlatTarget
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import InputError, Problem, VerificationError
 from edgemake.formats.flat.constants import RS_ROPE_FAULT
 from edgemake.formats.flat.header import pack_header

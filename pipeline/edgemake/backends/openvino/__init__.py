@@ -7,15 +7,15 @@ from pathlib import Path
 
 from edgemake.backends.baked.graph import OPERATIONS
 from edgemake.backends.baked.params import Delegate
-from edgemake.backends.baked.plan import link_tasks
+from edgemake.backends.baked.plan import link_steps
 from edgemake.backends.protocol import Estimate, Steps
 from edgemake.backends.support import Support
-from edgemake.engine.task import Stage
+from edgemake.engine.step import Stage
 from edgemake.errors import Problem
 from edgemake.linker.target import Target, Upstream
 from edgemake.recipe.schema.accelerators import OpenvinoOptions
 from edgemake.runtime import vendor_libraries
-from edgemake.verify.tasks import verify_task
+from edgemake.verify.steps import verify_step
 
 # Every call computes a whole chunk, and a CPU pays for each row of it.
 SUPPORT = Support(
@@ -51,9 +51,9 @@ class OpenvinoBackend:
         target, delegate = SUPPORT.resolve(target), Delegate("OpenvinoBackend", "FLOAT")
         assert isinstance(target.options, OpenvinoOptions)
         inputs, cpu = {"tensors": upstream.tensors}, _instruction_sets()
-        link, twin = link_tasks(target, target.options.shard_mb, _COMPILE, cpu, delegate, inputs)
+        link, twin = link_steps(target, target.options.shard_mb, _COMPILE, cpu, delegate, inputs)
         memory = 2 * self.estimate(target).runtime_memory_bytes
-        verify = replace(verify_task(target, upstream, link, memory=memory), stage=_VERIFY)
+        verify = replace(verify_step(target, upstream, link, memory=memory), stage=_VERIFY)
         return Steps(link, verify, twin=twin)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from edgemake.backends.baked.graph import Node
 from edgemake.backends.baked.params import BLOB, Compile
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.formats.quantized_file import QuantizedFile
 from edgemake.graph.spec import Weights
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from edgemake.backends.delegation import describe
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.verify.run import verify
-from edgemake.verify.tasks import Verification
+from edgemake.verify.steps import Verification
 
 
 def run(job: Job[Verification]) -> dict[str, Any]:

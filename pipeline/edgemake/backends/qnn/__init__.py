@@ -4,17 +4,17 @@ from dataclasses import replace
 
 from edgemake.backends.baked.graph import OPERATIONS
 from edgemake.backends.baked.params import Delegate
-from edgemake.backends.baked.plan import link_tasks
+from edgemake.backends.baked.plan import link_steps
 from edgemake.backends.protocol import Estimate, Steps
 from edgemake.backends.qnn.chips import HEXAGON, find_chip
 from edgemake.backends.qnn.settings import Calibrate, Settings
 from edgemake.backends.support import Support
-from edgemake.engine.task import Input, Stage, Task
+from edgemake.engine.step import Input, Stage, Step
 from edgemake.errors import Problem
 from edgemake.linker.target import Target, Upstream
 from edgemake.recipe.schema.accelerators import QnnOptions
 from edgemake.runtime import vendor_libraries
-from edgemake.verify.tasks import reference_task, verify_task
+from edgemake.verify.steps import reference_step, verify_step
 
 # Every call computes a whole chunk, so this weighs a prompt's speed against decoding's.
 SUPPORT = Support("qnn", ("16a8w", "16a4w", "none"), ("fp16", "fp32"), (4, 8), 32, OPERATIONS)
@@ -63,12 +63,12 @@ class QnnBackend:
         assert isinstance(chip, str)
         settings, size = Settings(chip, target.scheme != "none"), self.estimate(target)
         if _has_groups(target):
-            tensors = Task(_SNAP, spec, {"tensors": tensors}, disk=size.file_bytes)
-            reference = reference_task(target, tensors, upstream.tokenizer)
+            tensors = Step(_SNAP, spec, {"tensors": tensors}, disk=size.file_bytes)
+            reference = reference_step(target, tensors, upstream.tokenizer)
             upstream = replace(upstream, reference=reference)
         inputs: dict[str, Input] = {"tensors": tensors}
         if settings.quantized:
-            inputs["ranges"] = Task(
+            inputs["ranges"] = Step(
                 _RANGES,
                 Calibrate(spec, target.export.context_length),
                 {"tensors": tensors, "calibration": upstream.calibration},
@@ -76,8 +76,8 @@ class QnnBackend:
             )
         cache = {8: "BYTE", 16: "SHORT"}[settings.cache_bits] if settings.quantized else "HALF"
         delegate = Delegate("QnnBackend", cache)
-        link, twin = link_tasks(target, options.shard_mb, _COMPILE, settings, delegate, inputs)
-        verify = verify_task(target, upstream, link, memory=2 * size.runtime_memory_bytes)
+        link, twin = link_steps(target, options.shard_mb, _COMPILE, settings, delegate, inputs)
+        verify = verify_step(target, upstream, link, memory=2 * size.runtime_memory_bytes)
         params = replace(verify.params, precision=_PRECISION[settings.cache_bits], dtype="fp16")
         return Steps(link, replace(verify, stage=_VERIFY, params=params), twin=twin)
 

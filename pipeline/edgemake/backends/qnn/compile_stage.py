@@ -10,7 +10,7 @@ from edgemake.backends.qnn.chips import HEXAGON
 from edgemake.backends.qnn.settings import Settings
 from edgemake.backends.qnn.translate import Translator
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import EdgemakeError, Problem
 from edgemake.runtime import vendor_libraries
 from edgemake.runtime.native import native_output, runtime

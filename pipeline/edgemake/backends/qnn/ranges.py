@@ -19,7 +19,7 @@ from edgemake.backends.baked.graph import (
 )
 from edgemake.backends.qnn.settings import Calibrate
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import InputError, Problem
 from edgemake.graph.spec import Floats, Weights
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.formats.quantized import Quantized
 from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, QuantizedWriter
 from edgemake.graph.spec import Floats, ModelSpec

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from edgemake.backends.delegation import describe
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import Problem, VerificationError
 from edgemake.graph.spec import Floats
 from edgemake.runtime.open import running
 from edgemake.runtime.pte_runner import PteRunner
 from edgemake.verify import run as shared
 from edgemake.verify.distance import relative_errors
-from edgemake.verify.tasks import Verification
+from edgemake.verify.steps import Verification
 
 _CONTINUED = 32
 _WORST = 4.0  # times the typical error's limit

@@ -12,7 +12,7 @@ from torch import Tensor
 from edgemake.backends.cpu.params import Settings, WholeCompile
 from edgemake.backends.traced.interpreter import Module, Traced, lower, rope_key
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.formats.pte.program import read_program
 from edgemake.formats.quantized_file import QuantizedFile
 from edgemake.graph.ops import Node, Part

@@ -6,7 +6,7 @@ from edgemake.backends.cpu import COMPILE, linking
 from edgemake.backends.cpu.params import PartCompile, Settings
 from edgemake.backends.protocol import Estimate, Steps
 from edgemake.backends.support import Support
-from edgemake.engine.task import Stage, Task
+from edgemake.engine.step import Stage, Step
 from edgemake.errors import Problem
 from edgemake.linker.contract import most_tokens
 from edgemake.linker.target import Target, Upstream
@@ -58,18 +58,18 @@ class VulkanBackend:
         target, size = SUPPORT.resolve(target), self.estimate(target).file_bytes
         spec, export = target.spec, target.export
 
-        def task(params: PartCompile, label: str) -> Task:
+        def step(params: PartCompile, label: str) -> Step:
             if params.graph.of("lookup"):  # the table stays on the CPU
-                return Task(COMPILE, params, label=label)
+                return Step(COMPILE, params, label=label)
             weights = sum(math.prod(weight.shape) for weight in params.graph.weights)
-            return Task(_COMPILE, params, label=label, memory=(900 << 20) + 12 * weights)
+            return Step(_COMPILE, params, label=label, memory=(900 << 20) + 12 * weights)
 
         # The portable kernels, so that the app needs no other delegate.
         settings = Settings(False, export.dtype, export.context_length, most_tokens(export))
-        params, inputs = linking(target, settings, task, fused=True)
+        params, inputs = linking(target, settings, step, fused=True)
         tensors = {"tensors": upstream.tensors}
-        link = Task(_LINK, params, inputs | tensors, memory=100 << 20, disk=size)
-        verify = Task(_VERIFY, spec, {"model": link, **tensors}, memory=100 << 20)
+        link = Step(_LINK, params, inputs | tensors, memory=100 << 20, disk=size)
+        verify = Step(_VERIFY, spec, {"model": link, **tensors}, memory=100 << 20)
         return Steps(link, verify, runs_here=False)
 
 

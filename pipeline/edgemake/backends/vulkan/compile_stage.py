@@ -14,7 +14,7 @@ from edgemake.backends.cpu.params import PartCompile
 from edgemake.backends.delegation import delegation
 from edgemake.backends.traced.interpreter import Module, Traced, lower, rope_key
 from edgemake.backends.vulkan.graphs import operation_name, read_graph
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.formats.pte.program import Program, read_program
 from edgemake.formats.quantized import Quantized, pack4
 from edgemake.graph.layout import Format

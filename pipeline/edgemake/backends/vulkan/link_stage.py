@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from edgemake.backends.delegation import delegation
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.formats.pte.program import read_program
 from edgemake.linker.stage import Linking, link_model
 

@@ -10,7 +10,7 @@ from edgemake.backends.delegation import describe
 from edgemake.backends.static_checks import fail, unrun_result
 from edgemake.backends.vulkan.graphs import operation_name, read_graph
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.formats.pte.program import Program, Tree, read_program
 from edgemake.formats.quantized import Quantized, unpack4
 from edgemake.graph.spec import Floats, ModelSpec

@@ -23,8 +23,8 @@ from edgemake.commands.release import push as pushing
 from edgemake.commands.release.project import project_root
 from edgemake.commands.release.trace import Trace
 from edgemake.commands.release.track import write_metrics
+from edgemake.engine.step import File
 from edgemake.engine.store import Store
-from edgemake.engine.task import File
 from edgemake.errors import EdgemakeError, InputError, Problem
 from edgemake.formats.manifest import METRICS_NAME, read_manifest
 from edgemake.recipe.compose import compose

@@ -8,8 +8,8 @@ from typing import Any
 from edgemake.build import publish
 from edgemake.commands.release import card, objects, registry
 from edgemake.engine.disk import read_note
+from edgemake.engine.step import File
 from edgemake.engine.store import Store
-from edgemake.engine.task import File
 from edgemake.errors import InputError, Problem
 from edgemake.recipe.keys import suggest
 from edgemake.recipe.project import find_root

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.commands.release.dvc_file import other_files
-from edgemake.commands.release.relink import restore_task
+from edgemake.commands.release.relink import restore_step
 from edgemake.commands.release.trace import Trace
 from edgemake.engine import disk
+from edgemake.engine.step import File, Step
 from edgemake.engine.store import Store
-from edgemake.engine.task import File, Task
 from edgemake.sources.address import addresses
 
 MEASURING = ("eval", "gates", "verify")  # sections that cannot change the shipped bytes
@@ -61,9 +61,9 @@ def stage_records(traced: Trace) -> list[dict[str, Any]]:
     ]
 
 
-def restores(record: Mapping[str, Any], folder: Path) -> dict[str, Task]:
-    """By place, the tasks that give back a release's calibrated outputs from `folder`."""
-    tasks = {}
+def restores(record: Mapping[str, Any], folder: Path) -> dict[str, Step]:
+    """By place, the steps that give back a release's calibrated outputs from `folder`."""
+    steps = {}
     for stage in record["stages"]:
         if "kept_result" in stage:
             prefix = f"stages/{stage['place']}/"
@@ -72,5 +72,5 @@ def restores(record: Mapping[str, Any], folder: Path) -> dict[str, Task]:
                 for name, file in record["kept"].items()
                 if name.startswith(prefix)
             }
-            tasks[stage["place"]] = restore_task(stage["stage"], files, stage["kept_result"])
-    return tasks
+            steps[stage["place"]] = restore_step(stage["stage"], files, stage["kept_result"])
+    return steps

@@ -21,7 +21,7 @@ from edgemake.evaluate.metrics import (
     of_own_task,
     parse_constraint,
 )
-from edgemake.evaluate.tasks import wants_score
+from edgemake.evaluate.steps import wants_score
 from edgemake.graph.spec import TEXT_TASK
 from edgemake.recipe.compose import Composed
 from edgemake.recipe.keys import suggest

@@ -9,13 +9,13 @@ from edgemake.build.stages import Plan
 from edgemake.commands.sweep import timing
 from edgemake.commands.sweep.graph import Graph
 from edgemake.commands.sweep.results import Point
-from edgemake.engine.task import Failure, Output, Stage, Task
+from edgemake.engine.step import Failure, Output, Stage, Step
 from edgemake.errors import EdgemakeError, Problem
 from edgemake.evaluate.gates import check_gates
 from edgemake.evaluate.grading import read_answers
 from edgemake.evaluate.own_task import cut_short
 from edgemake.graph.spec import TEXT_TASK
-from edgemake.verify.tasks import proof
+from edgemake.verify.steps import proof
 
 _SENSITIVITY = Stage(
     "sensitivity", "edgemake.commands.sweep.sensitivity:measure", ("torch", "numpy")
@@ -28,14 +28,14 @@ def _figures(result: Mapping[str, Any]) -> dict[str, float]:
     return {name: value for name, value in result.items() if type(value) in (int, float)}
 
 
-def _sensitivity_task(plan: Plan) -> Task | None:
+def _sensitivity_step(plan: Plan) -> Step | None:
     target, upstream = plan.checked.target, plan.upstream
     if not plan.evaluation or not target.layout or target.spec.task != TEXT_TASK:
         return None
     tokens = plan.evaluation.inputs["tokens"]
     inputs = {"weights": upstream.weights, "tensors": upstream.tensors, "tokens": tokens}
     params = target.spec, target.export.context_length
-    return Task(_SENSITIVITY, params, inputs, memory=plan.evaluation.memory)
+    return Step(_SENSITIVITY, params, inputs, memory=plan.evaluation.memory)
 
 
 class Measuring:
@@ -61,7 +61,7 @@ class Measuring:
         self.points[number] = Point(number, point.values, point.overrides, "failed", problems)
         self.errors.append(error)
 
-    def _outputs(self, number: int, tasks: Sequence[Task]) -> dict[Task, Output] | None:
+    def _outputs(self, number: int, tasks: Sequence[Step]) -> dict[Step, Output] | None:
         outputs = {}
         for task, outcome in self._graph.outcomes(tasks).items():
             if isinstance(outcome, Failure):
@@ -79,7 +79,7 @@ class Measuring:
                 except EdgemakeError as error:
                     self.fail(number, error)
 
-    def _built(self, point: Point, plan: Plan, outputs: Mapping[Task, Output]) -> Point:
+    def _built(self, point: Point, plan: Plan, outputs: Mapping[Step, Output]) -> Point:
         """A point that misses a gate is measured all the same, but cannot be chosen."""
         model = outputs[plan.steps.link].files[plan.checked.backend.file_name]
         metrics = stages.measure_plan(plan, outputs)
@@ -127,11 +127,11 @@ class Measuring:
 
     def time(self, count: int) -> None:
         """Every point has its first run before any has its second, so a slow spell is shared."""
-        tasks: dict[int, list[Task]] = {}
+        tasks: dict[int, list[Step]] = {}
         for run in range(count):
             for number, plan in self.plans.items():
                 if plan.steps.runs_here:
-                    tasks.setdefault(number, []).append(timing.timing_task(plan, run))
+                    tasks.setdefault(number, []).append(timing.timing_step(plan, run))
                     self._graph.add(number, tasks[number][-1:])
                 else:
                     self.points[number] = replace(self.points[number], timed_on=_NOT_RUN)
@@ -154,9 +154,9 @@ class Measuring:
 
     def probe(self, numbers: Sequence[int], count: int) -> None:
         """Measure the first `count` of these points that are quantized, layer by layer."""
-        tasks: dict[int, Task] = {}
+        tasks: dict[int, Step] = {}
         for number in numbers:
-            if len(tasks) < count and (task := _sensitivity_task(self.plans[number])):
+            if len(tasks) < count and (task := _sensitivity_step(self.plans[number])):
                 tasks[number] = task
                 self._graph.add(number, [task])
         self._graph.run()

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.graph.ops import Part
 from edgemake.graph.spec import ModelSpec, Weights
 from edgemake.interpreter import reference

@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from edgemake.build.stages import Plan
-from edgemake.engine.task import Task
+from edgemake.engine.step import Step
 from edgemake.errors import Problem
 from edgemake.evaluate.metrics import PREFILL, SPEED, Metric
-from edgemake.evaluate.tasks import speed_task
+from edgemake.evaluate.steps import speed_step
 from edgemake.graph.spec import TEXT_TASK
 from edgemake.tasks.common.planning import as_timing
 from edgemake.tasks.media import planning as media
@@ -24,8 +24,8 @@ _BUSY_CORES = 0.25
 _SHORTEST_WATCH = 2.0  # seconds; the system counts processor time in coarse ticks
 
 
-def timing_task(plan: Plan, run: int) -> Task:
-    task = speed_task(plan.steps.link, plan.upstream.tokenizer)
+def timing_step(plan: Plan, run: int) -> Step:
+    task = speed_step(plan.steps.link, plan.upstream.tokenizer)
     task = replace(task, params=(task.params, run)) if run else task
     if plan.checked.model.checkpoint.reading:
         return as_timing(task)

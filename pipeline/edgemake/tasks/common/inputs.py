@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.tasks.common.codec import Codec, Feed
 from edgemake.tasks.common.corpus import Corpus, read_pairs, read_sentences
 from edgemake.tasks.common.probes import with_edges

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import Problem, VerificationError
 from edgemake.evaluate.speed import Speed, memory_growth, rate_and_error
 from edgemake.evaluate.statistics import rounded

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from edgemake.backends.protocol import Steps
 from edgemake.checkpoint.load import Checkpoint
-from edgemake.engine.task import File, Input, Stage, Task
-from edgemake.evaluate.tasks import default_text, int8_layers
+from edgemake.engine.step import File, Input, Stage, Step
+from edgemake.evaluate.steps import default_text, int8_layers
 from edgemake.graph.spec import ModelSpec
 from edgemake.linker.one_call import one_call_methods
 from edgemake.linker.target import Target, Upstream
@@ -18,7 +18,7 @@ from edgemake.tasks.common.verify import Proving
 from edgemake.tokenizer.text import is_jsonl
 from edgemake.tokenizer.whole import WholeShipment
 from edgemake.verify.app_runtime import with_app_checks
-from edgemake.verify.tasks import with_source_checks
+from edgemake.verify.steps import with_source_checks
 
 _HERE = "edgemake.tasks.common"
 _RUNTIME = ("executorch", "torch", "numpy")
@@ -34,18 +34,18 @@ _LONGEST_PROBE = 2048
 _LIBRARIES = 600 << 20  # what torch and the runtime take
 
 
-def ship_task(checkpoint: Checkpoint, files: Mapping[str, File], longest: int) -> Task:
+def ship_step(checkpoint: Checkpoint, files: Mapping[str, File], longest: int) -> Step:
     info, reading = checkpoint.tokenizer, checkpoint.reading
     assert info and reading
     params = WholeShipment(info.main_file, longest, reading.lower_case, reading.prompts)
-    return Task(_SHIP, params, {"tokenizer": {name: files[name] for name in info.files}})
+    return Step(_SHIP, params, {"tokenizer": {name: files[name] for name in info.files}})
 
 
 def _computing(
-    name: str, spec: ModelSpec, tensors: Input, feeds: Task, rounded: tuple[str, ...] = ()
-) -> Task:
+    name: str, spec: ModelSpec, tensors: Input, feeds: Step, rounded: tuple[str, ...] = ()
+) -> Step:
     inputs, memory = {"tensors": tensors, "feeds": feeds}, _LIBRARIES + 6 * spec.block_weights
-    return Task(replace(_REFERENCE, name=name), (spec, rounded), inputs, memory=memory)
+    return Step(replace(_REFERENCE, name=name), (spec, rounded), inputs, memory=memory)
 
 
 def encoding_of(target: Target, upstream: Upstream) -> Encoding:
@@ -56,50 +56,50 @@ def encoding_of(target: Target, upstream: Upstream) -> Encoding:
     return Encoding(task, shipment.longest, shipment.prompts)
 
 
-def with_other_builds(verify: Task, recipe: Recipe, run: str) -> Task:
+def with_other_builds(verify: Step, recipe: Recipe, run: str) -> Step:
     """`verify`, which now waits for `run` to pass on the app's release and processor."""
     elsewhere = {
         name: replace(task, stage=replace(task.stage, run=run), inputs=verify.inputs)
         for name, task in with_app_checks(verify, recipe).inputs.items()
-        if name not in verify.inputs and isinstance(task, Task)
+        if name not in verify.inputs and isinstance(task, Step)
     }
     return replace(verify, inputs={**verify.inputs, **elsewhere})
 
 
-def steps_of(recipe: Recipe, target: Target, upstream: Upstream, link: Task) -> Steps:
+def steps_of(recipe: Recipe, target: Target, upstream: Upstream, link: Step) -> Steps:
     spec, encoding = target.spec, encoding_of(target, upstream)
     assert upstream.tokenizer
     short = replace(encoding, longest=min(encoding.longest, _LONGEST_PROBE))
-    feeds = Task(_PROBES, short, {"tokenizer": upstream.tokenizer})
+    feeds = Step(_PROBES, short, {"tokenizer": upstream.tokenizer})
     rounded = int8_layers(target.scheme, target.layout)
     reference = _computing("reference", spec, upstream.tensors, feeds, rounded)
     constants = one_call_methods(spec, encoding.longest)
     params = Proving(encoding.task.SLACK, target.export.dtype, encoding.longest, constants)
     inputs = {"model": link, "feeds": feeds, "reference": reference}
-    verify = Task(_VERIFY, params, inputs, memory=_LIBRARIES + 2 * link.disk)
+    verify = Step(_VERIFY, params, inputs, memory=_LIBRARIES + 2 * link.disk)
     verify = with_other_builds(verify, recipe, _ELSEWHERE)
     return Steps(link, with_source_checks(verify, target, upstream, calibrated=False, pte=False))
 
 
-def samples_task(
+def samples_step(
     encoding: Encoding, tokenizer: Input, text: File | None, pairs: File | None
-) -> Task:
+) -> Step:
     text = text or default_text()
     inputs = {
         "tokenizer": tokenizer,
         "text": {f"text.{'jsonl' if is_jsonl(text.path) else 'txt'}": text},
     }
-    return Task(_SAMPLES, encoding, inputs | ({"pairs": {"pairs.jsonl": pairs}} if pairs else {}))
+    return Step(_SAMPLES, encoding, inputs | ({"pairs": {"pairs.jsonl": pairs}} if pairs else {}))
 
 
-def score_task(model: Input, samples: Task, exact: tuple[ModelSpec, Input] | None) -> Task:
+def score_step(model: Input, samples: Step, exact: tuple[ModelSpec, Input] | None) -> Step:
     """`exact` is the float model and its weights, whose outputs every build of it shares."""
     inputs = {"model": model, "feeds": samples}
     inputs |= {"float": _computing("eval-float", *exact, samples)} if exact else {}
-    size = model.disk if isinstance(model, Task) else sum(file.size for file in model.values())
-    return Task(_SCORE, samples.params.task, inputs, memory=_LIBRARIES + 2 * size)
+    size = model.disk if isinstance(model, Step) else sum(file.size for file in model.values())
+    return Step(_SCORE, samples.params.task, inputs, memory=_LIBRARIES + 2 * size)
 
 
-def as_timing(of_text: Task) -> Task:
+def as_timing(of_text: Step) -> Step:
     """In place of the task that would time a text model's file."""
     return replace(of_text, stage=_SPEED, inputs={"model": of_text.inputs["model"]})

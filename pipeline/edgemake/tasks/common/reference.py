@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.graph.spec import Floats, ModelSpec, Weights
 from edgemake.interpreter.operations import Interpreter, Linear, plain_linear
 from edgemake.interpreter.reference import Reader, int8_linear, run_part

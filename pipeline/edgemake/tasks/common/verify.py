@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.errors import Problem, VerificationError
 from edgemake.formats.discover import Files
 from edgemake.formats.pte.outline import read_outline

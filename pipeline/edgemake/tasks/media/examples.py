@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from edgemake.checkpoint.media import media_family
+from edgemake.engine.step import Job
 from edgemake.engine.store import Store
-from edgemake.engine.task import Job
 from edgemake.errors import InputError, Problem
 from edgemake.evaluate.examples import Example
 from edgemake.evaluate.own_task_checks import Wanted

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.evaluate.grading import Answer, write_answers
 from edgemake.evaluate.metrics import ANSWER_KL
 from edgemake.evaluate.speed import Speed, memory_growth, rate_and_error

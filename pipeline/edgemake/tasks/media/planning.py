@@ -5,9 +5,9 @@ from dataclasses import replace
 from hashlib import sha256
 
 from edgemake.backends.protocol import Steps
-from edgemake.engine.task import File, Input, Stage, Task
+from edgemake.engine.step import File, Input, Stage, Step
 from edgemake.evaluate.own_task_checks import Wanted
-from edgemake.evaluate.tasks import int8_layers
+from edgemake.evaluate.steps import int8_layers
 from edgemake.graph.spec import ModelSpec
 from edgemake.linker.contract import constant_methods
 from edgemake.linker.target import Target, Upstream
@@ -16,7 +16,7 @@ from edgemake.recipe.schema.evaluation import Eval
 from edgemake.tasks import get_task
 from edgemake.tasks.common.planning import with_other_builds
 from edgemake.tasks.common.protocol import MediaTask, Setup
-from edgemake.verify.tasks import with_source_checks
+from edgemake.verify.steps import with_source_checks
 
 _HERE = "edgemake.tasks.media"
 _READERS = ("numpy", "tokenizers", "jinja2", "av", "pillow")
@@ -48,23 +48,23 @@ def _in_pytorch(spec: ModelSpec) -> int:
     return _LIBRARIES + min(size, _KEPT) + 6 * spec.block_weights
 
 
-def steps_of(recipe: Recipe, target: Target, upstream: Upstream, link: Task) -> Steps:
+def steps_of(recipe: Recipe, target: Target, upstream: Upstream, link: Step) -> Steps:
     spec, setup, tokenizer = target.spec, setup_of(target), upstream.tokenizer
     assert tokenizer
     params = spec, setup, int8_layers(target.scheme, target.layout)
     inputs: dict[str, Input] = {"tensors": upstream.tensors, "tokenizer": tokenizer}
-    reference = Task(_REFERENCE, params, inputs | _bundled(setup), memory=_in_pytorch(spec))
+    reference = Step(_REFERENCE, params, inputs | _bundled(setup), memory=_in_pytorch(spec))
     inputs = {"model": link, "reference": reference, "tokenizer": tokenizer}
     constants = constant_methods(target, fused_attention=target.options.name == "xnnpack")
-    verify = Task(_VERIFY, (setup, constants), inputs, memory=_LIBRARIES + 4 * link.disk)
+    verify = Step(_VERIFY, (setup, constants), inputs, memory=_LIBRARIES + 4 * link.disk)
     verify = with_other_builds(verify, recipe, f"{_HERE}.verify:on_other_build")
     encodes = "prompt" in setup.task.OPTIONS  # else the runner's tokenizer only writes
     return Steps(link, with_source_checks(verify, target, upstream, calibrated=False, pte=encodes))
 
 
-def score_task(
+def score_step(
     setup: Setup, model: Input, tokenizer: Input, own: Wanted, exact: tuple[ModelSpec, Input] | None
-) -> Task:
+) -> Step:
     """`exact` is the float model and its weights, whose attempts every build of it shares."""
     reads: dict[str, Input] = {"tokenizer": tokenizer}
     reads |= {"examples": {"examples.jsonl": own.examples}} if own.examples else _bundled(setup)
@@ -74,11 +74,11 @@ def score_task(
     if exact:
         spec, weights = exact
         reads |= {"tensors": weights}
-        inputs["float"] = Task(_FLOAT, (spec, setup), reads, memory=_in_pytorch(spec))
-    size = model.disk if isinstance(model, Task) else sum(file.size for file in model.values())
-    return Task(_SCORE, setup, inputs, memory=_LIBRARIES + 2 * size)
+        inputs["float"] = Step(_FLOAT, (spec, setup), reads, memory=_in_pytorch(spec))
+    size = model.disk if isinstance(model, Step) else sum(file.size for file in model.values())
+    return Step(_SCORE, setup, inputs, memory=_LIBRARIES + 2 * size)
 
 
-def as_timing(of_text: Task, setup: Setup) -> Task:
+def as_timing(of_text: Step, setup: Setup) -> Step:
     """In place of the task that would time a text model's file."""
     return replace(of_text, stage=_SPEED, params=(setup, of_text.params))

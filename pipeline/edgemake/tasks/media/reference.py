@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from edgemake.checkpoint.weights import open_tensors
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.graph.spec import Floats, ModelSpec
 from edgemake.interpreter.operations import Interpreter, Linear, Memory, Read, plain_linear
 from edgemake.interpreter.reference import Reader, Values, int8_linear, run_part

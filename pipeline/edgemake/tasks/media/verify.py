@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.engine.task import Job
+from edgemake.engine.step import Job
 from edgemake.graph.ops import PADDED
 from edgemake.graph.spec import Floats
 from edgemake.runtime.native import data_file, do_without_torch

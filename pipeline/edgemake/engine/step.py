@@ -1,4 +1,4 @@
-"""What the engine runs: stages, the tasks made from them, and what a running task is handed."""
+"""What the engine runs: stages, the steps made from them, and what a running step is handed."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ P = TypeVar("P")
 class Stage:
     """A kind of work.
 
-    `run` is "module:function", imported only where the task runs. The function takes a `Job`,
+    `run` is "module:function", imported only where the step runs. The function takes a `Job`,
     writes files into `job.out` and returns a JSON object. The key covers the source of that
     module and of every edgemake module that it imports, and the versions of the libraries
     that those import. `libraries` adds the ones that are used without an import of ours.
@@ -41,11 +41,11 @@ class File:
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
+class Step:
     """A stage with its arguments.
 
     `params` is a frozen dataclass of plain values, tuples, dicts and other such dataclasses.
-    An input is another task or a set of named files. `label`, `memory` (peak bytes, estimated)
+    An input is another step or a set of named files. `label`, `memory` (peak bytes, estimated)
     and `disk` (output bytes, estimated) are not in the key.
     """
 
@@ -57,24 +57,24 @@ class Task:
     disk: int = 0
 
 
-Input = Task | Mapping[str, File]
+Input = Step | Mapping[str, File]
 
 
 @dataclass(frozen=True)
 class Job(Generic[P]):
-    """A task as its function sees it. Input files are read-only."""
+    """A step as its function sees it. Input files are read-only."""
 
     params: P
     files: Mapping[str, Mapping[str, Path]]  # input name -> file name -> path
-    results: Mapping[str, Mapping[str, Any]]  # input name -> what that task returned
+    results: Mapping[str, Mapping[str, Any]]  # input name -> what that step returned
     out: Path
     progress: Callable[[int, int], None]  # done, total
-    threads: int = 1  # this task's share of the cores; only calibration's bytes may depend on it
+    threads: int = 1  # this step's share of the cores; only calibration's bytes may depend on it
 
 
 @dataclass(frozen=True)
 class Output:
-    """A finished task. `digest` covers its files and its result."""
+    """A finished step. `digest` covers its files and its result."""
 
     key: str
     digest: str
@@ -86,15 +86,15 @@ class Output:
 
 @dataclass(frozen=True)
 class Failure:
-    """A task that gave no output. `task` is the one at fault: itself, or one that it needs."""
+    """A step that gave no output. `step` is the one at fault: itself, or one that it needs."""
 
     error: EdgemakeError
-    task: Task
+    step: Step
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """What a build would do about a task. One that `waits` has inputs that are not built yet."""
+    """What a build would do about a step. One that `waits` has inputs that are not built yet."""
 
     stage: str
     label: str
@@ -102,5 +102,5 @@ class Explanation:
     reasons: tuple[str, ...]
 
 
-def title(task: Task) -> str:
-    return f"{task.stage.name} {task.label}".strip()
+def title(step: Step) -> str:
+    return f"{step.stage.name} {step.label}".strip()

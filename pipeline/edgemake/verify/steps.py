@@ -1,4 +1,4 @@
-"""The tasks that prove an artifact. Planning them imports no torch.
+"""The steps that prove an artifact. Planning them imports no torch.
 
 The reference stage computes what the quantized weights should give, and how far rounding the
 activations moves that. The verify stage holds the real runtime to it. They are apart so that a
@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from edgemake.engine.task import Input, Stage, Task
+from edgemake.engine.step import Input, Stage, Step
 from edgemake.graph.layout import Layout
 from edgemake.graph.spec import ModelSpec
 from edgemake.graph.state import states
@@ -91,7 +91,7 @@ def _layer_memory(spec: ModelSpec) -> int:
     return 6 * max(math.prod(s) for name, s in spec.shapes().items() if name.startswith("layers."))
 
 
-def reference_task(target: Target, tensors: Input, tokenizer: Task | None) -> Task:
+def reference_step(target: Target, tensors: Input, tokenizer: Step | None) -> Step:
     """Gives tokens.npy, logits.npy for the last DECODED + 1 of them, and prompts.npy for prompts
     that repeat them. Its "noise" is the typical relative error from int8 activations."""
     spec, context = target.spec, target.export.context_length
@@ -103,12 +103,12 @@ def reference_task(target: Target, tensors: Input, tokenizer: Task | None) -> Ta
         spec, context, positions, _rounded(target), target.cache_bits, tuple(sorted(prompts))
     )
     inputs = {"tensors": tensors} | ({"tokenizer": tokenizer} if tokenizer else {})
-    return Task(_REFERENCE, params, inputs, memory=_RUNTIME + _layer_memory(spec))
+    return Step(_REFERENCE, params, inputs, memory=_RUNTIME + _layer_memory(spec))
 
 
-def verify_task(
-    target: Target, upstream: Upstream, link: Task, *, memory: int = 0, divisible: bool = False
-) -> Task:
+def verify_step(
+    target: Target, upstream: Upstream, link: Step, *, memory: int = 0, divisible: bool = False
+) -> Step:
     """Verification of a model.pte that this machine's runtime can run, in `memory` bytes. If that
     is more than `target.memory`, a `divisible` file is run part by part."""
     metadata = {
@@ -131,12 +131,12 @@ def verify_task(
     inputs = {"model": link, "reference": upstream.reference}
     if upstream.tokenizer:
         inputs["tokenizer"] = upstream.tokenizer
-    return Task(_VERIFY, params, inputs, memory=_RUNTIME + memory)
+    return Step(_VERIFY, params, inputs, memory=_RUNTIME + memory)
 
 
 def with_source_checks(
-    verify: Task, target: Target, upstream: Upstream, *, calibrated: bool, pte: bool
-) -> Task:
+    verify: Step, target: Target, upstream: Upstream, *, calibrated: bool, pte: bool
+) -> Step:
     """`verify`, which now waits for the weights and the tokenizer to be held to their source."""
     spec, shipped, checks = target.spec, upstream.tokenizer, {}
     inputs = {"weights": upstream.weights, "tensors": upstream.tensors}
@@ -144,20 +144,20 @@ def with_source_checks(
         params = Quantization(spec, target.layout, _rounded(target))
         inputs |= {"tokenizer": shipped} if shipped else {}
         memory = _RUNTIME + 3 * _layer_memory(spec)
-        checks[_CALIBRATED.name] = Task(_CALIBRATED, params, inputs, memory=memory)
+        checks[_CALIBRATED.name] = Step(_CALIBRATED, params, inputs, memory=memory)
     elif target.layout:
-        checks[_ROUNDED.name] = Task(_ROUNDED, Quantization(spec, target.layout), inputs)
+        checks[_ROUNDED.name] = Step(_ROUNDED, Quantization(spec, target.layout), inputs)
     if shipped and pte:
         inputs = {"source": shipped.inputs["tokenizer"], "shipped": shipped}
-        checks[_IDS.name] = Task(_IDS, shipped.params, inputs, memory=300 << 20)
+        checks[_IDS.name] = Step(_IDS, shipped.params, inputs, memory=300 << 20)
     return replace(verify, inputs={**verify.inputs, **checks})
 
 
-def proof(verify: Task, result: Callable[[Task], Mapping[str, Any]]) -> dict[str, Any]:
+def proof(verify: Step, result: Callable[[Step], Mapping[str, Any]]) -> dict[str, Any]:
     """The manifest's `verified`. It has no figures, which may differ between CPUs."""
     found = {key: value for key, value in result(verify).items() if key != "figures"}
-    for name, task in verify.inputs.items():
+    for name, step in verify.inputs.items():
         for key in ("checks", "not_checked", "warnings"):
-            if name.startswith("verify-") and isinstance(task, Task):
-                found[key] = [*found[key], *result(task).get(key, ())]
+            if name.startswith("verify-") and isinstance(step, Step):
+                found[key] = [*found[key], *result(step).get(key, ())]
     return found

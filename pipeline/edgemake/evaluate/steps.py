@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.backends.protocol import Steps
-from edgemake.engine.task import File, Input, Stage, Task
+from edgemake.engine.step import File, Input, Stage, Step
 from edgemake.errors import InputError, Problem
 from edgemake.evaluate.gates import limits
 from edgemake.evaluate.metrics import COMPARED, METRICS, SCORED
@@ -61,33 +61,33 @@ def default_text() -> File:
     return File(DEFAULT_TEXT, hashlib.sha256(data).hexdigest(), len(data))
 
 
-def cut_task(
+def cut_step(
     tokenizer: Input, text: File | None, settings: Eval, context_length: int, bos_id: int | None
-) -> Task:
+) -> Step:
     """A window is no longer than the model's context."""
     text = text or default_text()
     name = "text.jsonl" if is_jsonl(text.path) else "text.txt"
     params = Cutting(settings.tokens, min(settings.window, context_length), bos_id)
-    return Task(_CUT, params, {"tokenizer": tokenizer, "text": {name: text}})
+    return Step(_CUT, params, {"tokenizer": tokenizer, "text": {name: text}})
 
 
-def tokens_task(target: Target, upstream: Upstream, settings: Eval, text: File | None) -> Task:
-    """The windows that `score_task` scores."""
+def tokens_step(target: Target, upstream: Upstream, settings: Eval, text: File | None) -> Step:
+    """The windows that `score_step` scores."""
     assert upstream.tokenizer is not None, "check_eval asks for one"
     context_length = target.export.context_length
-    return cut_task(upstream.tokenizer, text, settings, context_length, target.bos_id)
+    return cut_step(upstream.tokenizer, text, settings, context_length, target.bos_id)
 
 
-def scoring_task(
-    params: Scoring, subject: dict[str, Input], tokens: Task, weights: Input | None, label: str = ""
-) -> Task:
+def scoring_step(
+    params: Scoring, subject: dict[str, Input], tokens: Step, weights: Input | None, label: str = ""
+) -> Step:
     """`subject` is {"model": its files} or {"tensors": ...}. `weights` are the float model's."""
     inputs = {**subject, "tokens": tokens}
     memory = _WORKING_MEMORY
     if params.model and weights is not None:
         spec = params.model.spec
         block = spec.block_weights
-        states = Task(
+        states = Step(
             _FLOAT,
             params.model,
             {"weights": weights, "tokens": tokens},
@@ -97,8 +97,8 @@ def scoring_task(
         inputs |= {"weights": weights, "float": states}
         memory += 6 * block
     for source in subject.values():
-        memory += source.disk if isinstance(source, Task) else sum(f.size for f in source.values())
-    return Task(_SCORE, params, inputs, label, memory=memory)
+        memory += source.disk if isinstance(source, Step) else sum(f.size for f in source.values())
+    return Step(_SCORE, params, inputs, label, memory=memory)
 
 
 def int8_layers(scheme: str, layout: Layout) -> tuple[str, ...]:
@@ -106,9 +106,9 @@ def int8_layers(scheme: str, layout: Layout) -> tuple[str, ...]:
     return tuple(layout) if SCHEMES[scheme].activations == "dynamic int8" else ()
 
 
-def score_task(
+def score_step(
     target: Target, upstream: Upstream, steps: Steps, settings: Eval, text: File | None
-) -> Task:
+) -> Step:
     """Scores a build against its float model, whose outputs every build of it shares.
 
     The result has perplexity, float_perplexity, kl and top1, each also with "_error", then
@@ -124,8 +124,8 @@ def score_task(
         rounded = int8_layers(target.scheme, target.layout)
         params = Scoring(spec.vocab_size, model, int8_activations=rounded)
         subject = {"tensors": upstream.tensors}
-    tokens = tokens_task(target, upstream, settings, text)
-    return scoring_task(params, subject, tokens, upstream.weights, steps.link.label)
+    tokens = tokens_step(target, upstream, settings, text)
+    return scoring_step(params, subject, tokens, upstream.weights, steps.link.label)
 
 
 @functools.cache
@@ -137,16 +137,16 @@ def _machine() -> Timing:
     return Timing(name, os.cpu_count())
 
 
-def speed_task(link: Task, tokenizer: Task | None) -> Task:
+def speed_step(link: Step, tokenizer: Step | None) -> Step:
     """Runs alone. The result has the fields of `evaluate.speed.Speed`."""
     inputs = {"model": link} | ({"tokenizer": tokenizer} if tokenizer else {})
-    return Task(_SPEED, _machine(), inputs, link.label, memory=_WORKING_MEMORY + link.disk)
+    return Step(_SPEED, _machine(), inputs, link.label, memory=_WORKING_MEMORY + link.disk)
 
 
-def fresh_speed_task(
+def fresh_speed_step(
     model: Mapping[str, File], tokenizer: Input, constants: dict[str, Any] | None
-) -> Task:
-    """As `speed_task`, for files outside the store, and never from the cache."""
+) -> Step:
+    """As `speed_step`, for files outside the store, and never from the cache."""
     params = replace(_machine(), constants=constants, moment=time.time_ns())
     memory = _WORKING_MEMORY + sum(file.size for file in model.values())
-    return Task(_SPEED, params, {"model": model, "tokenizer": tokenizer}, memory=memory)
+    return Step(_SPEED, params, {"model": model, "tokenizer": tokenizer}, memory=memory)
