@@ -34,7 +34,7 @@ def weights_of(model: Model) -> dict[str, File]:
 def _built_from(described: Manifest, files: Mapping[str, File]) -> bool:
     # These decide no weight, and not every manifest lists them.
     beside = {*adapter_weights(files), *(f"adapter/{name}" for name in BESIDE_ADAPTER)}
-    beside |= set() if "step" in described else set(PREPROCESSORS)
+    beside |= set() if "task" in described else set(PREPROCESSORS)
     digests = {file.digest for name, file in files.items() if name not in beside}
     return digests <= {f["sha256"] for f in described["inputs"].values()}
 
