@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -13,11 +14,12 @@ from edgemake.families.common.decoder import Decoder
 from edgemake.formats.pte.program import Blob
 from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, QuantizedWriter
 from edgemake.graph.rope import Rope
-from edgemake.interpreter.reference import ReferenceRunner
+from edgemake.interpreter.reference import ReferenceRunner, logits
 from edgemake.linker.assembly import Assembly, Value
 from edgemake.linker.link import Instance, Method, link
 from edgemake.linker.stage import link_model
 from edgemake.linker.target import Target
+from edgemake.quant.gradients import tail_gradient
 from edgemake.recipe.schema import Export
 from edgemake.runtime.native import load_program
 from edgemake.runtime.open import open_runner
@@ -81,6 +83,40 @@ def test_a_file_of_odd_shapes_computes_what_the_interpreter_does(
     runner = open_runner(path)
     assert runner.rewinds == all(not window or window + chunk >= context for window in windows)
     assert largest_error(runner, expected, texts) < 1e-3
+
+
+class Biased(Decoder):
+    """LayerNorms without a bias, on the stream and on each head, and an LM head with one."""
+
+    def norm(self, x, name):
+        return x.layer_norm(name, self.norm_eps, bias=False)
+
+    def classify(self, h):
+        return h.linear("classifier", self.vocab_size, bias=True)
+
+
+BIASED = Biased(
+    **{"dim": 8, "hidden_dim": 12, "vocab_size": 11, "n_layers": 2, "n_heads": 2, "n_kv_heads": 1},
+    **{"head_dim": 4, "norm_eps": 1e-2, "rope": Rope(100.0, 4), "qk_norm": True},
+)
+
+
+@pytest.mark.parametrize("xnnpack", [True, False])
+def test_a_layer_norm_needs_no_bias_and_an_lm_head_may_have_one(tmp_path, xnnpack):
+    assert [name for name in BIASED.weights if name.endswith(".bias")] == ["classifier.bias"]
+    options = Settings(xnnpack, "fp32", 9, 9, decode_path=xnnpack)
+    path, weights = linked(BIASED, Export(context_length=9), options, tmp_path)
+    texts = [list(range(9))]
+    expected = [ReferenceRunner(BIASED, weights, 9).feed(texts[0], 0, every=True)]
+    assert largest_error(open_runner(path), expected, texts) < 1e-3
+
+
+def test_calibration_sees_the_lm_heads_bias(tmp_path):
+    _, weights = linked(BIASED, Export(context_length=9), Settings(True, "fp32", 9, 9), tmp_path)
+    x = torch.randn(1, 9, BIASED.dim, generator=torch.Generator().manual_seed(0))
+    p = logits(BIASED, weights, x)[0].softmax(-1)
+    variance = tail_gradient(BIASED, weights, x)[2]
+    assert variance.numpy() == pytest.approx((p * (1 - p)).mean(0).numpy(), rel=0.05)
 
 
 def test_methods_store_their_common_weights_once(tmp_path):

@@ -73,27 +73,38 @@ class Value:
             return self.apply("multiply", other)
         return self if other == 1 else self.apply("scale", value=float(other))
 
-    def _biased(self, weight: Weight) -> tuple[Weight, ...]:
-        bias = Weight(f"{weight.name}.bias", weight.shape[:1], "bias")
-        return (weight, bias) if weight.name in self.builder.biases else (weight,)
+    def _biased(self, weight: Weight, bias: bool | None = None) -> tuple[Weight, ...]:
+        if not (weight.name in self.builder.biases if bias is None else bias):
+            return (weight,)
+        return weight, Weight(f"{weight.name}.bias", weight.shape[:1], "bias")
 
     def lookup(self, name: str, rows: int, width: int) -> "Value":
         return self.apply("lookup", shape=(width,), weights=(Weight(name, (rows, width), "table"),))
 
     def linear(
-        self, name: str, rows: int, *, sensitive: bool = False, role: Role = "matrix"
+        self,
+        name: str,
+        rows: int,
+        *,
+        bias: bool | None = None,
+        sensitive: bool = False,
+        role: Role = "matrix",
     ) -> "Value":
-        """No scheme quantizes a matrix whose role is "constant"."""
+        """Unless `bias` says, the matrix has one if the builder's `biases` name it.
+
+        No scheme quantizes a matrix whose role is "constant".
+        """
         matrix = Weight(name, (rows, self.shape[-1]), role, sensitive)
-        return self.apply("linear", shape=(rows,), weights=self._biased(matrix))
+        return self.apply("linear", shape=(rows,), weights=self._biased(matrix, bias))
 
     def norm(self, name: str | None, eps: float) -> "Value":
         """RMS norm over the last axis, with the gain `name` if there is one."""
         weights = (Weight(name, self.shape[-1:], "norm"),) if name else ()
         return self.apply("norm", weights=weights, value=eps)
 
-    def layer_norm(self, name: str, eps: float) -> "Value":
-        weights = Weight(name, self.shape, "norm"), Weight(f"{name}.bias", self.shape, "bias")
+    def layer_norm(self, name: str, eps: float, *, bias: bool = True) -> "Value":
+        """LayerNorm over the last axis, with the gain `name`."""
+        weights = self._biased(Weight(name, self.shape[-1:], "norm"), bias)
         return self.apply("layer_norm", weights=weights, value=eps)
 
     def rearrange(self, sizes: tuple[int, ...], order: tuple[int, ...], width: int) -> "Value":

@@ -92,7 +92,8 @@ class Interpreter:
         return normed * self.weight(node) if node.weights else normed
 
     def layer_norm(self, node: Node, x: Tensor) -> Tensor:
-        return F.layer_norm(x, node.shape[-1:], self.weight(node), self.weight(node, 1), node.value)
+        bias = self.weight(node, 1) if node.weights[1:] else None
+        return F.layer_norm(x, node.shape[-1:], self.weight(node), bias, node.value)
 
     def add_positions(self, node: Node, x: Tensor) -> Tensor:
         """Adds each token's row of a table."""

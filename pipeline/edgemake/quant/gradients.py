@@ -18,6 +18,7 @@ from edgemake.graph.ops import Part
 from edgemake.graph.patterns import groups
 from edgemake.graph.spec import ModelSpec, Weights
 from edgemake.interpreter.frame import Frame
+from edgemake.interpreter.operations import ALL
 from edgemake.interpreter.reference import Values, run_part, still_needed
 from edgemake.quant.device import Layer, chunk_size, linear, narrow, table_pieces
 
@@ -62,6 +63,8 @@ def tail_gradient(spec: ModelSpec, weights: Weights, x: Tensor) -> tuple[Tensor,
         values = h.new_empty(len(inputs), spec.vocab_size)
         for rows, table in table_pieces(spec, weights, x.device):
             values[:, rows] = linear(inputs, narrow(table))
+        for bias in graph.nodes[classifier.linears[0]].weights[1:]:
+            values += interpreter.read(bias.name, ALL)
         for row in values:
             scores, slope = finished(row)
             p = scores.softmax(-1)

@@ -137,8 +137,8 @@ class Arithmetic:
         return self.emit("mul", normed, self.weight(node)) if node.weights else normed
 
     def layer_norm(self, node: Node, x: Value) -> Value:
-        centred = self.emit("sub", x, self._mean(x))
-        return self.emit("add", self.norm(node, centred), self.weight(node, 1))
+        normed = self.norm(node, self.emit("sub", x, self._mean(x)))
+        return self.emit("add", normed, self.weight(node, 1)) if node.weights[1:] else normed
 
     def add_positions(self, node: Node, x: Value) -> Value:
         name = positions.name_of("slots", rows=self.settings.context, batched=True)
