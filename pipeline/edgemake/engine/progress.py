@@ -128,11 +128,11 @@ class Progress:
         from rich.console import Console
 
         self._bars = progress.Progress(
-            progress.TextColumn("{step.description}", markup=False),
+            progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
             progress.TaskProgressColumn(),
             progress.TimeElapsedColumn(),
-            progress.TextColumn("{step.fields[left]}"),
+            progress.TextColumn("{task.fields[left]}"),
             console=Console(stderr=True),
             transient=True,
             redirect_stdout=False,
