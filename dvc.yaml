@@ -8,8 +8,10 @@ stages:
     params:
     - recipes/smollm2.yaml:
     - conf/config.yaml:
-    - conf/quant/8da4w.yaml:
+    - conf/quant/auto.yaml:
     - conf/backend/xnnpack.yaml:
+    - conf/quant/8da8w.yaml:
+    - conf/quant/8da4w.yaml:
     outs:
     - artifacts/smollm2:
         persist: true

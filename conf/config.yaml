@@ -1,4 +1,4 @@
 # The groups of a recipe that names none. Every other default is in the schema.
 defaults:
-  - quant: 8da4w
+  - quant: auto
   - backend: xnnpack

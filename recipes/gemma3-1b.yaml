@@ -1,6 +1,6 @@
 # Gemma 3 1B. The repository is gated.
 defaults:
-  - override /quant: 8da4w
+  - override /quant: auto
   - override /backend: xnnpack
 source:
   uri: hf://google/gemma-3-1b-it

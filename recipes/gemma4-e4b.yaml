@@ -1,6 +1,6 @@
 # Gemma 4 E4B's text model.
 defaults:
-  - override /quant: 8da4w
+  - override /quant: auto
   - override /backend: xnnpack
 source:
   uri: hf://google/gemma-4-E4B-it

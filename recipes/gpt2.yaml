@@ -1,6 +1,6 @@
 # GPT-2, 124M. It continues a text, and has no chat template.
 defaults:
-  - override /quant: 8da4w
+  - override /quant: auto
   - override /backend: xnnpack
 source:
   uri: hf://openai-community/gpt2

@@ -1,6 +1,6 @@
 # Granite 4.0 350M, the one with attention layers only.
 defaults:
-  - override /quant: 8da4w
+  - override /quant: auto
   - override /backend: xnnpack
 source:
   uri: hf://ibm-granite/granite-4.0-350m

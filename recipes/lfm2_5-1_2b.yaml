@@ -1,6 +1,6 @@
 # LFM2.5 1.2B Instruct.
 defaults:
-  - override /quant: 8da4w
+  - override /quant: auto
   - override /backend: xnnpack
 source:
   uri: hf://LiquidAI/LFM2.5-1.2B-Instruct

@@ -1,6 +1,6 @@
 # Mistral 7B Instruct v0.3.
 defaults:
-  - override /quant: 8da4w
+  - override /quant: auto
   - override /backend: xnnpack
 source:
   uri: hf://mistralai/Mistral-7B-Instruct-v0.3

@@ -1,6 +1,6 @@
 # OLMo 2 1B Instruct.
 defaults:
-  - override /quant: 8da4w
+  - override /quant: auto
   - override /backend: xnnpack
 source:
   uri: hf://allenai/OLMo-2-0425-1B-Instruct

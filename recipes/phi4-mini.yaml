@@ -1,6 +1,6 @@
 # Phi-4-mini Instruct.
 defaults:
-  - override /quant: 8da4w
+  - override /quant: auto
   - override /backend: xnnpack
 source:
   uri: hf://microsoft/Phi-4-mini-instruct

@@ -1,6 +1,6 @@
 # Qwen2.5 1.5B Instruct.
 defaults:
-  - override /quant: 8da4w
+  - override /quant: auto
   - override /backend: xnnpack
 source:
   uri: hf://Qwen/Qwen2.5-1.5B-Instruct

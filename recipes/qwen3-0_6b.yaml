@@ -1,6 +1,6 @@
 # Qwen3 0.6B.
 defaults:
-  - override /quant: 8da4w
+  - override /quant: auto
   - override /backend: xnnpack
 source:
   uri: hf://Qwen/Qwen3-0.6B

@@ -1,6 +1,6 @@
 # SmolLM2 360M Instruct.
 defaults:
-  - override /quant: 8da4w
+  - override /quant: auto
   - override /backend: xnnpack
 source:
   uri: hf://HuggingFaceTB/SmolLM2-360M-Instruct

@@ -1,6 +1,6 @@
 # SmolLM3 3B.
 defaults:
-  - override /quant: 8da4w
+  - override /quant: auto
   - override /backend: xnnpack
 source:
   uri: hf://HuggingFaceTB/SmolLM3-3B

@@ -1,6 +1,6 @@
 # llama2.c's largest model of TinyStories.
 defaults:
-  - override /quant: 8da4w
+  - override /quant: auto
   - override /backend: xnnpack
 source:
   uri: hf://karpathy/tinyllamas/stories110M.pt

@@ -1,6 +1,6 @@
 # TinyLlama 1.1B Chat.
 defaults:
-  - override /quant: 8da4w
+  - override /quant: auto
   - override /backend: xnnpack
 source:
   uri: hf://TinyLlama/TinyLlama-1.1B-Chat-v1.0

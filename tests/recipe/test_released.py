@@ -2,9 +2,14 @@ import json
 from pathlib import Path
 
 import recipe_spread
+from edgemake.recipe.project import bundled_folder
 
 
 def test_recipes_give_the_values_and_error_lines_that_the_first_release_gave(project):
+    # With the changelog's upgrade step: here `auto` is the first release's default.
+    project("conf/quant/auto.yaml", "defaults: [8da4w]\n")
+    first = (bundled_folder() / "recipes/smollm2.yaml").read_text() + "  group_size: 32\n"
+    project("recipes/smollm2.yaml", first)
     lines = Path(__file__).with_name("released.jsonl").read_text().splitlines()
     assert len(lines) == 160
     for line, case in zip(lines, recipe_spread.cases(120), strict=True):

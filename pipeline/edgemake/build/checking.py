@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,14 @@ from edgemake.engine.machine import total_memory
 from edgemake.engine.step import File
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, Problem, VerificationError, raise_errors
-from edgemake.evaluate.gates import foresee_size
+from edgemake.evaluate.gates import foresee_size, limits
 from edgemake.evaluate.own_task_checks import Wanted, check_own_task
 from edgemake.evaluate.steps import check_eval, wants_score
 from edgemake.graph.spec import TEXT_TASK
 from edgemake.inspection.gate import check_profile, foresee_gate
 from edgemake.linker.target import Target
 from edgemake.quant import budget, calibrated, passthrough
+from edgemake.quant.auto import choose_scheme
 from edgemake.quant.defaults import share_table, widen_first_block
 from edgemake.quant.schemes import plan_layout
 from edgemake.recipe.composed import Composed
@@ -60,6 +62,7 @@ class Checked:
     texts: Mapping[str, File]
     problems: tuple[Problem, ...]
     wanted: Wanted = Wanted()
+    why_scheme: str | None = None  # where `quant: auto` chose it
 
     @property
     def estimate(self) -> Estimate:
@@ -173,10 +176,26 @@ def _check_memory(recipe: Recipe, estimate: Estimate) -> Iterator[Problem]:
         )
 
 
+def _over_size_gate(recipe: Recipe, checkpoint: Checkpoint, quant: Quant) -> bool:
+    gates = (limit for _, limit in limits(recipe.gates))
+    ceilings = [g.limit for g in gates if g.metric == "size_mb" and g.relation.startswith("<")]
+    if not ceilings:
+        return False
+    spec = checkpoint.spec.for_context(recipe.export.context_length)
+    layout, problems = plan_layout(spec, quant)
+    target = Target(spec, quant.scheme, layout, recipe.export, recipe.backend, None, (), {}, None)
+    backend = get_backend(recipe.backend.name)
+    if any(problem.severity == "error" for problem in (*problems, *backend.check(target))):
+        return False
+    return backend.estimate(target).file_bytes > min(ceilings) * 1e6
+
+
 def check_recipe(composed: Composed, model: Model) -> Checked:
     """Raises one InputError with every problem. It reads no weights."""
     with located(composed):
         composed = settle(composed, model.checkpoint)
+    over_gate = partial(_over_size_gate, composed.recipe, model.checkpoint)
+    composed, why_scheme = choose_scheme(composed, model.checkpoint, over_gate)
     recipe, checkpoint = composed.recipe, model.checkpoint
     spec, packing = checkpoint.spec.for_context(recipe.export.context_length), checkpoint.packing
     problems = [*composed.notes, *model.fetched.notes, *checkpoint.problems]
@@ -244,4 +263,4 @@ def check_recipe(composed: Composed, model: Model) -> Checked:
         notes = tuple(map(composed.locate, raise_errors(problems)))
         if doomed := foresee_gate(recipe.gates.runtime, recipe.backend.name):
             raise VerificationError(*doomed)
-    return Checked(composed, model, target, backend, quant, route, texts, notes, wanted)
+    return Checked(composed, model, target, backend, quant, route, texts, notes, wanted, why_scheme)

@@ -107,6 +107,7 @@ class CheckReport:
     runtime_memory_bytes: int
     problems: tuple[Problem, ...]
     targets: Mapping[str, "CheckReport"] = field(default_factory=dict)
+    why_scheme: str | None = None  # where `quant: auto` chose it
 
 
 def _sources(checked: Checked) -> tuple[Input, Step | None, Step]:
@@ -403,6 +404,7 @@ def _report(checked: Checked) -> CheckReport:
         estimate.file_bytes,
         estimate.runtime_memory_bytes,
         checked.problems,
+        why_scheme=checked.why_scheme,
     )
 
 

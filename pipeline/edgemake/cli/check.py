@@ -33,6 +33,8 @@ def _show_target(title: str, report: stages.CheckReport) -> None:
         f"  expect  a file of {format_size(report.file_bytes)}, and about "
         f"{format_size(report.runtime_memory_bytes)} of memory to run it"
     )
+    if report.why_scheme:
+        click.echo(f"  quant   auto chose {recipe['quant']['scheme']}: {report.why_scheme}")
 
 
 @click.command("check")

@@ -198,7 +198,9 @@ class Composer:
             for section, choice in choices.items():
                 before = (defaults | chosen).get(section)
                 chosen[section] = choice
-                if always or (before and before.option != choice.option):
+                # Under `auto`, a recipe's keys such as group_size are written for 8da4w.
+                same = (choice.option, "auto") if choice.option == "8da4w" else (choice.option,)
+                if always or (before and before.option not in same):
                     dropped = [setting for setting in kept if setting.key[0] == section]
                     kept[:] = [setting for setting in kept if setting.key[0] != section]
                     if dropped:

@@ -8,6 +8,7 @@ from typing import Any
 
 from edgemake.errors import InputError, Problem
 from edgemake.evaluate.task_files import task_paths
+from edgemake.quant.auto import files_read
 from edgemake.recipe.composed import OUTSIDE_THE_ARTIFACT, Composed
 from edgemake.recipe.keys import entry_at, plain
 from edgemake.recipe.yaml_file import load_yaml
@@ -80,7 +81,7 @@ def _entries(composed: Composed, fetched: Fetched) -> dict[str, Any]:
         return text.replace("${", r"\${")
 
     # The package's own groups are covered by its version in the lock.
-    configs = [path for path in composed.files if path.is_relative_to(root)]
+    configs = [path for path in files_read(composed) if path.is_relative_to(root)]
     configs = [path for path in configs if "site-packages" not in path.relative_to(root).parts]
     params = sorted((path for path in configs if load_yaml(path)), key=lambda p: p != composed.file)
     package = root / "pipeline" / "edgemake"  # in edgemake's own repository, its code counts too

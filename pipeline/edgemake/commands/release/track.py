@@ -13,6 +13,7 @@ from edgemake.commands.release.project import project_root
 from edgemake.engine.disk import read_note, replacing
 from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem
+from edgemake.quant.auto import files_read
 from edgemake.recipe.compose import compose
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.project import bundled_folder
@@ -35,7 +36,7 @@ class Tracked:
 def _copy_shipped(composed: Composed) -> list[str]:
     """DVC reads params only from the project."""
     copied = []
-    for path in composed.files:
+    for path in files_read(composed):
         if path.is_relative_to(bundled_folder()):
             name = path.relative_to(bundled_folder()).as_posix()
             is_own = name.startswith(("recipes/", "conf/")) and name != "conf/config.yaml"

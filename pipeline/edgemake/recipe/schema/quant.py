@@ -28,9 +28,9 @@ class Calibration:
 
 @dataclass(frozen=True)
 class Quant:
-    scheme: Literal["none", "8da8w", "8da4w", "4w", "8w", "16a8w", "16a4w", "q8_0", "gptq4"] = doc(
-        "Widths of activations and weights. A group of conf/quant sets it.", "none"
-    )
+    scheme: Literal[
+        "auto", "none", "8da8w", "8da4w", "4w", "8w", "16a8w", "16a4w", "q8_0", "gptq4"
+    ] = doc("Widths of activations and weights. A group of conf/quant sets it.", "none")
     group_size: int | None = doc("Weights of a row that share a scale.", None, minimum=1)
     method: Literal["rtn", "mse", "gptq", "guided"] = doc(
         "How scales and integers are chosen. gptq and guided calibrate.", "rtn"

@@ -38,7 +38,7 @@ _APPLIES = (
     *("eval.enabled", "eval.examples", "verify.enabled", "verify.arm"),
 )
 _ONLY_ON_THE_CPU = {*vars(WholeText), *vars(FixedLength)}
-_TEXT_SCHEME = "8da4w"  # conf/config.yaml's
+_TEXT_SCHEME = "8da4w"  # in an older project's conf/config.yaml, where it is meant for text only
 _ROOM = 256  # tokens that a default context leaves beside the shortest
 
 
