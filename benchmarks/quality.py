@@ -26,13 +26,13 @@ class Config:
 CONFIGS = (
     Config(("quant=best", "quant.budget_mb=92"), 92, 0.06),
     Config(("quant=best", "quant.budget_mb=105"), 105, 0.035),
-    Config((), 92, 0.18),
-    Config(("backend.kv_cache_bits=16",)),
-    Config(("backend.kv_cache_bits=8",)),
+    Config(("quant=8da4w",), 92, 0.18),
+    Config(("quant=8da4w", "backend.kv_cache_bits=16")),
+    Config(("quant=8da4w", "backend.kv_cache_bits=8")),
     Config(("quant.method=rtn",)),
-    Config(("quant.classifier.bits=4",)),
+    Config(("quant=8da4w", "quant.classifier.bits=4")),
     Config(("quant.method=gptq",)),
-    Config(("quant=8da8w",)),
+    Config((), 137, 0.05),
 )
 
 

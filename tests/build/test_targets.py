@@ -37,8 +37,8 @@ def test_a_target_is_the_recipe_with_its_own_groups_and_keys(recipe):
         name: (each.backend.name, each.quant.scheme, each.export.context_length)
         for name, each in found.items()
     } == {
-        "android": ("xnnpack", "8da4w", 99),
-        "small": ("xnnpack", "8da4w", 77),
+        "android": ("xnnpack", "auto", 99),
+        "small": ("xnnpack", "auto", 77),
         "s23": ("qnn", "16a8w", 99),
         "ios": ("coreml", "8w", 99),
     }

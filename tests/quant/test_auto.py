@@ -21,9 +21,10 @@ def check(tiny_llama, tmp_path):
     [
         ("", "quant=8da8w", "loses far less"),
         ("quant.embedding.bits=4", "quant=8da8w", "loses far less"),
-        ("quant.group_size=64", "quant=8da4w", "quant.group_size"),
-        ("quant.method=rtn", "quant=8da4w", "quant.method"),
-        ("quant.budget_mb=5", "quant=8da4w", "quant.budget_mb"),
+        ("quant.group_size=64", "quant=8da4w", "group_size"),
+        ("quant.classifier.group_size=64", "quant=8da4w", "group_size"),
+        ("quant.method=rtn", "quant=8da4w", "method"),
+        ("quant.budget_mb=5", "quant=8da4w", "budget_mb"),
         ("gates.max_size_mb=100", "quant=8da8w", "loses far less"),
         ("gates.max_size_mb=0.1", "quant=8da4w", "size gate"),
         ("gates.require=['size_mb<0.1']", "quant=8da4w", "size gate"),

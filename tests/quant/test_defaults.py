@@ -13,7 +13,9 @@ def checked(tmp_path_factory):
     deep = {"num_hidden_layers": 24, "vocab_size": 4096}
     tiny.save_model(root / "deep", tie_word_embeddings=True, **deep)
     tiny.save_model(root / "deep-untied", **deep)
-    return lambda name, *words: check(None, [f"source.uri={root / name}", *words], root=root)
+    return lambda name, *words: check(
+        None, [f"source.uri={root / name}", "quant=8da4w", *words], root=root
+    )
 
 
 def test_a_tied_table_is_stored_once_unless_the_recipe_says_otherwise(checked):
@@ -32,7 +34,7 @@ def test_a_tied_table_is_stored_once_unless_the_recipe_says_otherwise(checked):
         "tied quant.classifier.group_size=64",
         "tied quant.rules=[{match:classifier,bits:4}]",
         "tied export.link=false",
-        "tied backend=vulkan",
+        "tied backend=vulkan quant=4w",
         "tied quant=none",
     ],
 )

@@ -26,11 +26,11 @@ quant:
 """
 
 
-def test_without_a_recipe_the_groups_are_8da4w_and_xnnpack(project):
+def test_without_a_recipe_the_groups_are_auto_and_xnnpack(project):
     composed = compose(None, ["source.uri=hf://Owner/Small.v2"])
     quant = composed.recipe.quant
-    assert (quant.scheme, quant.group_size, quant.method) == ("8da4w", 32, "mse")
-    assert (quant.embedding.bits, composed.recipe.backend.name) == (8, "xnnpack")
+    assert (quant.scheme, quant.group_size, quant.method) == ("auto", None, "rtn")
+    assert composed.recipe.backend.name == "xnnpack"
     assert composed.name == "Small-v2"
     assert compose("source.uri=hf://Owner/Small.v2").recipe == composed.recipe
 

@@ -145,7 +145,7 @@ def test_a_program_under_hydra_keeps_its_own_configs(project, tmp_path):
 
 
 def test_a_defaults_list_follows_the_groups_that_are_chosen(project):
-    for name, length in (("xnnpack_8da4w", 64), ("xnnpack_8da8w", 96), ("portable_none", 128)):
+    for name, length in (("xnnpack_auto", 64), ("xnnpack_8da8w", 96), ("portable_none", 128)):
         project(f"conf/tune/{name}.yaml", f"# @package export\ncontext_length: {length}\n")
     project("m", "defaults:\n  - /tune: ${backend}_${quant}\n")
     words = ([], ["quant=8da8w"], ["backend=portable"])

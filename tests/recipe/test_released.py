@@ -8,8 +8,9 @@ from edgemake.recipe.project import bundled_folder
 def test_recipes_give_the_values_and_error_lines_that_the_first_release_gave(project):
     # With the changelog's upgrade step: here `auto` is the first release's default.
     project("conf/quant/auto.yaml", "defaults: [8da4w]\n")
-    first = (bundled_folder() / "recipes/smollm2.yaml").read_text() + "  group_size: 32\n"
-    project("recipes/smollm2.yaml", first)
+    for name in recipe_spread.SHIPPED.split():
+        text = (bundled_folder() / f"recipes/{name}.yaml").read_text().replace(": auto", ": 8da4w")
+        project(f"recipes/{name}.yaml", text + "  group_size: 32\n" * (name == "smollm2"))
     lines = Path(__file__).with_name("released.jsonl").read_text().splitlines()
     assert len(lines) == 160
     for line, case in zip(lines, recipe_spread.cases(120), strict=True):

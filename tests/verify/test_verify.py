@@ -57,9 +57,9 @@ def test_a_wrongly_linked_file_fails_and_is_not_published(
     tiny_llama, tmp_path, monkeypatch, model, fault, more
 ):
     composed = (
-        compose(None, [f"source.uri={tiny_llama}", *more])
+        compose(None, [f"source.uri={tiny_llama}", "quant=8da4w", *more])
         if model == "tiny"
-        else compose("smollm2", more)
+        else compose("smollm2", ["quant=8da4w", *more])
     )
     checked = stages.check_recipe(composed, stages.load_model(composed, Store()))
     with stages.engine_for(composed, checked.model.store) as engine:

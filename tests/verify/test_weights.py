@@ -83,7 +83,7 @@ def test_honest_weights_of_every_scheme_pass(check_weights, scheme, method):
 @pytest.mark.parametrize("fault", [one_row_lost, a_norm_in_the_wrong_layer])
 def test_a_damaged_quantize_stage_is_rejected(check_weights, fault):
     with pytest.raises(VerificationError, match=r"quantized layers\.\d\.\w+ is too far"):
-        check_weights(fault=fault)
+        check_weights("quant=8da4w", fault=fault)
 
 
 def test_a_wrong_fold_is_rejected(check_weights):

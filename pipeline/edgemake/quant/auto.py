@@ -10,7 +10,7 @@ from edgemake.checkpoint.load import Checkpoint
 from edgemake.graph.spec import TEXT_TASK
 from edgemake.recipe.compose import compose
 from edgemake.recipe.composed import Composed
-from edgemake.recipe.schema.quant import Quant
+from edgemake.recipe.schema.quant import Quant, Rule, Table
 
 AUTO, WIDE, NARROW = "auto", "8da8w", "8da4w"
 _MANY_WEIGHTS = 10**9
@@ -53,13 +53,14 @@ def _choice(
         return option, f"it is the default of the {composed.recipe.backend.name} backend"
     if packing := checkpoint.packing:
         return (NARROW if packing.bits <= 4 else WIDE), f"the checkpoint is {packing}"
+    sections: list[Table | Rule] = [quant.classifier, *quant.rules]
     for_four_bits = {
-        "group_size": quant.group_size is not None,
+        "group_size": quant.group_size or any(s.group_size and not s.bits for s in sections),
         "budget_mb": quant.budget_mb is not None,
         "method": quant.method != Quant.method or composed.stated("quant.method"),
     }
     if stated := next((key for key, is_stated in for_four_bits.items() if is_stated), None):
-        return NARROW, f"the recipe states quant.{stated}"
+        return NARROW, f"the recipe states a {stated}"
     if over_size_gate(_with_group(composed, WIDE).recipe.quant):
         return NARROW, "a file with 8-bit weights would fail the size gate"
     shapes = spec.shapes()
