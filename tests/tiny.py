@@ -71,3 +71,19 @@ def save_model(folder, family="llama", seed=0, tokenizer=True, **config):
     if tokenizer:
         save_tokenizer(folder)
     return model
+
+
+def save_chain(folder, following):
+    """A Llama that writes `following[token]` after each of up to 64 tokens."""
+    import torch
+    from tokenizers import Tokenizer
+
+    model = save_model(folder)
+    token_id = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.mul_(1e-3 if re.search("o_proj|down_proj|lm_head", name) else 1)
+        for column, (token, after) in enumerate(following.items()):
+            model.model.embed_tokens.weight[token_id(token)] = torch.eye(64)[column]
+            model.lm_head.weight[token_id(after), column] = 2
+    model.save_pretrained(folder)

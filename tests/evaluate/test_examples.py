@@ -78,13 +78,14 @@ def examples(project, written):
 
 @pytest.fixture(scope="module")
 def settings(examples):
-    return f"eval.examples={examples}", f"eval.max_new_tokens={NEW}"
+    return f"eval.examples={examples}", f"eval.max_new_tokens={NEW}", "eval.match=contains"
 
 
 @pytest.fixture(scope="module")
 def ask(evaluate, examples):
     def ask(built, examples=examples, **options):
-        return evaluate(built.out, tokens=8, examples=examples, max_new_tokens=NEW, **options)
+        options |= {"max_new_tokens": NEW, "match": "contains"}  # a random model never ends
+        return evaluate(built.out, tokens=8, examples=examples, **options)
 
     return ask
 
@@ -139,6 +140,20 @@ def test_a_prompt_is_a_users_turn_unless_the_template_is_declined(build, ask, re
         ("exact", "Billing", "billing", False),
         ("contains", "It is billing.", "billing", True),
         ("contains", "bill", "billing", False),
+        ("contains", "unsafe", "safe", False),
+        ("contains", "unsafe, not safe", "safe", True),
+        ("contains", "небезопасно", "безопасно", False),
+        ("contains", "불안전", "안전", False),
+        ("contains", "असुरक्षित", "सुरक्षित", False),
+        ("contains", "cafe\u0301", "cafe", False),
+        ("contains", "not_spam", "spam", False),
+        ("contains", "14, 4.5, 0,4 or -4", "4", False),
+        ("contains", "It is 4.", "4", True),
+        ("contains", "Use C++17", "C++", True),
+        ("contains", "答案是北京市", "北京", True),
+        ("contains", "答えはコーヒーカップ", "コーヒー", True),
+        ("contains", "答案是Paris吧", "Paris", True),
+        ("contains", "คำตอบคือกรุงเทพครับ", "กรุงเทพ", True),
         ("json", '{"b": [1.0], "a": "\\u00e9"}', '{"a":"é","b":[1]}', True),
         ("json", '{"a": true}', '{"a": 1}', False),
         ("json", '{"a": 1', '{"a": 1}', False),
@@ -146,6 +161,22 @@ def test_a_prompt_is_a_users_turn_unless_the_template_is_declined(build, ask, re
 )
 def test_the_ways_to_match(match, answer, wanted, right):
     assert MATCHES[match](answer, wanted) == right
+
+
+@pytest.mark.parametrize(("after", "right"), [("</s>", 1), ("Ġ", 0)], ids=["ends", "spaces"])
+def test_a_chats_answer_is_right_only_if_it_ends(after, right, tmp_path):
+    tiny.save_chain(tmp_path / "model", {"Ċ": "y", "y": after, "Ġ": "Ġ"})
+    (tmp_path / "model" / "chat_template.jinja").write_text(TEMPLATE)
+    path = save(tmp_path / "dev.jsonl", [{"prompt": "Is it?\n", "completion": "y"}] * 32)
+    words = [f"source.uri={tmp_path / 'model'}", *FLOAT, "verify.enabled=false"]
+    out = api.build(None, words, out=tmp_path / "out").out
+
+    def scored(**options):
+        return api.evaluate(out, examples=path, tokens=8, speed=False, **options).quality
+
+    assert scored().exact_match == scored(max_new_tokens=1).exact_match == right
+    assert scored(match="contains").exact_match == scored(template=False).exact_match == 1
+    assert 1.96 * scored().exact_match_error == pytest.approx(1 - 0.8928, rel=0.01)  # Wilson's
 
 
 def test_a_shared_system_prompt_is_prefilled_once_and_a_repeat_is_cached(
@@ -239,6 +270,7 @@ def test_a_sweep_chooses_by_the_examples_and_lists_what_a_point_loses(project, s
 
 def test_the_command_prints_the_figures_and_the_wrong_answers(build, examples):
     words = ["--examples", str(examples), "--max-new-tokens", str(NEW), "--no-speed", "--tokens=8"]
+    words += ["--match", "contains"]
     shown = CliRunner().invoke(main, ["eval", str(build(*FLOAT).out), *words]).stdout
     assert "0.667 ± 0.211 (float 0.667 ± 0.211)" in shown
     assert f"{examples}:6: " in shown and ", not 'Paris'" in shown and ":4: " not in shown
@@ -276,6 +308,7 @@ def test_a_bad_line_is_named_by_file_and_line_before_any_work(project, tmp_path,
     ("word", "cause"),
     [
         ("gates.min_exact_match=0.9", "set eval.examples"),
+        ("gates.require=['top1>=90']", "write 90% as 0.9"),
         ("eval.match=json", "has no effect"),
         ("eval.examples=gone.jsonl", "cannot read the examples"),
         ("gates.require=['arc_easy.acc>=0.5']", "name the task in eval.tasks"),

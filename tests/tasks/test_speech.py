@@ -150,6 +150,8 @@ def test_options_of_other_tasks_are_refused(exact):
         ("export.context_length=25", "the model has 24 positions"),
         ("gates.max_kl=1", "kl is not measured on a speech model"),
         ("gates.max_wer=0.1", "wer is measured on your examples"),
+        ("gates.max_wer=10", "write 10% as 0.1"),
+        ("gates.max_wer_to_float=5", "write 5% as 0.05"),
         ("params.language=german", "set params.language to one of en, fr"),
         ("params.rope_theta=5", "no such parameter"),
     ],

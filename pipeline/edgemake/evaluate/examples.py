@@ -52,7 +52,11 @@ class Asking:
 
 @dataclass(frozen=True)
 class Encoded:
-    """`answer` has the wanted text's ids. A model may write `most` tokens."""
+    """`answer` has the wanted text's ids. A `chat`'s prompt went through the template.
+
+    A model writes up to `most` tokens. The last is no part of its answer: it tells whether that
+    has ended.
+    """
 
     line: int
     question: str
@@ -60,6 +64,7 @@ class Encoded:
     prompt: list[int]
     answer: list[int]
     most: int
+    chat: bool = True
 
 
 def _refuse(message: str, fix: str = _FORM) -> InputError:
@@ -187,9 +192,9 @@ def read_examples(
     return examples
 
 
-def _ids(example: Example, tokenizer: Tokenizer, template: bool) -> tuple[list[int], list[int]]:
+def _ids(example: Example, tokenizer: Tokenizer, chat: bool) -> tuple[list[int], list[int]]:
     """Of the prompt, and of the answer as training would have put it after the prompt."""
-    if example.plain and not (template and tokenizer.template):
+    if not chat:
         texts = example.question, example.question + example.wanted
         prompt, whole = (tokenizer.opened(tokenizer.encode(text)) for text in texts)
     else:
@@ -204,8 +209,9 @@ def _ids(example: Example, tokenizer: Tokenizer, template: bool) -> tuple[list[i
 
 
 def encode_example(path: Path, example: Example, tokenizer: Tokenizer, asking: Asking) -> Encoded:
+    chat = not example.plain or bool(asking.template and tokenizer.template)
     try:
-        prompt, answer = _ids(example, tokenizer, asking.template)
+        prompt, answer = _ids(example, tokenizer, chat)
         if not prompt:
             raise _refuse("the prompt has no tokens", "give the model something to answer")
         if (length := len(prompt) + len(answer)) > asking.context_length:
@@ -215,9 +221,9 @@ def encode_example(path: Path, example: Example, tokenizer: Tokenizer, asking: A
             raise _refuse(message, "shorten it, or build with a larger export.context_length")
     except InputError as error:
         raise InputError(*_at(path, example.line, error)) from None
-    room = asking.context_length + 1 - len(prompt)  # the last token is not fed
-    most = min(asking.max_new_tokens or 2 * len(answer) + 32, room)
-    return Encoded(example.line, example.question, example.wanted, prompt, answer, most)
+    room = asking.context_length - len(prompt)
+    most = min(asking.max_new_tokens or 2 * len(answer) + 32, room) + 1  # the last is not fed
+    return Encoded(example.line, example.question, example.wanted, prompt, answer, most, chat)
 
 
 def _normalized(example: Example, form: Any) -> Example:

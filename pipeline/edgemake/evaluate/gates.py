@@ -6,14 +6,11 @@ from typing import Any
 
 from edgemake.errors import Problem
 from edgemake.evaluate.metrics import (
-    AGREEMENT,
     ANSWERED,
     COMPARED,
     CONSTRAINT_FORM,
     COSINE,
-    EXACT_MATCH,
     METRICS,
-    NEIGHBOURS,
     RECALL,
     SCORED,
     SIZE,
@@ -56,8 +53,17 @@ def why_unmeasured(name: str, settings: Eval) -> tuple[str, str] | None:
     return None
 
 
+def why_out_of_range(limit: Constraint) -> tuple[str, str] | None:
+    """For a share that is limited as a percentage, which every model would pass, or none."""
+    metric = METRICS.get(limit.metric)
+    if limit.limit > 1 and metric and (metric.is_share or metric == COSINE):
+        message = f"{limit.metric} is a share from 0 to 1, and its limit is {limit.limit:g}"
+        return message, f"write {limit.limit:g}% as {limit.limit / 100:g}"
+    return None
+
+
 def check_limits(gates: Gates, settings: Eval) -> list[Problem]:
-    """The gates that no build could pass, as nothing would measure their metric."""
+    """The gates whose metric is never measured, or whose limit is out of range."""
     problems = [
         Problem(f"{text!r} is not a constraint", CONSTRAINT_FORM, key="gates.require")
         for text in gates.require
@@ -65,14 +71,11 @@ def check_limits(gates: Gates, settings: Eval) -> list[Problem]:
     ]
     for key, limit in limits(gates):
         metric = METRICS.get(limit.metric)
-        if fault := why_unmeasured(limit.metric, settings):
+        if fault := why_out_of_range(limit) or why_unmeasured(limit.metric, settings):
             problems.append(Problem(*fault, key=key))
         elif metric in TIMED:
             message = f"a build does not measure {limit.metric}, which depends on the machine"
             problems.append(Problem(message, "limit it in a sweep, with --where", key=key))
-        elif metric in (EXACT_MATCH, AGREEMENT, COSINE, NEIGHBOURS, RECALL) and limit.limit > 1:
-            message = f"{limit.metric} is a share from 0 to 1, and {key} has {limit.limit:g}"
-            problems.append(Problem(message, "write 90% as 0.9", key=key))
     return problems
 
 

@@ -6,12 +6,23 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import regex
+
 from edgemake.engine.step import File, Job
 from edgemake.evaluate.examples import canonical_json, read_encoded
-from edgemake.evaluate.statistics import ratio_and_error, rounded
+from edgemake.evaluate.statistics import ratio_and_error, rounded, share_error
 from edgemake.tokenizer.load import load_tokenizer
 
 _FILE_NAME = "graded.json"
+# Chinese, Japanese, Thai, Tibetan and their like put no space between words.
+_LETTER = r"[\w--[\p{lb=ID}\p{lb=CJ}\p{lb=NS}\p{lb=SA}\p{Tibetan}]]"
+_INSIDE_A_WORD = "|".join(
+    (
+        rf"(?<={_LETTER}){_LETTER}",
+        r"(?<=\d)[.,]\d|(?<=\d[.,])\d",  # 4 is not in 4.5
+        r"(?<=(?<!\w)[-−])\d",  # nor in -4
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -38,28 +49,43 @@ def _same_json(answer: str, wanted: str) -> bool:
     return (canonical_json(answer) or answer) == (canonical_json(wanted) or wanted)
 
 
+def _has_words(answer: str, wanted: str) -> bool:
+    edge = f"(?!{_INSIDE_A_WORD})"
+    return bool(regex.search(f"(?V1){edge}{regex.escape(wanted)}{edge}", answer))
+
+
 MATCHES: dict[str, Callable[[str, str], bool]] = {
     "exact": str.__eq__,
-    "contains": str.__contains__,
+    "contains": _has_words,
     "json": _same_json,
 }
 
 
+def _is_right(match: str, answer: str, wanted: str, *, endless: bool) -> bool:
+    """`endless` is a chat's reply that had not ended when it was cut. An app would show more."""
+    return MATCHES[match](answer, wanted.strip()) and (match == "contains" or not endless)
+
+
 def grade(job: Job[Grading]) -> dict[str, Any]:
     examples, tokenizer = read_encoded(job), load_tokenizer(job.files["tokenizer"])
-    eos_ids, matches = job.params.eos_ids, MATCHES[job.params.match]
-    agrees = _same_json if job.params.match == "json" else str.__eq__
+    eos_ids, match = job.params.eos_ids, job.params.match
+    agrees = _same_json if match == "json" else str.__eq__
 
     def read(name: str) -> tuple[list[dict[str, Any]], list[str], list[bool]]:
         rows = json.loads(job.files[name]["answers.json"].read_bytes())
-        texts = [tokenizer.decode([i for i in r["ids"] if i not in eos_ids]).strip() for r in rows]
-        pairs = zip(texts, examples, strict=True)
-        return rows, texts, [matches(text, example.wanted.strip()) for text, example in pairs]
+        texts = [tokenizer.decode(row["ids"][:-1]).strip() for row in rows]
+        right = [
+            _is_right(match, text, each.wanted, endless=each.chat and row["ids"][-1] not in eos_ids)
+            for row, text, each in zip(rows, texts, examples, strict=True)
+        ]
+        return rows, texts, right
 
     figures: dict[str, Any] = {}
 
     def add(name: str, sums: Sequence[float], counts: Sequence[int] | None = None) -> None:
         mean, error = ratio_and_error(sums, counts or [1] * len(sums))
+        if counts is None:
+            error = share_error(mean, error, len(sums))
         figures.update({name: rounded(mean), f"{name}_error": rounded(error, 3)})
 
     rows, texts, right = read("answers")
@@ -77,7 +103,7 @@ def grade(job: Job[Grading]) -> dict[str, Any]:
         for example, *marks in zip(examples, *columns, strict=True)
     ]
     write_answers(job.out, marked)
-    method = {"examples": len(examples), "cut_answers": sum(cut), "match": job.params.match}
+    method = {"examples": len(examples), "cut_answers": sum(cut), "match": match}
     return {**figures, **method, **job.results["answers"]}
 
 

@@ -16,6 +16,7 @@ from edgemake.errors import EdgemakeError, InputError, Problem
 from edgemake.evaluate.harness import RunnerLM
 from edgemake.evaluate.scoring import open_scored
 from edgemake.evaluate.scoring_params import Harness
+from edgemake.evaluate.statistics import share_error
 from edgemake.evaluate.subject import Subject
 from edgemake.runtime.open import find_model
 from edgemake.tokenizer.load import load_tokenizer
@@ -91,6 +92,10 @@ def run(job: Job[Harness]) -> dict[str, Any]:
         )
     counts = {task: {"examples": n["effective"]} for task, n in results["n-samples"].items()}
     tasks = {task: _figures(row) | counts.get(task, {}) for task, row in results["results"].items()}
+    for task, row in tasks.items():
+        for name in row.keys() if task in counts else ():
+            if row.get(error := f"{name}_error") == 0 and row[name] in (0, 1):  # all right, or none
+                row[error] = share_error(row[name], 0, int(row["examples"]))
     lower = [
         [task, name]
         for task, row in tasks.items()

@@ -4,7 +4,7 @@ import math
 import operator
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 _TIE = 1.96  # standard errors of a difference: a 95% interval
@@ -26,6 +26,7 @@ class Metric:
     title: str
     digits: int
     more_is_better: bool = False
+    is_share: bool = False  # of examples, words or tokens, where 1 is all of them
 
     @property
     def error(self) -> str:
@@ -33,7 +34,7 @@ class Metric:
 
     @property
     def of_float(self) -> "Metric":
-        return Metric(f"float_{self.name}", f"Float {self.title.lower()}", self.digits)
+        return replace(self, name=f"float_{self.name}", title=f"Float {self.title.lower()}")
 
     def cost(self, metrics: Metrics) -> float:
         """Less is better, and a value that was not measured is the worst."""
@@ -68,16 +69,16 @@ class Metric:
 SIZE = Metric("size_mb", "Size, MB", 2)
 KL = Metric("kl", "KL", 4)
 PERPLEXITY = Metric("perplexity", "Perplexity", 2)
-TOP1 = Metric("top1", "Top-1", 3, True)
-EXACT_MATCH = Metric("exact_match", "Exact match", 3, True)
-AGREEMENT = Metric("agreement", "Agreement", 3, True)
+TOP1 = Metric("top1", "Top-1", 3, True, is_share=True)
+EXACT_MATCH = Metric("exact_match", "Exact match", 3, True, is_share=True)
+AGREEMENT = Metric("agreement", "Agreement", 3, True, is_share=True)
 ANSWER_KL = Metric("answer_kl", "Answer KL", 4)
 COSINE = Metric("cosine", "Cosine", 5, True)
 SCORE_SHIFT = Metric("score_shift", "Score shift", 4)
-NEIGHBOURS = Metric("neighbours", "Neighbours kept", 3, True)
-RECALL = Metric("recall", "Recall", 3, True)
-WER = Metric("wer", "Word error rate", 3)
-WER_TO_FLOAT = Metric("wer_to_float", "WER to float", 3)
+NEIGHBOURS = Metric("neighbours", "Neighbours kept", 3, True, is_share=True)
+RECALL = Metric("recall", "Recall", 3, True, is_share=True)
+WER = Metric("wer", "Word error rate", 3, is_share=True)
+WER_TO_FLOAT = Metric("wer_to_float", "WER to float", 3, is_share=True)
 SPEED = Metric("decode_tokens_per_s", "Decode, tok/s", 0, True)
 PREFILL = Metric("prefill_tokens_per_s", "Prefill, tok/s", 0, True)
 MEMORY = Metric("peak_memory_mb", "Memory, MB", 0)

@@ -19,7 +19,7 @@ from edgemake.recipe.schema.evaluation import Eval
 _CODECS = ("tokenizers", "sentencepiece", "tiktoken", "jinja2")
 _FLOAT = ("torch", "numpy")
 _ENCODE = Stage("examples", "edgemake.evaluate.examples:encode", _CODECS, light=True)
-_GRADE = Stage("grade", "edgemake.evaluate.grading:grade", (*_CODECS, "numpy"), light=True)
+_GRADE = Stage("grade", "edgemake.evaluate.grading:grade", (*_CODECS, "numpy", "regex"), light=True)
 _ANSWER, _HARNESS = "edgemake.evaluate.answering:", "edgemake.evaluate.harness_tasks:run"
 
 

@@ -14,7 +14,7 @@ from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job
 from edgemake.errors import InputError, Problem, VerificationError
 from edgemake.evaluate.scoring_params import FloatModel, Scoring
-from edgemake.evaluate.statistics import mean_and_error, rounded
+from edgemake.evaluate.statistics import mean_and_error, rounded, share_error
 from edgemake.interpreter import reference
 from edgemake.runtime.open import describe_runner, find_model, open_runner, running
 from edgemake.runtime.runner import Runner
@@ -81,6 +81,8 @@ def _summarize(table: Tensor, out: Path) -> dict[str, Any]:
         if name.endswith("perplexity"):
             mean = math.exp(min(mean, _LARGEST_LOSS))
             error *= mean
+        if name == "top1":
+            error = share_error(mean, error, len(column))
         if name == "kl":
             np.save(out / "kl.npy", np.ascontiguousarray(column))
         figures |= {name: rounded(mean), f"{name}_error": rounded(error, 3)}

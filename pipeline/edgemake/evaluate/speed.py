@@ -1,11 +1,12 @@
 """Measures a model file on this machine: load time, prefill and decode speed, and peak memory."""
 
 import ctypes
+import functools
 import gc
 import statistics
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -30,6 +31,9 @@ from edgemake.tokenizer.load import Tokenizer, load_tokenizer
 _PROMPT = "Once upon a time"
 _PREFILL_TOKENS, _DECODE_TOKENS = 128, 64
 _PREFILL_RUNS, _PREFILL_SECONDS = 5, 1.0
+_SHORTEST_WATCH = 0.25  # seconds; the system counts processor time in coarse ticks
+
+Timer = Callable[[Job[Any]], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,26 @@ class Speed:
     peak_memory_mb: float | None = None  # what loading and running add to the process
     prompt: str | None = None
     sample: str | None = None
+    busy_cores: float | None = None  # that other programs used meanwhile
+
+
+def _seconds_of_others() -> float:
+    """Processor time used on this machine by all but this process."""
+    times = psutil.cpu_times()
+    return float(times.user + times.nice + times.system - sum(psutil.Process().cpu_times()[:4]))
+
+
+def watching_load(stage: Timer) -> Timer:
+    """Adds `busy_cores` to a timing, so that a cached one still tells how far to trust it."""
+
+    @functools.wraps(stage)
+    def watched(job: Job[Any]) -> dict[str, Any]:
+        start, before = time.monotonic(), _seconds_of_others()
+        result = stage(job)
+        cores = (_seconds_of_others() - before) / max(time.monotonic() - start, _SHORTEST_WATCH)
+        return result | {"busy_cores": round(max(cores, 0), 1)}
+
+    return watched
 
 
 @contextmanager
@@ -135,6 +159,7 @@ def _measure(
     )
 
 
+@watching_load
 def speed(job: Job[Any]) -> dict[str, Any]:
     """The params only tell runs apart, but for the constants of a .bin outside the store."""
     tokenizer = load_tokenizer(job.files["tokenizer"]) if "tokenizer" in job.files else None

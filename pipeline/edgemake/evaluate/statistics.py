@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 _RUN = 32  # neighbouring tokens share a topic, so runs of them count as one observation
 _FEWEST_RUNS = 8
+_Z = 1.96  # standard errors to each side of a 95% interval
 
 
 def mean_and_error(values: NDArray[Any]) -> tuple[float, float]:
@@ -33,3 +34,14 @@ def ratio_and_error(sums: Sequence[float], counts: Sequence[int]) -> tuple[float
     mean = float(totals.sum() / sizes.sum())
     squares = float(np.square(totals - mean * sizes).sum())
     return mean, math.sqrt(squares * count / max(count - 1, 1)) / float(sizes.sum())
+
+
+def share_error(share: float, error: float, count: int) -> float:
+    """`error`, or more, so that 1.96 of it cover Wilson's 95% interval for `count` trials.
+
+    The spread of a sample is 0 where all of it is right, however small the sample.
+    """
+    share, weight = min(share, 1), _Z**2 / count
+    shift = weight * abs(share - 0.5)
+    half = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
+    return max(error, (shift + half) / (1 + weight) / _Z)

@@ -5,6 +5,8 @@ import json
 import pstats
 import re
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -182,3 +184,21 @@ def test_planning_ten_times_the_points_makes_ten_times_the_calls(run, tmp_path, 
     _, two, twenty, two_hundred = map(calls, (2, 2, 20, 200))
     assert (two_hundred - twenty) / 180 < 1.1 * (twenty - two) / 18
     assert not (tmp_path / "out").exists() and not list(store.home.glob("entries/*"))
+
+
+def test_a_busy_machine_is_in_the_report_for_as_long_as_its_speeds_are(run, tmp_path):
+    def warned():
+        run("quant.group_size=16,32", base=("eval=none", "sweep.best=size_mb"))
+        return "cores busy while speeds" in (tmp_path / "out" / "report.html").read_text()
+
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+        try:
+            assert warned()
+        finally:
+            other.kill()
+    assert warned()
+
+
+def test_a_share_is_not_limited_as_a_percentage(run):
+    with pytest.raises(InputError, match="write 90% as 0.9"):
+        run("quant.group_size=16,32", base=(), where=["top1<=90"])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from edgemake.commands.sweep.points import Candidate, is_scored
 from edgemake.commands.sweep.results import Choice, Point
 from edgemake.errors import InputError, Problem, raise_errors
-from edgemake.evaluate.gates import why_unmeasured
+from edgemake.evaluate.gates import why_out_of_range, why_unmeasured
 from edgemake.evaluate.metrics import (
     ANSWERED,
     COMPARED,
@@ -109,7 +109,7 @@ def read_goal(base: Composed, where: Sequence[str], best: str | None) -> Goal:
     for text in where or base.recipe.sweep.where:
         if not (constraint := parse_constraint(text)):
             complain(f"{text!r} is not a constraint", CONSTRAINT_FORM, "where", bool(where))
-        elif fault := _fault(constraint.metric, base):
+        elif fault := why_out_of_range(constraint) or _fault(constraint.metric, base):
             complain(*fault, "where", bool(where))
         else:
             constraints.append(constraint)

@@ -24,7 +24,7 @@ from edgemake.commands.sweep.points import Candidate, check_points
 from edgemake.commands.sweep.report import plotly_file
 from edgemake.commands.sweep.results import Choice, Point, Swept, named
 from edgemake.commands.sweep.saving import chosen_recipe
-from edgemake.commands.sweep.timing import watching_load
+from edgemake.commands.sweep.timing import busy_warning
 from edgemake.engine.disk import format_size
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
@@ -135,17 +135,17 @@ def sweep(
             return replace(swept, problems=_gathered(swept.points), exit_status=status)
         work.build()
         goal = goal.settled(work.lower_is_better)
-        with watching_load(_say):
-            work.time(settings.speed_runs)
+        work.time(settings.speed_runs)
         points, _ = compare(list(work.points.values()), goal)
         work.probe(probing_order(points, goal), settings.sensitivity)
 
     points, choice = compare(list(work.points.values()), goal)
+    of_sweep = (*goal.unmeasured(points), *busy_warning(points))
     swept = replace(
         swept,
         points=points,
         choice=choice,
-        problems=(*_gathered(points), *goal.unmeasured(points)),
+        problems=(*_gathered(points), *of_sweep),
         exit_status=_exit_status(work.errors, choice),
         stages=graph.ran,
         out=folder,
@@ -154,7 +154,7 @@ def sweep(
     )
     known = {problem for each in candidates for problem in each.point.problems}
     later = (replace(p, problems=tuple(x for x in p.problems if x not in known)) for p in points)
-    for problem in (*_gathered(later), *goal.unmeasured(points)):
+    for problem in (*_gathered(later), *of_sweep):
         _say(problem)
     chosen = None if choice.point is None else work.plans[choice.point].checked
     text = recipe_text(swept, chosen_recipe(composer, chosen, recipes)) if chosen else None

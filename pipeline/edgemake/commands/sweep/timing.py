@@ -1,15 +1,14 @@
 """The speed of each point, with an error that covers what changes from one run to the next."""
 
-import contextlib
 import math
 import statistics
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from edgemake.build.stages import Plan
+from edgemake.commands.sweep.results import Point, named
 from edgemake.engine.step import Step
 from edgemake.errors import Problem
 from edgemake.evaluate.metrics import PREFILL, SPEED, Metric
@@ -21,7 +20,6 @@ from edgemake.tasks.media import planning as media
 Timing = Mapping[str, Any]  # the result of a speed task
 
 _BUSY_CORES = 0.25
-_SHORTEST_WATCH = 2.0  # seconds; the system counts processor time in coarse ticks
 
 
 def timing_step(plan: Plan, run: int) -> Step:
@@ -58,6 +56,9 @@ def combine(runs: Mapping[int, Sequence[Timing]], kinds: Mapping[int, str]) -> d
     run's own and of the spread among all runs of equal kernels.
     """
     combined = {number: dict(own[0]) for number, own in runs.items()}
+    for number, own in runs.items():
+        if loads := [run["busy_cores"] for run in own if "busy_cores" in run]:
+            combined[number]["busy_cores"] = statistics.median_high(loads)
     for metric in (SPEED, PREFILL):
         groups: defaultdict[str, set[float]] = defaultdict(set)  # equal files share their runs
         for number, own in runs.items():
@@ -72,26 +73,14 @@ def combine(runs: Mapping[int, Sequence[Timing]], kinds: Mapping[int, str]) -> d
     return dict(combined)
 
 
-def _seconds_of_others() -> float:
-    """Processor time used on this machine by all but this process and those under it."""
-    import psutil
-
-    times, process = psutil.cpu_times(), psutil.Process()
-    total: float = times.user + times.nice + times.system
-    for own in (process, *process.children(recursive=True)):
-        with contextlib.suppress(psutil.Error):
-            total -= sum(own.cpu_times()[:4])  # with the children that have ended
-    return total
-
-
-@contextlib.contextmanager
-def watching_load(warn: Callable[[Problem], None]) -> Iterator[None]:
+def busy_warning(points: Iterable[Point]) -> list[Problem]:
     """The engine runs nothing beside a timing, but it cannot stop other programs."""
-    start, before = time.monotonic(), _seconds_of_others()
-    yield
-    seconds = time.monotonic() - start
-    cores = (_seconds_of_others() - before) / max(seconds, _SHORTEST_WATCH)
-    if seconds >= _SHORTEST_WATCH and cores > _BUSY_CORES:
-        message = f"other programs kept {cores:.1f} cores busy while speeds were measured"
-        fix = "close them and raise sweep.speed_runs; a point's speed is the median of its runs"
-        warn(Problem(message, fix, key="sweep.speed_runs", severity="warning"))
+    loads = {point.number: point.metrics.get("busy_cores", 0) for point in points}
+    if not (busy := [number for number, cores in loads.items() if cores > _BUSY_CORES]):
+        return []
+    message = (
+        f"other programs kept up to {max(loads.values()):.1f} cores busy while speeds were "
+        f"measured, for {named(busy)}"
+    )
+    fix = "close them and raise sweep.speed_runs; a point's speed is the median of its runs"
+    return [Problem(message, fix, key="sweep.speed_runs", severity="warning")]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from edgemake.evaluate.metrics import RECALL, Metric
-from edgemake.evaluate.statistics import ratio_and_error, rounded
+from edgemake.evaluate.statistics import ratio_and_error, rounded, share_error
 from edgemake.graph.spec import Floats
 
 
@@ -17,6 +17,8 @@ def figure(metric: Metric, values: ArrayLike) -> dict[str, float]:
     if not found.size:
         return {}
     error = found.std(ddof=1) / math.sqrt(found.size) if found.size > 1 else 0.0
+    if metric.is_share and np.isin(found, (0, 1)).all():
+        error = share_error(float(found.mean()), error, found.size)
     return {metric.name: rounded(found.mean(), 7), metric.error: rounded(error, 2)}
 
 
@@ -24,7 +26,10 @@ def share(metric: Metric, sums: Sequence[float], counts: Sequence[int]) -> dict[
     """A mean over the words or tokens of some examples, each of which is one observation."""
     if not sums:
         return {}
-    mean, error = ratio_and_error(sums, counts if any(counts) else [1] * len(counts))
+    counts = counts if any(counts) else [1] * len(counts)
+    mean, error = ratio_and_error(sums, counts)
+    if metric.is_share:
+        error = share_error(mean, error, sum(counts))
     return {metric.name: rounded(mean), metric.error: rounded(error, 3)}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from edgemake.engine.step import Job
 from edgemake.errors import Problem, VerificationError
-from edgemake.evaluate.speed import Speed, memory_growth, rate_and_error
+from edgemake.evaluate.speed import Speed, memory_growth, rate_and_error, watching_load
 from edgemake.evaluate.statistics import rounded
 from edgemake.formats.pte.outline import read_outline
 from edgemake.runtime.native import do_without_torch, runtime_for
@@ -34,6 +34,7 @@ def score(job: Job[ReadingTask]) -> dict[str, Any]:
     return {**figures, **job.results["feeds"], "scored_on": RUNNER}
 
 
+@watching_load
 def speed(job: Job[Any]) -> dict[str, Any]:
     """Reading one text is reported as a prefill. The params only tell runs apart."""
     path = job.files["model"]["model.pte"]

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from edgemake.engine.step import Job
 from edgemake.evaluate.grading import Answer, write_answers
 from edgemake.evaluate.metrics import ANSWER_KL
-from edgemake.evaluate.speed import Speed, memory_growth, rate_and_error
+from edgemake.evaluate.speed import Speed, memory_growth, rate_and_error, watching_load
 from edgemake.evaluate.statistics import rounded
 from edgemake.runtime.native import do_without_torch, runtime_for
 from edgemake.runtime.open import running
 from edgemake.tasks.common.figures import share
 from edgemake.tasks.common.program import RUNNER
-from edgemake.tasks.common.protocol import Setup
+from edgemake.tasks.common.protocol import Attempt, Setup
 from edgemake.tasks.media import examples
 from edgemake.tasks.media.program import open_methods
 from edgemake.tokenizer.load import load_tokenizer
@@ -32,6 +32,11 @@ def _divergence(got: NDArray[Any], exact: NDArray[Any]) -> float:
     return float((np.exp(exact) * (exact - got)).sum())
 
 
+def _is_right(setup: Setup, attempt: Attempt, wanted: str) -> bool:
+    ended = setup.match == "contains" or not attempt.cut
+    return ended and setup.task.is_right(setup, attempt.text, wanted)
+
+
 def score(job: Job[Setup]) -> dict[str, Any]:
     setup, path, task = job.params, job.files["model"]["model.pte"], job.params.task
     saved = examples.saved_attempts(job.files["float"]) if "float" in job.files else None
@@ -40,10 +45,10 @@ def score(job: Job[Setup]) -> dict[str, Any]:
         do_without_torch()
         for at, (each, got) in enumerate(examples.attempts(job, setup, open_methods(path))):
             exact, subject = saved(at) if saved else None, " ".join(each.media) or each.question
-            right = task.is_right(setup, got.text, each.wanted)
+            right = _is_right(setup, got, each.wanted)
             of_float: Sequence[Any] = ()
             if exact:
-                of_float = exact.text, task.is_right(setup, exact.text, each.wanted)
+                of_float = exact.text, _is_right(setup, exact, each.wanted)
             marked.append(
                 Answer(each.line, subject, each.wanted, got.text, right, got.cut, *of_float)
             )
@@ -60,6 +65,7 @@ def score(job: Job[Setup]) -> dict[str, Any]:
     }
 
 
+@watching_load
 def speed(job: Job[tuple[Setup, Any]]) -> dict[str, Any]:
     """Reading the task's probe is reported as a prefill: of the encoder's rows for a clip, and of
     the prompt's tokens for a picture."""
