@@ -105,6 +105,44 @@ def test_photos_are_read_upright_and_on_white(tmp_path):
         assert np.abs(got - np.asarray(wanted)).mean() < 2
 
 
+@pytest.mark.parametrize(
+    ("dtype", "white"), [("f4", 1), ("f4", 255), ("i4", 255), ("i4", 65535), ("i4", 2**31 - 1)]
+)
+def test_a_tiff_of_32_bits_is_scaled(tmp_path, dtype, white):
+    grey = np.arange(240).reshape(12, 20)
+    Image.fromarray((grey / 255 * white + 0.5 * (dtype == "i4")).astype(dtype)).save(
+        tmp_path / "a.tiff"
+    )
+    assert (np.asarray(pictures.read_picture(tmp_path / "a.tiff")) == grey[..., None]).all()
+
+
+@pytest.mark.parametrize("values", [(-1, 1), (0, 1000), (0, np.nan), (0, 1e-4)])
+def test_a_tiff_whose_white_is_unclear_is_refused(tmp_path, values):
+    Image.fromarray(np.array([values], np.float32)).save(tmp_path / "a.tiff")
+    with pytest.raises(api.InputError, match="not clear which is white"):
+        pictures.read_picture(tmp_path / "a.tiff")
+
+
+def test_huge_pictures_take_little_memory(tmp_path):
+    Image.new("1", (13_000, 13_000)).save(tmp_path / "a.png")
+    Image.new("L", (12_000, 9_000), 200).save(tmp_path / "b.jpg")  # a phone's 108 megapixels
+    script = (
+        "from pathlib import Path; from edgemake.tasks.media.pictures import read_picture\n"
+        "print(read_picture(Path('b.jpg')).getpixel((9, 9))); read_picture(Path('a.png'))"
+    )
+    limited = [
+        "sh",
+        "-c",
+        'ulimit -v 700000; OPENBLAS_NUM_THREADS=1 exec "$@"',
+        "sh",
+        sys.executable,
+        "-c",
+        script,
+    ]
+    done = subprocess.run(limited, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "(200, 200, 200)\n" and "a.png has over 64 million pixels" in done.stderr
+
+
 def test_what_cannot_be_asked_is_refused(exact, tmp_path):
     noise((80, 80)).save(good := tmp_path / "a.png")
     (tmp_path / "cut.png").write_bytes(good.read_bytes()[:900])
