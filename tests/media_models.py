@@ -8,7 +8,7 @@ import numpy as np
 import tiny
 
 RATE, POSITIONS = 16000, 24
-_CONTROLS = "endoftext startoftranscript en fr translate transcribe notimestamps"
+_CONTROLS = "endoftext startoftranscript en fr translate transcribe nospeech notimestamps"
 
 
 def _randomized(model):
@@ -41,7 +41,7 @@ def save_whisper(folder):
     import transformers
 
     names = [f"<|{name}|>" for name in _CONTROLS.split()]
-    end, start, en, fr, translate, transcribe, plain = _add_tokens(
+    end, start, en, fr, translate, transcribe, silence, plain = _add_tokens(
         folder, names, eos_token=names[0]
     )
     ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": end}
@@ -63,7 +63,7 @@ def save_whisper(folder):
         lang_to_id={"<|en|>": en, "<|fr|>": fr},
         task_to_id={"transcribe": transcribe, "translate": translate},
         no_timestamps_token_id=plain,
-        suppress_tokens=[*range(0, 280, 2), start, en, fr, translate, transcribe, plain],
+        suppress_tokens=[*range(0, 280, 2), start, en, fr, translate, transcribe, silence, plain],
         begin_suppress_tokens=[*range(1, 360, 2), end],
     )
     model.save_pretrained(folder)

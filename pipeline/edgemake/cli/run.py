@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from edgemake.cli.output import prints
+from edgemake.cli.output import print_problems, prints
 from edgemake.commands.run import Generated, run
 from edgemake.runtime.native import do_without_torch
 from edgemake.tasks.common.protocol import Answer
@@ -65,6 +65,7 @@ def streaming() -> Callable[[str], None]:
 
 def _show(done: Generated | Answer) -> None:
     if not isinstance(done, Generated):
+        print_problems(getattr(done, "problems", ()))
         click.echo("\n".join(done.lines()))
         if done.cut:
             click.echo("[the text was cut at its limit]", err=True)

@@ -54,6 +54,8 @@ def _as_meant(traced: Traced, key: Key, value: Any) -> Any:
     """What takes the value's origin: 0012 for a key of text, and where a path starts."""
     entry = entry_at(key)
     if entry is None:
+        if key == ("params", "language"):  # "no" is Norwegian
+            return traced.origin(key).spelling or value if isinstance(value, bool) else value
         if key[0] == "params" and isinstance(value, str) and value.strip():
             value = scalar(value.strip())  # no parameter is text that looks like a number
         if isinstance(value, float) and not math.isfinite(value):

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from edgemake.errors import Problem
 from edgemake.evaluate.examples import Example, read_examples
 from edgemake.evaluate.grading import Answer as Marked
 from edgemake.evaluate.metrics import SPEED, WER, WER_TO_FLOAT, Metric
@@ -27,6 +28,7 @@ _OWN = Path(__file__).with_name("media") / "clips" / "clips.jsonl"
 _CLIP_KEYS = ("audio", "audio_filepath", "file_name", "path")
 _TEXT_KEYS = ("text", "transcript", "transcription", "sentence")
 _FORM = 'write one JSON object a line, with the path of its "audio" and the "text" that is spoken'
+_TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
 _PROBED = 16  # tokens
 _SPOKEN = "The old bridge, 1897: “Où est-il?” 東京"
 # Scripts without spaces are counted by the character.
@@ -52,6 +54,7 @@ class Transcript:
     segments: tuple[Segment, ...]
     cut: bool
     runner: str
+    problems: tuple[Problem, ...]
 
     def lines(self) -> Iterator[str]:
         yield self.text
@@ -89,17 +92,24 @@ def _probe_samples(heard: Listening) -> Floats:
     return audio.read_audio(_OWN.with_name("1.ogg"), heard.sampling_rate)[: heard.n_samples]
 
 
+def _text(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
+    """A word that was added to the vocabulary stays."""
+    plain = tokenizer.decode([token for token in ids if token not in tokenizer.special])
+    return _TIMESTAMP.sub("", plain).strip()
+
+
 def _transcribe(call: Call, setup: Setup, tokenizer: Tokenizer, path: Path) -> Transcript:
-    rate, segments = setup.preprocessing.sampling_rate, []
-    samples = audio.read_audio(path, rate)
+    rate, segments, problems = setup.preprocessing.sampling_rate, [], list[Problem]()
+    samples = audio.read_audio(path, rate, problems)
     for start, end in audio.windows(samples, rate, setup.preprocessing.n_samples):
         started = _start(call, setup, _encode(call, samples[start:end]))
         ids, cut = write(started, setup, setup.context)
-        text = tokenizer.decode([token for token in ids if token not in tokenizer.added]).strip()
+        text = _text(tokenizer, ids)
         code = re.fullmatch(r"<\|([a-z]{2,3})\|>", tokenizer.added.get(ids[0], "") if ids else "")
         segments.append(Segment(start / rate, end / rate, text, code[1] if code else None, cut))
     text = " ".join(each.text for each in segments if each.text)
-    return Transcript(text, tuple(segments), any(each.cut for each in segments), RUNNER)
+    cut = any(each.cut for each in segments)
+    return Transcript(text, tuple(segments), cut, RUNNER, tuple(problems))
 
 
 def _example(line: int, record: Mapping[str, Any]) -> Example:
@@ -173,7 +183,7 @@ class Speech:
         self, call: Call, setup: Setup, tokenizer: Tokenizer, example: Example, media: list[Path]
     ) -> Attempt:
         found = _transcribe(call, setup, tokenizer, *media)
-        return Attempt(found.text, found.cut)
+        return Attempt(found.text, found.cut, problems=found.problems)
 
     def is_right(self, setup: Setup, text: str, wanted: str) -> bool:
         return words(text) == words(wanted)

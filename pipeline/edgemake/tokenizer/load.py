@@ -56,6 +56,7 @@ class _Codec:
     bos_id: int | None  # that opens a text
     named: Mapping[str, str]
     added: Mapping[int, str] = field(default_factory=dict)
+    special: frozenset[int] = frozenset()  # the added tokens that are no words
 
 
 class Tokenizer:
@@ -73,6 +74,7 @@ class Tokenizer:
         self.named = {**self._codec.named, **settings.named}
         self.template = settings.template
         self.size, self.added = self._codec.size, self._codec.added
+        self.special = self._codec.special
         self.bos_id = None if settings.adds_bos is False else self._codec.bos_id
         if settings.adds_bos and self.bos_id is None:
             named = self.encode(self.named.get("bos_token", ""))
@@ -173,8 +175,10 @@ def _huggingface(files: Files, name: str, converted: Any) -> _Codec:
     size = max(model.get_vocab().values()) + 1
     known = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     named = {key: text for key, text in known.items() if model.token_to_id(text) is not None}
-    added = {number: token.content for number, token in model.get_added_tokens_decoder().items()}
-    return _Codec(size, encode, decode, bos_id, named, dict(sorted(added.items())))
+    tokens = sorted(model.get_added_tokens_decoder().items())
+    added = {number: token.content for number, token in tokens}
+    special = frozenset(number for number, token in tokens if token.special)
+    return _Codec(size, encode, decode, bos_id, named, added, special)
 
 
 def _sentencepiece(name: str, path: Path) -> _Codec:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 
+from edgemake.errors import Problem
 from edgemake.evaluate.examples import Example
 from edgemake.evaluate.grading import Answer as Marked
 from edgemake.evaluate.metrics import Metric
@@ -123,6 +124,7 @@ class Attempt:
     text: str
     cut: bool
     rows: NDArray[Any] | None = None
+    problems: tuple[Problem, ...] = ()  # warnings about the example's files
 
 
 @runtime_checkable

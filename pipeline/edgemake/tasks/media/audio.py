@@ -1,19 +1,20 @@
 """Sound files of any usual kind, as mono samples. FFmpeg decodes and resamples them."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from edgemake.errors import InputError
+from edgemake.errors import InputError, Problem
 from edgemake.formats.faults import reading, refuse
 from edgemake.graph.spec import Floats
 
 _MOST_SECONDS = 3600
 _FIX = "give a sound file, such as WAV, FLAC, MP3, Ogg or M4A"
+_OPPOSED = -0.5  # a channel's correlation with the first, below which it is taken to be inverted
 _PAUSES_A_SECOND, _SEARCHED = 10, 1 / 6  # of a window's end, for the quietest moment
 
 
@@ -39,18 +40,53 @@ def opened(path: Path) -> Iterator[Any]:
             raise refuse(f"{path} cannot be decoded as sound: {cause}", _FIX) from None
 
 
-def read_audio(path: Path, rate: int) -> Floats:
-    """The mean of its channels, with `rate` samples a second."""
+def _frames(stream: Any, decoded: list[bool]) -> Iterator[Any]:
+    """Those that can be decoded. `decoded` gains an entry for each packet."""
     import av
 
-    pieces, count = [np.zeros(0, np.float32)], 0
+    for packet in stream.container.demux(stream):
+        try:
+            frames = packet.decode()
+        except av.FFmpegError:
+            decoded.append(False)
+        else:
+            decoded += [True] * bool(packet.size)
+            yield from frames
+
+
+def _mono(frames: Iterable[Any], rate: int) -> Iterator[Floats]:
+    """A second at a time. An inverted channel is subtracted, since it would cancel the others."""
+    import av
+
+    resampler, products = av.AudioResampler("fltp", rate=rate, frame_size=rate), np.zeros((1, 1))
+    for frame in itertools.chain(frames, [None]):
+        for channels in (each.to_ndarray() for each in resampler.resample(frame)):
+            with np.errstate(all="ignore"):  # the caller refuses NaN and infinity
+                products = products + channels @ channels.T
+                inverted = products[0] < _OPPOSED * np.sqrt(products[0, 0] * products.diagonal())
+                mean = np.where(inverted[:, None], -channels, channels).mean(0)
+            yield mean
+
+
+def read_audio(path: Path, rate: int, warnings: list[Problem] | None = None) -> Floats:
+    """The mean of its channels, with `rate` samples a second. `warnings` learns of bad frames."""
+    pieces, count, decoded = [np.zeros(0, np.float32)], 0, list[bool]()
     with opened(path) as stream:
-        resampler = av.AudioResampler("fltp", rate=rate)
-        for frame in itertools.chain(stream.container.decode(stream), [None]):
-            for resampled in resampler.resample(frame):
-                pieces.append(resampled.to_ndarray().mean(0))
-                if (count := count + len(pieces[-1])) > _MOST_SECONDS * rate:
-                    raise _too_long(path)
+        # Joined files may change their form midway.
+        forms = itertools.groupby(
+            _frames(stream, decoded), lambda f: (f.format.name, f.layout.name, f.sample_rate)
+        )
+        for piece in (piece for _, frames in forms for piece in _mono(frames, rate)):
+            pieces.append(piece)
+            if (count := count + len(piece)) > _MOST_SECONDS * rate:
+                raise _too_long(path)
+    if bad := decoded.count(False):
+        message = f"{bad} of the {len(decoded)} frames of {path} cannot be decoded as sound"
+        if 2 * bad > len(decoded):
+            raise refuse(message, _FIX)
+        if warnings is not None:
+            fix = "if words are missing, record or convert it again"
+            warnings.append(Problem(f"{message}, and are skipped", fix, severity="warning"))
     samples = np.concatenate(pieces)
     if not (count and np.isfinite(samples).all()):
         raise refuse(f"{path} holds {'NaN or infinity' if count else 'no samples'}", _FIX)
