@@ -9,8 +9,10 @@ import pytest
 
 from edgemake.commands.sweep.run import sweep
 from edgemake.engine.scheduler import Engine
+from edgemake.engine.step import Stage, Step
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, VerificationError
+from edgemake.plugins.code import read_code
 from ray_cluster import ENV, RayCluster
 from s3_server import free_ports
 
@@ -50,6 +52,16 @@ def test_tasks_run_on_both_nodes_and_errors_come_back(cluster, s3, toys, root, t
     assert isinstance(outcomes[refusing].error, VerificationError)
     assert "dying was killed" in str(outcomes[dying].error)
     assert "running huge here, not on Ray: no live node has" in capsys.readouterr().err
+
+
+def test_a_node_runs_a_projects_file_that_it_does_not_have(cluster, s3, root, tmp_path):
+    file = tmp_path / "acme.py"
+    file.write_text("import os\ndef run(job):\n    return {'store': os.environ['EDGEMAKE_CACHE']}")
+    step = Step(Stage("own", f"{read_code(file, tmp_path).load().__name__}:run"), None)
+    file.unlink()
+    with Engine(Store(root, f"{s3.url}/code"), launcher="ray", address=cluster.address) as engine:
+        store = engine.run([step])[step].result["store"]
+    assert store in {str(cluster.store(node)) for node in ("head", "worker")}
 
 
 @pytest.mark.parametrize("backend", ["llama2c", pytest.param("xnnpack", marks=pytest.mark.slow)])

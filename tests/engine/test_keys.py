@@ -172,7 +172,7 @@ def test_the_key_covers_a_library_that_is_imported_and_not_declared(package, tmp
     (package / "far.py").write_text("import rich, json\ndef late():\n    import numpy.linalg")
     step = Step(Stage("s", "toy_package.stage:run"), None)
     libraries = keys.describe(step, {}, Sources(tmp_path / "notes"))["libraries"]
-    assert libraries == {"numpy": library_version("numpy")}
+    assert libraries == {name: library_version(name) for name in ("numpy", "rich")}
 
 
 def test_what_is_compiled_for_this_cpu_is_not_sent_to_a_cluster(toys):

@@ -10,7 +10,8 @@ from typing import Any
 
 from edgemake.engine import disk
 from edgemake.engine.step import Job
-from edgemake.errors import EdgemakeError, Problem
+from edgemake.errors import EdgemakeError, InputError, Problem
+from edgemake.plugins.code import blame
 
 Report = Callable[[int, int], None]
 
@@ -35,7 +36,7 @@ class Call:
 
 
 class CrashError(Exception):
-    """A failure that the stage did not foresee. Its arguments are a summary and a log."""
+    """A failure that the stage did not foresee. It has a summary, a log, and a plugin's blame."""
 
 
 def invoke(call: Call, report: Report) -> dict[str, Any]:
@@ -51,18 +52,21 @@ def invoke(call: Call, report: Report) -> dict[str, Any]:
         raise
     except BaseException as error:  # Rust's panics and sys.exit are not Exceptions
         summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
-        raise CrashError(summary, "".join(traceback.format_exception(error))) from error
+        log = "".join(traceback.format_exception(error))
+        raise CrashError(summary, log, blame(error)) from error
 
 
 def explain_crash(title: str, crash: CrashError, root: Path, log_file: Path) -> EdgemakeError:
     """An error with the end of the log. The whole log is kept in `log_file`."""
-    summary, log = crash.args
+    summary, log, *blamed = crash.args
     tail = "\n".join(log.splitlines()[-_LOG_LINES:])
     if disk.means_no_room(summary + tail):
         return disk.no_room(f"the output of {title}", root, summary)
     if summary.startswith("MemoryError"):
         return out_of_memory(f"{title} ran out of memory")
     disk.write_note(log_file, log)
+    if any(blamed):
+        return InputError(*blamed)
     fix = "this is probably a fault in edgemake or in a library; report it with the log above"
     where = str(log_file) if log_file.exists() else None
     return EdgemakeError(Problem(f"{title} failed: {summary}", fix, tail, where=where))

@@ -17,6 +17,7 @@ from edgemake.engine.record import DamagedError, Record
 from edgemake.engine.shared import Shared, UnavailableError
 from edgemake.engine.step import Output
 from edgemake.errors import EdgemakeError, InputError, Problem, install_extra
+from edgemake.plugins.code import Parcel
 
 _KEY = "launcher.address"
 _ATTEMPTS = 4  # of a step whose node dies
@@ -95,7 +96,7 @@ class Cluster:
 
     def _record(self, order: Order, report: Report) -> Record:
         options = {"num_cpus": 1, "memory": order.memory, "max_retries": _ATTEMPTS - 1}
-        promise = self._function.options(name=order.work.title, **options).remote(order)
+        promise = self._function.options(name=order.work.title, **options).remote(Parcel(order))
         try:
             while not self._ray.wait([promise], timeout=1)[0]:
                 report(0, 0)  # raises once the build is stopped

@@ -15,7 +15,7 @@ from edgemake.engine.pool import Pool
 from edgemake.engine.produce import Work, produce
 from edgemake.engine.record import DamagedError, Record
 from edgemake.engine.shared import Shared, UnavailableError
-from edgemake.engine.sources import Sources
+from edgemake.engine.sources import Sources, installed_code
 from edgemake.engine.step import File, Output
 from edgemake.engine.store import Store
 from edgemake.engine.versions import library_version
@@ -51,11 +51,12 @@ def _find(store: Store, key: str) -> Output | None:
 
 def _check_installation(order: Order, store: Store) -> None:
     """The key names the driver's code and libraries, so only the very same may run under it."""
-    wanted = {section: order.description[section] for section in ("libraries", "code")}
-    module = order.work.function.partition(":")[0]
+    code = installed_code(order.description["code"])
+    wanted = {"libraries": order.description["libraries"], "code": code}
+    present = Sources(store.home / "imports").closure(__name__, code)
     found = {
         "libraries": {name: library_version(name) for name in wanted["libraries"]},
-        "code": Sources(store.home / "imports").closure(module, wanted["code"]),
+        "code": {name: present[name] for name in code if name in present},
     }
     if found != wanted:
         message = f"the Ray node {socket.gethostname()} is not installed like this machine"

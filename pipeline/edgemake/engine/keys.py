@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from edgemake.engine.digests import digest_text
-from edgemake.engine.sources import Sources
+from edgemake.engine.sources import Sources, label
 from edgemake.engine.step import Step
 from edgemake.engine.versions import library_version
+from edgemake.plugins.code import Code
 
 Description = dict[str, Any]
 
@@ -28,6 +29,9 @@ def plain(value: Any, modules: set[str]) -> Any:
         return [plain(item, modules) for item in value]
     if isinstance(value, Mapping):
         return {f"[{plain(key, modules)!r}]": plain(item, modules) for key, item in value.items()}
+    if isinstance(value, Code):
+        modules.add(value.package)
+        return value.name
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         modules.add(type(value).__module__)
         return {".__class__": type(value).__qualname__} | {
@@ -47,14 +51,15 @@ def describe(step: Step, digests: Mapping[Step, str], sources: Sources) -> Descr
         else {file: source[file].digest for file in sorted(source)}
         for name, source in sorted(step.inputs.items())
     }
-    code = sources.closure(step.stage.run.partition(":")[0], modules)
+    module, _, function = step.stage.run.partition(":")
+    code = sources.closure(module, modules)
     libraries = sorted({*step.stage.libraries, *sources.libraries(code)})
     return {
-        "function": step.stage.run,
+        "function": f"{label(module)}:{function}",
         "params": params,
         "inputs": inputs,
         "libraries": {name: library_version(name) for name in libraries},
-        "code": code,
+        "code": dict(sorted((label(name), digest) for name, digest in code.items())),
     }
 
 

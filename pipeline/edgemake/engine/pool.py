@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 
 from edgemake.engine.call import Call, CrashError, Report, out_of_memory
+from edgemake.plugins.code import Parcel
 
 # A plain subprocess: multiprocessing would run the caller's script again in each worker.
 _BOOT = (
@@ -85,7 +86,7 @@ class Worker:
 
     def run(self, call: Call, report: Report) -> dict[str, Any]:
         self._log.clear()
-        request = pickle.dumps(call)
+        request = pickle.dumps(Parcel(call))
         kind, value = "", None
         try:
             self._requests.write(request)
@@ -103,7 +104,7 @@ class Worker:
             raise
         if isinstance(value, CrashError):
             self.stop()  # its state is unknown, and its log is whole only once it has ended
-            raise CrashError(value.args[0], "".join(self._log) + value.args[1])
+            raise CrashError(value.args[0], "".join(self._log) + value.args[1], *value.args[2:])
         if isinstance(value, Exception):
             raise value
         return dict(value or {})

@@ -1,16 +1,19 @@
 """Which source files a stage's output depends on, found without importing any of them."""
 
 import ast
+import functools
 import hashlib
 import importlib.util
 import json
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from edgemake.engine.digests import digest_text
 from edgemake.engine.disk import read_note, write_note
+from edgemake.engine.versions import distributions
+from edgemake.plugins.code import code_of, imports
 
 _PACKAGE = __name__.partition(".")[0]
 # Libraries that move bytes, read recipes or draw progress, and decide nothing in a stage's output.
@@ -37,23 +40,30 @@ _PLUMBING = frozenset(
 _DISTRIBUTIONS = {"google": "protobuf", "PIL": "pillow"}
 
 
-def _imports(node: ast.AST, package: str) -> Iterator[tuple[str, str]]:
-    """(module, name) of each import that can run, at any depth. `name` may be a submodule."""
-    children: Iterable[ast.AST] = ast.iter_child_nodes(node)
-    if isinstance(node, ast.Import):
-        yield from ((alias.name, "") for alias in node.names)
-    elif isinstance(node, ast.ImportFrom):
-        module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-        yield from ((module, alias.name) for alias in node.names)
-    elif isinstance(node, ast.If) and ast.unparse(node.test).split(".")[-1] == "TYPE_CHECKING":
-        children = node.orelse
-    for child in children:
-        if not isinstance(child, ast.expr):
-            yield from _imports(child, package)
+@functools.cache
+def _is_unversioned(package: str) -> bool:
+    """Whether it is imported from a folder of the user's, where it can change with no release."""
+    spec = None if package in sys.stdlib_module_names else importlib.util.find_spec(package)
+    folders = Path(spec.origin).parts if spec and spec.origin else ("site-packages",)
+    return not {"site-packages", "dist-packages"} & set(folders)
+
+
+def _is_source(path: Path) -> bool:
+    return path.suffix == ".py" and path.is_file()
 
 
 def _digest(source: bytes) -> str:
     return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()
+
+
+def label(module: str) -> str:
+    """How a key names a module. A project's file has its path from the root: ./plugins/acme.py."""
+    return f"./{code.name}" if (code := code_of(module)) else module
+
+
+def installed_code(code: Mapping[str, str]) -> dict[str, str]:
+    """Without a project's files, which travel with a step and so are never out of date."""
+    return {name: digest for name, digest in code.items() if not name.startswith("./")}
 
 
 class Sources:
@@ -67,33 +77,44 @@ class Sources:
         self._libraries: dict[tuple[str, ...], set[str]] = {}
 
     def closure(self, module: str, others: Iterable[str] = ()) -> dict[str, str]:
-        """Digests of the modules, and of all they import from edgemake or `module`'s package."""
+        """Digests of the modules, and of all that they import from edgemake or their packages.
+
+        Code from outside edgemake is also followed into the packages that no version describes.
+        """
         request = module, frozenset(others)
         if request not in self._closures:
-            if self._path(module) is None:
+            if not code_of(module) and self._path(module) is None:
                 raise ModuleNotFoundError(f"a stage names {module}, which has no source file")
-            packages = {_PACKAGE, module.partition(".")[0]}
+            packages = {_PACKAGE, *(name.partition(".")[0] for name in (module, *request[1]))}
             found: dict[str, str] = {}
-            pending = [[name, ""] for name in (module, *request[1])]
+            pending = [(name, "", False) for name in (module, *request[1])]
             while pending:
-                name, member = pending.pop()
-                if name.partition(".")[0] not in packages:
+                name, member, from_outside = pending.pop()
+                top = name.partition(".")[0]
+                if top not in packages and not (from_outside and _is_unversioned(top)):
                     continue
-                if member and self._path(f"{name}.{member}"):
+                if code := code_of(top):
+                    name, self._modules[top] = top, (code.digest, [*map(list, code.libraries)])
+                elif member and self._path(f"{name}.{member}"):
                     name = f"{name}.{member}"
-                if name not in found and (path := self._path(name)):
-                    found[name], imports = self._read(name, path)
-                    pending += imports
+                if name not in found and (name in self._modules or self._read(name)):
+                    found[name], imported = self._modules[name]
+                    pending += [(each, inner, top != _PACKAGE) for each, inner in imported]
             self._closures[request] = dict(sorted(found.items()))
         return self._closures[request]
 
     def libraries(self, closure: Iterable[str]) -> set[str]:
         """The other packages that the modules of a `closure` import, by their installed names."""
         if (modules := tuple(closure)) not in self._libraries:
-            imported = {name for module in modules for name, _ in self._modules[module][1]}
-            own = {module.partition(".")[0] for module in modules} | {_PACKAGE}
-            tops = {name.partition(".")[0] for name in imported} - own - sys.stdlib_module_names
-            self._libraries[modules] = {_DISTRIBUTIONS.get(name, name) for name in tops - _PLUMBING}
+            own = {name.partition(".")[0] for name in modules} | {_PACKAGE}
+            found = self._libraries[modules] = set()
+            for module in modules:
+                imported = {name.partition(".")[0] for name, _ in self._modules[module][1]}
+                tops = imported - own - sys.stdlib_module_names
+                if module.partition(".")[0] == _PACKAGE:
+                    found |= {_DISTRIBUTIONS.get(name, name) for name in tops - _PLUMBING}
+                else:
+                    found |= {name for top in tops for name in distributions(top)}
         return self._libraries[modules]
 
     def is_current(self, closure: dict[str, str], since: int) -> bool:
@@ -103,7 +124,7 @@ class Sources:
             and path.exists()
             and not since < path.stat().st_ctime_ns <= time.time_ns()
             and _digest(path.read_bytes()) == digest
-            for name, digest in closure.items()
+            for name, digest in installed_code(closure).items()
         )
 
     def _path(self, module: str) -> Path | None:
@@ -116,17 +137,19 @@ class Sources:
                 options = [above.parent / last / "__init__.py", above.parent / f"{last}.py"]
             else:
                 options = []
-            self._paths[module] = next((path for path in options if path.is_file()), None)
+            self._paths[module] = next((path for path in options if _is_source(path)), None)
         return self._paths[module]
 
-    def _read(self, module: str, path: Path) -> tuple[str, list[list[str]]]:
-        if module not in self._modules:
-            source = path.read_bytes()
-            digest, note = _digest(source), self._notes / module
-            seal, _, imports = read_note(note).partition(" ")
-            if seal != digest_text(digest + imports):
-                package = module if path.name == "__init__.py" else module.rpartition(".")[0]
-                imports = json.dumps(sorted(set(_imports(ast.parse(source, path), package))))
-                write_note(note, f"{digest_text(digest + imports)} {imports}")
-            self._modules[module] = digest, json.loads(imports)
-        return self._modules[module]
+    def _read(self, module: str) -> bool:
+        """Notes its digest and imports. False if it has no source file."""
+        if (path := self._path(module)) is None:
+            return False
+        source = path.read_bytes()
+        digest, note = _digest(source), self._notes / module
+        seal, _, found = read_note(note).partition(" ")
+        if seal != digest_text(digest + found):
+            package = module if path.name == "__init__.py" else module.rpartition(".")[0]
+            found = json.dumps(sorted(set(imports(ast.parse(source, path), package))))
+            write_note(note, f"{digest_text(digest + found)} {found}")
+        self._modules[module] = digest, json.loads(found)
+        return True

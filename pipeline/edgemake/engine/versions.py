@@ -30,3 +30,13 @@ def library_version(name: str) -> str | None:
         return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+@functools.cache
+def distributions(package: str) -> list[str]:
+    """The names under which an importable package is installed: scikit-learn for sklearn."""
+    if library_version(package):
+        return [package]
+    import importlib.metadata
+
+    return sorted(importlib.metadata.packages_distributions().get(package, [package]))

@@ -1,0 +1,1 @@
+"""Code from outside edgemake: loading it, and finding what it defines."""
