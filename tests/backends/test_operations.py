@@ -14,15 +14,10 @@ def choose(backend):
     return [f"backend={backend}", *["backend.soc=SM8550"] * (backend == "qnn")]
 
 
-class Strange(FAMILIES["llama"]):
-    def feed_forward(self, h, layer):
-        return super().feed_forward(h.apply("teleport"), layer)
-
-
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_an_operation_that_no_backend_has_is_refused_by_each(tiny_llama, monkeypatch, backend):
     checked(tiny_llama, *choose(backend))
-    monkeypatch.setitem(FAMILIES, "llama", Strange)
+    monkeypatch.setattr(FAMILIES["llama"], "feed_forward", lambda _, h, layer: h.apply("teleport"))
     with pytest.raises(InputError, match="the operation teleport"):
         checked(tiny_llama, *choose(backend))
 

@@ -38,7 +38,13 @@ def installed() -> dict[str, ModuleType]:
 
 def _load(plugin: Plugin) -> ModuleType:
     if isinstance(plugin, Code):
-        return plugin.load()
+        module = plugin.load()
+        with blaming():
+            if any(each.defined_by(module) for each in _REGISTRIES):
+                return module
+        message = f"{plugin.name} defines no family, task, metric, method or backend"
+        fix = "subclass one from edgemake.extend, and give the class a NAME"
+        raise InputError(Problem(message, fix, key="plugins"))
     if plugin not in installed():
         message = f"no installed package has the plugin {plugin}"
         fix = f"install the package with that {ENTRY_POINTS} entry point, or name a .py file"
@@ -71,7 +77,7 @@ class Registry(Mapping[str, T]):
 
     def __init__(self, kind: str, base: Any, package: str, *, classes: bool = False) -> None:
         self.kind, self._base, self._package, self._classes = kind, base, package, classes
-        self._defined = functools.cache(self._scan)
+        self.defined_by = functools.cache(self._scan)
         _REGISTRIES.append(self)
 
     @functools.cached_property
@@ -80,7 +86,8 @@ class Registry(Mapping[str, T]):
         return [module.name for module in pkgutil.iter_modules(folders)]
 
     def _scan(self, module: ModuleType) -> dict[str, T]:
-        found, own = {}, module.__name__
+        found: dict[str, Any] = {}
+        own = module.__name__
         for variable, value in vars(module).items():
             if isinstance(value, type):
                 is_own = f"{value.__module__}.".startswith(f"{own}.") and vars(value).get("NAME")
@@ -93,7 +100,7 @@ class Registry(Mapping[str, T]):
     def _of(self, modules: Iterable[ModuleType]) -> dict[str, T]:
         found: dict[str, T] = {}
         for module in modules:
-            for name, value in self._defined(module).items():
+            for name, value in self.defined_by(module).items():
                 if found.setdefault(name, value) is not value:
                     message = f"{Path(module.__file__ or '').name} defines a second {self.kind}"
                     raise InputError(Problem(f"{message} named {name}", "rename or remove one"))
@@ -113,6 +120,8 @@ class Registry(Mapping[str, T]):
     def __getitem__(self, name: str) -> T:
         module = str(name).replace("-", "_")
         near = self._own([module] if module in self._bundled else []) | self._of(_IN_USE.get())
+        if not self._classes:  # edgemake's instances are all named like their modules
+            near = self._of(installed().values()) | near
         return near[name] if name in near else (self.outside() | self._all_own)[name]
 
     def __iter__(self) -> Iterator[str]:
