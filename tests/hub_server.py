@@ -20,6 +20,9 @@ def _application(hub):
     def head():
         return f"{len(hub.commits):040x}"
 
+    def files_at(revision):
+        return hub.branches.get(revision, hub.files)
+
     @app.before_request
     def log_in():
         if request.method == "POST" and request.headers.get("Authorization") != "Bearer test":
@@ -43,20 +46,38 @@ def _application(hub):
         tags = [
             {"name": t, "ref": f"refs/tags/{t}", "targetCommit": c} for t, c in hub.tags.items()
         ]
-        return {"branches": [], "converts": [], "tags": tags}
-
-    @app.get(f"{route}/tree/main")
-    def tree(**_):
-        return [
-            {"type": "file", "path": n, "size": len(d), "oid": "0"} for n, d in hub.files.items()
+        branches = [
+            {"name": b, "ref": f"refs/heads/{b}", "targetCommit": "0"} for b in hub.branches
         ]
+        return {"branches": branches, "converts": [], "tags": tags}
+
+    @app.route(f"{route}/branch/<name_of_branch>", methods=["POST", "DELETE"])
+    def branch(name_of_branch, **_):
+        if request.method == "DELETE":
+            del hub.branches[name_of_branch]
+        elif name_of_branch in hub.branches:
+            abort(409)
+        else:
+            hub.branches[name_of_branch] = dict(hub.files)
+        return {}
+
+    @app.get(f"{route}/tree/<revision>")
+    def tree(**_):
+        def entry(path, data):
+            lfs = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 1}
+            plain = {"type": "file", "path": path, "size": len(data), "oid": "0"}
+            return plain | ({"lfs": lfs} if len(data) > LARGE else {})
+
+        folders = {path.rpartition("/")[0] for path in hub.files} - {""}
+        listed = [{"type": "directory", "path": path, "oid": "0"} for path in folders]
+        return listed + [entry(*each) for each in hub.files.items()]
 
     @app.get("/<org>/<name>/resolve/<revision>/<path:path>")
     def resolve(path, **_):
         etag = hashlib.sha256(hub.files[path]).hexdigest()
         return hub.files[path], {"ETag": f'"{etag}"', "X-Repo-Commit": head()}
 
-    @app.post(f"{route}/preupload/main")
+    @app.post(f"{route}/preupload/<revision>")
     def preupload(**_):
         modes = {
             f["path"]: "lfs" if f["size"] > LARGE else "regular" for f in request.json["files"]
@@ -76,18 +97,20 @@ def _application(hub):
         objects[oid] = request.get_data()
         return {}
 
-    @app.post(f"{route}/commit/main")
-    def commit(org, name):
+    @app.post(f"{route}/commit/<revision>")
+    def commit(org, name, revision):
+        files = files_at(revision)
         for line in map(json.loads, request.get_data().splitlines()):
             match line["key"], line["value"]:
                 case "header", value:
                     hub.commits.append(value["summary"])
                 case "file", value:
-                    hub.files[value["path"]] = base64.b64decode(value["content"])
+                    files[value["path"]] = base64.b64decode(value["content"])
                 case "lfsFile", value:
-                    hub.files[value["path"]] = objects[value["oid"]]
+                    files[value["path"]] = objects[value["oid"]]
                 case "deletedFile", value:
-                    del hub.files[value["path"]]
+                    del files[value["path"]]
+        hub.trees[head()] = dict(files)
         return {"commitUrl": f"{hub.url}/{org}/{name}/commit/{head()}", "commitOid": head()}
 
     @app.post(f"{route}/tag/<revision>")
@@ -100,8 +123,11 @@ def _application(hub):
 
 @contextmanager
 def serving(home):
-    """`env` points huggingface_hub at it, in a new process, and at nothing else."""
-    hub = SimpleNamespace(files={}, commits=[], tags={}, card={})
+    """`env` points huggingface_hub at it, in a new process, and at nothing else.
+
+    `files` are the main branch's, and `trees` has each commit's.
+    """
+    hub = SimpleNamespace(files={}, commits=[], tags={}, card={}, branches={}, trees={})
     server = make_server("127.0.0.1", 0, _application(hub), threaded=True)
     hub.url = f"http://127.0.0.1:{server.server_port}"
     hub.env = {

@@ -17,7 +17,7 @@ def _show(result: Published) -> None:
 
 @click.command()
 @click.argument("release", metavar="NAME@VERSION")
-@click.argument("destination", metavar="hf://ORG/REPO")
+@click.argument("destination", metavar="hf://ORG/REPO[/FOLDER]")
 @click.option("--repo", metavar="URL", help="The git repository; by default, the one here.")
 @click.option("--license", metavar="ID", help="Such as apache-2.0; by default, the base model's.")
 @click.option("--private", is_flag=True, help="Create the repository as a private one.")

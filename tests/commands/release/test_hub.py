@@ -1,6 +1,8 @@
 """`publish`, through huggingface_hub, against a server on loopback."""
 
+import hashlib
 import json
+import shutil
 
 import pytest
 from huggingface_hub import HfApi, ModelCard
@@ -9,12 +11,25 @@ import hub_server
 from edgemake import api
 from edgemake.commands.release import hub as publishing
 from edgemake.commands.release import registry
+from edgemake.commands.release.local_paths import public_text
 from projects import FLAT, isolated_tools, make_project, rebuild  # noqa: F401
+
+LOCAL = {
+    "config.json": {
+        "_name_or_path": "secret-client/checkpoint-500",
+        "notes": {"data": ["/home/secret-client/a.jsonl", "c4"], "base": "C:\\secret-client"},
+    },
+    "tokenizer_config.json": {"tokenizer_file": "~/secret-client/t.json", "mask_token": "/a/"},
+}
 
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory, tiny_llama):
-    root = make_project(tmp_path_factory.mktemp("hub") / "project", tiny_llama)
+    checkpoint = shutil.copytree(tiny_llama, tmp_path_factory.mktemp("hub") / "checkpoint")
+    for name, change in LOCAL.items():
+        stated = json.loads((checkpoint / name).read_text()) if (checkpoint / name).exists() else {}
+        (checkpoint / name).write_text(json.dumps(stated | change))
+    root = make_project(checkpoint.with_name("project"), checkpoint)
     api.release("chat", "1.0.0", root=root)
     rebuild(root, FLAT + "targets: {full: {}, small: {quant: q8_0}}\n")
     api.release("chat", "2.0.0", root=root)
@@ -29,8 +44,8 @@ def hub(tmp_path):
 
 @pytest.fixture
 def publish(edgemake, project, hub):
-    def run(version, *options, status=0, **env):
-        words = ("publish", f"chat@{version}", "hf://acme/chat", "--json", *options)
+    def run(version, *options, to="hf://acme/chat", status=0, **env):
+        words = ("publish", f"chat@{version}", to, "--json", *options)
         return json.loads(edgemake(*words, cwd=project, env=hub.env | env, status=status).stdout)
 
     return run
@@ -56,6 +71,54 @@ def test_each_release_is_one_tagged_commit_with_the_files_that_a_dry_run_lists(
     assert {each.metric_name: each.metric_value for each in results} == {
         f"size_mb ({target})": sizes[target]["size_mb"] for target in ("full", "small")
     }
+
+
+def test_the_users_files_are_never_overwritten_and_a_folder_goes_beside_them(publish, hub):
+    hub.files |= (mine := {"README.md": b"a", "config.json": b"{}", "model.bin": bytes(60_000)})
+    (problem,) = publish("1.0.0", status=2)["problems"]
+    assert "README.md, config.json, model.bin" in problem["message"]
+    assert (hub.files, hub.commits) == (mine, [])
+
+    done = publish("1.0.0", to=problem["fix"].split()[-1])
+    assert hub.files.keys() == {*mine, *done["files"]} and "executorch/model.bin" in hub.files
+    assert mine.items() <= hub.files.items() and [*hub.tags] == ["executorch-v1.0.0"]
+
+    hub.files["executorch/README.md"] += b"My own words."
+    said = publish("2.0.0", to="hf://acme/chat/executorch", status=2)
+    assert "overwrite executorch/README.md in" in str(said)
+
+
+def test_a_card_that_was_published_without_its_checksum_is_replaced(publish, hub):
+    hub.files["manifest.json"], hub.files["README.md"] = b"{}", b"# chat\n\nBuilt with edgemake. "
+    hub.files["SHA256SUMS"] = hashlib.sha256(b"{}").hexdigest().encode() + b"  manifest.json\n"
+    publish("1.0.0")
+    assert b"chat 1.0.0" in hub.files["README.md"]
+
+
+def test_an_older_version_is_tagged_and_main_stays(publish, hub):
+    publish("2.0.0")
+    newer, hub.branches["publishing-v1.0.0"] = dict(hub.files), {"stale": b""}
+    done = publish("1.0.0")
+    assert (hub.files, hub.branches) == (newer, {}) and "main branch stays" in str(done["problems"])
+    assert hub.trees[hub.tags["v1.0.0"]].keys() == done["files"].keys()
+
+
+def test_no_local_path_is_uploaded_and_every_digest_holds(publish, hub, project):
+    publish("1.0.0")
+    for secret in (b"secret-client", bytes(project.parent)):
+        assert [name for name, data in hub.files.items() if secret in data] == []
+    assert json.loads(hub.files["config.json"])["notes"] == {"data": ["c4"]}
+    assert json.loads(hub.files["tokenizer_config.json"])["mask_token"] == "/a/"
+    digests = {name: hashlib.sha256(data).hexdigest() for name, data in hub.files.items()}
+    listed = {line[66:]: line[:64] for line in hub.files["SHA256SUMS"].decode().splitlines()}
+    assert listed | {"SHA256SUMS": digests["SHA256SUMS"]} == digests
+    for name, file in json.loads(hub.files["manifest.json"])["outputs"].items():
+        assert file["sha256"] == digests[name] and digests[name] in hub.files["README.md"].decode()
+
+
+def test_a_local_repository_keeps_only_its_name():
+    text = "uri: dvc+file:///home/my name/models@x/y#a/b\nuri: dvc+https://host.invalid/a/b#c"
+    assert public_text(text) == text.replace("/home/my name", "")
 
 
 def test_nothing_is_uploaded_over_a_tag_without_a_login_or_into_the_open(publish, hub):

@@ -10,6 +10,8 @@ from edgemake.build.usage import usage
 from edgemake.commands.release.registry import by_target
 from edgemake.evaluate.metrics import METRICS, metric_named, of_own_task
 
+SIGNATURE = "Built with edgemake."
+
 
 def _text(value: Any) -> str:
     """`value` as Markdown that shows it literally."""
@@ -75,7 +77,7 @@ def _card(record: Mapping[str, Any], target: str) -> str:
     files = ((name, file["bytes"], file["sha256"]) for name, file in record["files"].items())
     sections = [
         f"# {_text(record['name'])} {record['version']}{suffix}",
-        "Built with edgemake. The checkpoint's licence and limitations apply to this file too.",
+        f"{SIGNATURE} The checkpoint's licence and limitations apply to this file too.",
         _table(("Property", "Value"), summary),
         f"```sh\nedgemake get {title}{option}\nedgemake reproduce {title}\n```",
         "## Files",
@@ -101,6 +103,11 @@ def _card(record: Mapping[str, Any], target: str) -> str:
         _block(recipe),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def file_cells(file: Mapping[str, Any]) -> str:
+    """As they stand in the card's table of files."""
+    return f"| {file['bytes']} | {file['sha256']} |"
 
 
 def checksums(record: Mapping[str, Any]) -> str:

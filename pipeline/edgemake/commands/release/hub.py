@@ -1,18 +1,25 @@
 """Uploading a release to the Hugging Face hub, as one tagged commit."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from edgemake.commands.release import card, objects, registry
+from semver import Version
+
+from edgemake.commands.release import card, local_paths, objects, registry
+from edgemake.engine.digests import digest_file
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem
+from edgemake.formats.faults import some
+from edgemake.formats.manifest import FILE_NAME as MANIFEST
 from edgemake.tasks import get_task
 
 _REPOSITORY = re.compile(r"hf://(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
+_DESTINATION = re.compile(rf"{_REPOSITORY.pattern}(?:(?<=/)(?P<folder>\w[\w-]*)/?)?", re.ASCII)
 _README, _CONFIG = "README.md", "config.json"
 
 
@@ -27,6 +34,7 @@ class Published:
     files: dict[str, int]
     commit: str | None = None
     problems: tuple[Problem, ...] = ()
+    folder: str = ""
 
 
 def _source(record: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -99,35 +107,89 @@ def _licence(api: Any, record: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _earlier_files(api: Any, repository: str, folder: Path) -> set[str]:
-    """What the last publishing put there, and is still there."""
-    present = set(api.list_repo_files(repository))
-    if registry.CHECKSUMS not in present:
-        return set()
-    sums = Path(api.hf_hub_download(repository, registry.CHECKSUMS, cache_dir=folder))
-    listed = {line[66:] for line in sums.read_text(errors="replace").splitlines()}
-    return listed & present if "manifest.json" in listed else set()
+def _described(path: Path) -> dict[str, Any]:
+    return {"sha256": digest_file(path), "bytes": path.stat().st_size}
+
+
+def _refuse(message: str, fix: str, detail: str | None = None) -> NoReturn:
+    raise InputError(Problem(message, fix, detail))
+
+
+class _Contents:
+    """The files of a repository's main branch that lie under `prefix`, by their names there."""
+
+    def __init__(self, api: Any, repository: str, commit: str, prefix: str, scratch: Path) -> None:
+        tree = api.list_repo_tree(repository, recursive=True, revision=commit)
+        inside = (each for each in tree if hasattr(each, "lfs") and each.path.startswith(prefix))
+        self.files = {each.path.removeprefix(prefix): each for each in inside}
+        self._download = partial(
+            api.hf_hub_download, repository, revision=commit, cache_dir=scratch
+        )
+
+    def _path(self, name: str) -> Path:
+        return Path(self._download(self.files[name].path))
+
+    def _text(self, name: str) -> str:
+        return self._path(name).read_text("utf-8", "replace") if name in self.files else ""
+
+    def digest(self, name: str) -> str:
+        return str(lfs.sha256) if (lfs := self.files[name].lfs) else digest_file(self._path(name))
+
+    def published(self) -> set[str]:
+        """What the last publishing put there, and nobody has changed since."""
+        listed = {line[66:]: line[:64] for line in self._text(registry.CHECKSUMS).splitlines()}
+        if MANIFEST not in listed:
+            return set()
+        ours = {name for name in listed.keys() & self.files if self.digest(name) == listed[name]}
+        # Not every edgemake has listed its card.
+        is_card = _README not in listed and card.SIGNATURE in self._text(_README)
+        return {*ours, registry.CHECKSUMS, *[_README] * is_card}
+
+
+def _is_superseded(plan: Published, tags: Collection[str]) -> bool:
+    lead = plan.tag.removesuffix(plan.version)
+    versions = (tag.removeprefix(lead) for tag in tags if tag.startswith(lead))
+    return any(Version.parse(each) > plan.version for each in versions if Version.is_valid(each))
 
 
 def _upload(
-    api: Any, plan: Published, files: Mapping[str, Path | bytes], private: bool, scratch: Path
-) -> str:
+    api: Any, plan: Published, local: Path, digests: Mapping[str, str], private: bool
+) -> Published:
+    """`digests` has each file of `local`. An older version goes through a passing branch."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-    place = plan.repository
+    place, prefix = plan.repository, plan.folder and f"{plan.folder}/"
     api.create_repo(place, private=private or None, exist_ok=True)
-    if private and not api.model_info(place).private:
-        fix = "make it private on the hub, or leave --private out"
-        raise InputError(Problem(f"{place} exists, and is public", fix))
-    if any(tag.name == plan.tag for tag in api.list_repo_refs(place).tags):
+    info, refs = api.model_info(place), api.list_repo_refs(place)
+    if private and not info.private:
+        _refuse(f"{place} exists, and is public", "make it private there, or leave --private out")
+    if plan.tag in (tags := [tag.name for tag in refs.tags]):
         fix = "release a higher version, or publish to another repository"
-        raise InputError(Problem(f"{place} has the tag {plan.tag} already", fix))
-    operations: list[Any] = [CommitOperationAdd(name, each) for name, each in files.items()]
-    operations += map(CommitOperationDelete, sorted(_earlier_files(api, place, scratch) - {*files}))
+        _refuse(f"{place} has the tag {plan.tag} already", fix)
+    there = _Contents(api, place, info.sha, prefix, local.with_name("hub"))
+    ours = there.published()
+    others = sorted(digests.keys() & there.files.keys() - ours)
+    if theirs := [prefix + name for name in others if there.digest(name) != digests[name]]:
+        message = f"publishing would overwrite {some(theirs)} in {place}"
+        fix = f"publish beside them, to a folder such as hf://{place}/{prefix}executorch"
+        _refuse(message, fix, "edgemake did not put those files there, or they were changed since.")
+    operations: list[Any] = [CommitOperationAdd(prefix + name, local / name) for name in digests]
+    operations += (CommitOperationDelete(prefix + name) for name in sorted(ours - digests.keys()))
+    branch = f"publishing-{plan.tag}" if ours and _is_superseded(plan, tags) else None
+    if branch in (each.name for each in refs.branches):  # left by a run that failed
+        api.delete_branch(place, branch=branch)
+    if branch:
+        api.create_branch(place, branch=branch, revision=info.sha)
     message = f"Release {plan.name} {plan.version}"
-    commit = api.create_commit(place, operations, commit_message=message).oid
+    commit = api.create_commit(
+        place, operations, commit_message=message, revision=branch, parent_commit=info.sha
+    ).oid
     api.create_tag(place, tag=plan.tag, revision=commit, tag_message=message)
-    return str(commit)
+    if not branch:
+        return replace(plan, commit=str(commit))
+    api.delete_branch(place, branch=branch)
+    note = Problem(f"{place} has a higher version, so its main branch stays", severity="note")
+    return replace(plan, commit=str(commit), problems=(note,))
 
 
 def publish(
@@ -142,33 +204,41 @@ def publish(
 ) -> Published:
     """Upload NAME@VERSION to hf://ORG/REPO, and tag it vVERSION. After a failure, call it again.
 
-    `license` is the hub's id of one; by default the base model's. A dry run asks the hub nothing.
+    With hf://ORG/REPO/FOLDER, the files go there and the tag is FOLDER-vVERSION. `license` is the
+    hub's id of one; by default the base model's. A dry run asks the hub nothing.
     """
     from huggingface_hub import HfApi
 
-    if not (named := _REPOSITORY.fullmatch(destination)):
-        raise InputError(
-            Problem(f"{destination} is no repository of the hub", "write hf://ORG/REPO")
-        )
+    if not (named := _DESTINATION.fullmatch(destination)):
+        fix = "write hf://ORG/REPO, or hf://ORG/REPO/FOLDER with letters, digits, - and _"
+        _refuse(f"{destination} is no repository of the hub", fix)
     with registry.repository(repo) as root, (store or Store()).scratch() as scratch:
-        found, api = registry.find(root, release), HfApi()
-        record = registry.read_record(root, found)
+        found, api, local = registry.find(root, release), HfApi(), scratch / "files"
+        record, project = registry.read_record(root, found), registry.project_of(root, found)
         data = dict(record["files"])
         # The hub and optimum-executorch recognise a model by this file.
         if config := record["kept"].get(f"source.uri/{_CONFIG}"):
             data[_CONFIG] = config
+        rewritten = (*local_paths.CONFIGS, MANIFEST)
+        small = {name: file for name, file in data.items() if Path(name).name in rewritten}
+        objects.download(project, small, local, str(found))
+        local_paths.clean(local)
         licence = license or (None if dry_run else _licence(api, record))
-        texts = {
-            _README: _readme(record, registry.read_text(root, found, registry.CARD) or "", licence),
-            registry.CHECKSUMS: card.checksums({"files": data}).encode(),
-        }
-        sizes = {n: f["bytes"] for n, f in data.items()} | {n: len(t) for n, t in texts.items()}
-        plan = Published(found.name, found.version, named[1], f"v{found.version}", sizes)
+        text = local_paths.public_text(registry.read_text(root, found, registry.CARD) or "")
+        for name, file in small.items():  # the card's table of files
+            text = text.replace(card.file_cells(file), card.file_cells(_described(local / name)))
+        (local / _README).write_bytes(_readme(record, text, licence))
+        files = data | {name: _described(local / name) for name in (*small, _README)}
+        (local / registry.CHECKSUMS).write_bytes(card.checksums({"files": files}).encode())
+        files[registry.CHECKSUMS] = _described(local / registry.CHECKSUMS)
+        folder = named["folder"] or ""
+        tag = "-".join(filter(None, (folder, f"v{found.version}")))
+        sizes = {Path(folder, name).as_posix(): file["bytes"] for name, file in files.items()}
+        plan = Published(found.name, found.version, named[1], tag, sizes, folder=folder)
         if dry_run:
             return plan
-        objects.download(registry.project_of(root, found), data, scratch / "files", str(found))
-        files = {**{name: scratch / "files" / name for name in data}, **texts}
+        objects.download(project, {n: data[n] for n in data if n not in small}, local, str(found))
         with _explained(f"take {found}"):
-            commit = _upload(api, plan, files, private, scratch / "hub")
+            done = _upload(api, plan, local, {n: f["sha256"] for n, f in files.items()}, private)
     unlicensed = Problem("the model card names no licence", "give --license ID", severity="warning")
-    return replace(plan, commit=commit, problems=() if licence else (unlicensed,))
+    return done if licence else replace(done, problems=(*done.problems, unlicensed))
