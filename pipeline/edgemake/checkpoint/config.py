@@ -64,7 +64,7 @@ def read_config(files: Files, prefer: str, family: Family, problems: list[Proble
     return stated
 
 
-def _fields(family: Family) -> dict[str, tuple[str, Kind]]:
+def spellings_of(family: Family) -> dict[str, tuple[str, Kind]]:
     """Each spelling's field and kind."""
     shared = fields.SPELLINGS | dict(family.SPELLINGS)
     if family.LOCAL_ROPE:
@@ -87,7 +87,7 @@ def read_statements(
 ) -> Stated:
     """A null is kept as a statement of None: it takes back what an earlier source stated."""
     stated: Stated = {}
-    unknown, known, neutral = [], _fields(family), fields.NEUTRAL | dict(family.NEUTRAL)
+    unknown, known, neutral = [], spellings_of(family), fields.NEUTRAL | dict(family.NEUTRAL)
     named = _family(document, file, path, problems)
     if named and named.value not in FAMILIES:
         return {"model_type": named}  # its other fields mean nothing here
@@ -226,7 +226,7 @@ def _family(
 def _unknown(raw: Statement, family: Family, *, strict: bool, known: bool) -> Problem:
     from difflib import get_close_matches
 
-    names = [name for name in _fields(family) if "." not in name]
+    names = [name for name in spellings_of(family) if "." not in name]
     close = get_close_matches(raw.spelling.strip().lower()[:100], names, 1, 0.85)
     fix = f"did you mean {close[0]}?" if close else None
     if strict or (close and not known):

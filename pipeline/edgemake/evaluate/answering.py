@@ -80,8 +80,7 @@ def _states(model: FloatModel, weights: Weights, examples: list[Encoded]) -> Ite
     step = max(1, _STATES_AT_ONCE // (max(map(len, rows)) * model.spec.dim))
     for first in range(0, len(rows), step):
         tokens = pad_sequence(rows[first : first + step], batch_first=True)
-        context = model.rope_context or tokens.shape[1]
-        hidden = reference.hidden_states(model.spec, weights, tokens, context)
+        hidden = reference.hidden_states(model.spec, weights, tokens, tokens.shape[1])
         for each, states in zip(examples[first:], hidden, strict=False):
             yield states[len(each.prompt) - 1 : len(each.prompt) + len(each.answer)].clone()
 

@@ -80,7 +80,7 @@ def plan_own_task(
     assert isinstance(cut, Step)
     codec = {"tokenizer": cut.inputs["tokenizer"]}
     subject = {name: each for name, each in like.inputs.items() if name in ("model", "tensors")}
-    exact = Scoring(scoring.vocab_size, scoring.model)
+    exact = Scoring(scoring.vocab_size, scoring.model and scoring.model.as_trained)
 
     def of_file(name: str, run: str, extra: tuple[str, ...], params: Any, **inputs: Input) -> Step:
         stage = Stage(name, run, like.stage.libraries + extra)

@@ -39,7 +39,7 @@ def float_states(job: Job[FloatModel]) -> dict[str, Any]:
     spec = job.params.spec
     weights = open_tensors(job.files["weights"], spec)
     tokens = _windows(job, spec.vocab_size)
-    context = job.params.rope_context or tokens.shape[1]
+    context = tokens.shape[1]
     batches = tokens.split(max(1, _STATES_AT_ONCE // (tokens.shape[1] * spec.dim)))
     with (job.out / "hidden.npy").open("wb") as file:
         header = {"descr": "<f4", "fortran_order": False, "shape": (*tokens.shape, spec.dim)}
@@ -109,6 +109,7 @@ def open_scored(
         open_tensors(files["tensors"], spec),
         params.model.rope_context or context_length,
         reference.int8_linear(set(params.int8_activations)),
+        by_length=params.model.rope_context is None,
     )
     return stand_in, "the file's weights in PyTorch on the CPU; the file itself was not run"
 

@@ -10,11 +10,16 @@ from edgemake.graph.spec import ModelSpec
 @dataclass(frozen=True)
 class FloatModel:
     spec: ModelSpec
-    rope_context: int | None  # None unless the context length changes the maths
+    rope_context: int | None  # the file's context, if that changes the maths
 
     @classmethod
     def at(cls, spec: ModelSpec, context_length: int) -> Self:
         return cls(spec, context_length if spec.for_context(1) != spec.for_context(2**31) else None)
+
+    @property
+    def as_trained(self) -> Self:
+        """It follows each text's length, as in transformers, whatever context the file has."""
+        return replace(self, rope_context=None)
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ def scoring_step(
         block = spec.block_weights
         states = Step(
             _FLOAT,
-            params.model,
+            params.model.as_trained,
             {"weights": weights, "tokens": tokens},
             memory=_WORKING_MEMORY + 6 * block,
             disk=4 * spec.dim * tokens.params.tokens,

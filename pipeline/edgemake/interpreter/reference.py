@@ -106,11 +106,19 @@ def tail(spec: ModelSpec, read: Read, hidden: Tensor, linear: Linear) -> Tensor:
 
 
 class ReferenceRunner:
-    """A `Runner` on the interpreter."""
+    """A `Runner` on the interpreter. It computes what a file of that context does or, with
+    `by_length`, what transformers does for a text of the length fed so far."""
 
     def __init__(
-        self, spec: ModelSpec, weights: Weights, context_length: int, linear: Linear = plain_linear
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        context_length: int,
+        linear: Linear = plain_linear,
+        *,
+        by_length: bool = False,
     ) -> None:
+        self._by_length = by_length
         self.context_length, self._spec = context_length, spec.for_context(context_length)
         self.rewinds = all(s.rewinds for s in states(spec.parts, context_length, context_length))
         self._read, self._linear, self._room = Reader(weights), linear, _KEPT_BYTES
@@ -125,6 +133,8 @@ class ReferenceRunner:
             self._read.room, self._room = self._read.room + self._room, 0
         start = position if self.rewinds or position == len(self._history) else 0
         self._history[position:] = tokens
+        if self._by_length and (spec := self._spec.for_context(len(self._history))) != self._spec:
+            self._spec, start = spec, 0
         interpreter = Interpreter(self._read, product=self._linear, start=start)
         ids = torch.tensor([self._history[start:]])
         x = step(self._spec.parts[:-1], interpreter, self._memories, ids)

@@ -29,7 +29,7 @@ TEXTS = (
     "def f(x):\n    if x<=0x1F:\r\n\t\treturn {'a_b': [1, 2.5e-3]}  # done\n\n\n",
     " one  two   three        four \n five\xa0six ",
 )
-_CHAT = (
+CHAT = (
     {"role": "user", "content": "Who are you?"},
     {"role": "assistant", "content": "A small model.\n\nAsk me  anything."},
     {"role": "user", "content": "What is 12 + 30?"},
@@ -66,7 +66,7 @@ def verify(job: Job[Shipment]) -> dict[str, Any]:
     covered = "several scripts, emoji, code and runs of spaces"
     if reference.template:
         try:
-            texts.append(reference.chat(_CHAT))
+            texts.append(reference.chat(CHAT))
             covered = f"a chat of two turns, {covered}"
         except InputError as error:
             not_checked.append(f"the ids of a chat, as {error.problems[0].message}")

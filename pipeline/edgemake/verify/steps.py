@@ -78,12 +78,12 @@ class Verification:
     file: str = "model.pte"  # or an adapter's
 
 
-def _work(spec: ModelSpec, tokens: int) -> int:
+def multiplications(spec: ModelSpec, tokens: int) -> int:
     layers = sum(math.prod(s) for name, s in spec.shapes().items() if name.startswith("layers."))
     return tokens * (layers + spec.n_layers * spec.dim * tokens)
 
 
-def _rounded(target: Target) -> tuple[str, ...]:
+def int8_inputs(target: Target) -> tuple[str, ...]:
     return tuple(target.layout) if SCHEMES[target.scheme].activations == "dynamic int8" else ()
 
 
@@ -98,9 +98,9 @@ def reference_step(target: Target, tensors: Input, tokenizer: Step | None) -> St
     window = min((w for w in spec.windows_used if w < context), default=0)
     positions = min(context, max(_PREFILLED, window) + DECODED)  # decoding passes the window
     prompts = {min(length, context) for length in _SHORT_PROMPTS}
-    prompts |= {context} if _work(spec, context) <= _CHEAP else set()
+    prompts |= {context} if multiplications(spec, context) <= _CHEAP else set()
     params = Expectation(
-        spec, context, positions, _rounded(target), target.cache_bits, tuple(sorted(prompts))
+        spec, context, positions, int8_inputs(target), target.cache_bits, tuple(sorted(prompts))
     )
     inputs = {"tensors": tensors} | ({"tokenizer": tokenizer} if tokenizer else {})
     return Step(_REFERENCE, params, inputs, memory=_RUNTIME + _layer_memory(spec))
@@ -124,7 +124,7 @@ def verify_step(
     passes = (
         1 if all(s.rewinds for s in states(target.spec.parts, export.context_length, chunk)) else 2
     )
-    long = next((n for n in lengths if passes * _work(target.spec, n) <= _AFFORDABLE), 0)
+    long = next((n for n in lengths if passes * multiplications(target.spec, n) <= _AFFORDABLE), 0)
     params = Verification(_PRECISION[export.dtype], metadata, export.dtype, in_pieces, long)
     if in_pieces:
         memory = 4 * memory // (target.spec.n_layers + 2)
@@ -141,7 +141,7 @@ def with_source_checks(
     spec, shipped, checks = target.spec, upstream.tokenizer, {}
     inputs = {"weights": upstream.weights, "tensors": upstream.tensors}
     if calibrated:
-        params = Quantization(spec, target.layout, _rounded(target))
+        params = Quantization(spec, target.layout, int8_inputs(target))
         inputs |= {"tokenizer": shipped} if shipped else {}
         memory = _RUNTIME + 3 * _layer_memory(spec)
         checks[_CALIBRATED.name] = Step(_CALIBRATED, params, inputs, memory=memory)
