@@ -14,18 +14,21 @@ def choose(backend):
     return [f"backend={backend}", *["backend.soc=SM8550"] * (backend == "qnn")]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_an_operation_that_no_backend_has_is_refused_by_each(tiny_llama, monkeypatch, backend):
-    checked(tiny_llama, *choose(backend))
-    monkeypatch.setattr(FAMILIES["llama"], "feed_forward", lambda _, h, layer: h.apply("teleport"))
-    with pytest.raises(InputError, match="the operation teleport"):
-        checked(tiny_llama, *choose(backend))
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_an_operation_that_a_backend_lacks_is_named(recurrent, backend):
+    with pytest.raises(InputError, match="the operations? .*delta_rule"):
+        checked(recurrent, *choose(backend))
+
+
+@pytest.fixture(scope="module")
+def recurrent(make_checkpoint):
+    return make_checkpoint("qwen3_5_text", **FAMILIES["qwen3_5_text"].TINY["equal-heads"])[0]
 
 
 @pytest.mark.parametrize("backend", DEVICES)
 def test_gpt2_is_refused_by_its_operations(make_checkpoint, backend):
     folder, _ = make_checkpoint("gpt2", **FAMILIES["gpt2"].TINY["plain"])
-    with pytest.raises(InputError, match="operations add_positions, layer_norm"):
+    with pytest.raises(InputError, match="operations add_positions, mean"):
         checked(folder, *choose(backend))
 
 

@@ -1,5 +1,7 @@
 """The linker takes any graph: odd shapes, several methods, and state that parts share."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 import torch
@@ -11,10 +13,14 @@ from edgemake.backends.cpu.compile_stage import compile_part
 from edgemake.backends.cpu.params import Settings
 from edgemake.engine.step import Job
 from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.pooled import Pooled
 from edgemake.formats.pte.program import Blob
 from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, QuantizedWriter
+from edgemake.graph.builder import Builder
+from edgemake.graph.ops import Weight
 from edgemake.graph.rope import Rope
-from edgemake.interpreter.reference import ReferenceRunner, logits
+from edgemake.interpreter.operations import Interpreter
+from edgemake.interpreter.reference import Reader, ReferenceRunner, logits, run_part
 from edgemake.linker.assembly import Assembly, Value
 from edgemake.linker.link import Instance, Method, link
 from edgemake.linker.stage import link_model
@@ -117,6 +123,44 @@ def test_calibration_sees_the_lm_heads_bias(tmp_path):
     p = logits(BIASED, weights, x)[0].softmax(-1)
     variance = tail_gradient(BIASED, weights, x)[2]
     assert variance.numpy() == pytest.approx((p * (1 - p)).mean(0).numpy(), rel=0.05)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Near(Pooled):
+    """Fewer key heads than query heads, a window on both sides, and a bias by distance."""
+
+    def build(self):
+        b = Builder()
+        b.output("x", b.input("tokens").lookup("embedding", self.vocab_size, self.dim))
+        b.output("padding", b.input("attention_mask").apply("padding", shape=(1,)))
+        yield b.part()
+        x, table = (b := Builder()).input("x", self.dim), Weight("distances", (7, 4), "constant")
+        q, k, v = (x.linear(n, rows).heads(2) for n, rows in (("q", 8), ("k", 4), ("v", 4)))
+        mask, how = b.input("padding", 1), {"value": 0.7, "window": 6, "weights": (table,)}
+        b.output("x", q.apply("full_attention", k, v, mask, **how).flat().apply("relu"))
+        yield b.part("layers.0.")
+        yield self.last_part()
+
+
+@pytest.mark.parametrize("xnnpack", [True, False])
+def test_attention_to_near_tokens_follows_its_definition(tmp_path, xnnpack):
+    spec, options = Near(dim=8, n_layers=1, vocab_size=30), Settings(xnnpack, "fp32", 24, 24)
+    path, weights = linked(spec, Export(context_length=24), options, tmp_path)
+    for real, padded in ((1, 0), (11, 0), (11, 13)):
+        x, table = weights.read("embedding")[:real], weights.read("layers.0.distances")
+        q, k, v = ((x @ weights.read(f"layers.0.{n}").T).reshape(real, -1, 2) for n in "qkv")
+        mixed = np.zeros_like(q)
+        for i, head in np.ndindex(real, 4):
+            seen = np.arange(max(0, i - 5), min(real, i + 6))
+            scores = 0.7 * k[seen, head // 2] @ q[i, head] + table[(seen - i).clip(-3, 3) + 3, head]
+            mixed[i, head] = np.exp(scores) @ v[seen, head // 2] / np.exp(scores).sum()
+        expected, ids = mixed.clip(0).mean(0).ravel(), torch.arange(real + padded)[None]
+        values = {"tokens": ids, "attention_mask": (ids < real).long()}
+        (got,) = load_program(path).forward([each.numpy() for each in values.values()])
+        for part in spec.parts:
+            values |= run_part(part, Interpreter(Reader(weights)), values)
+        for found in (np.from_dlpack(got), values["result"].numpy()):
+            assert found.ravel() == pytest.approx(expected, abs=1e-5)
 
 
 def test_methods_store_their_common_weights_once(tmp_path):

@@ -1,12 +1,12 @@
 """What an accelerator's backend declares that it can build, and the check against that."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from edgemake.backends.protocol import Estimate
 from edgemake.errors import Problem
-from edgemake.graph.ops import operations
-from edgemake.graph.spec import ModelSpec
+from edgemake.graph.decompositions import decomposed
+from edgemake.graph.ops import Part, operations
 from edgemake.graph.state import states
 from edgemake.linker.contract import check_extra, most_tokens
 from edgemake.linker.target import Target
@@ -17,10 +17,12 @@ _CODE_PER_LAYER = 200_000  # bytes, at most
 
 
 def check_operations(
-    spec: ModelSpec, has: Collection[str], builder: str, key: str = "backend.name"
+    parts: Sequence[Part], has: Collection[str], builder: str, key: str = "backend.name"
 ) -> list[Problem]:
-    """A graph with any operation that `builder` does not list is refused."""
-    if not (missing := [name for name in operations(spec.parts) if name not in has]):
+    """Refuses any operation that `builder` neither has nor can get by decomposing."""
+    distinct = {part.graph: part for part in parts}
+    simplest = [replace(part, graph=decomposed(graph, has)) for graph, part in distinct.items()]
+    if not (missing := [name for name in operations(simplest) if name not in has]):
         return []
     kind = "operations" if missing[1:] else "operation"
     message = f"this model needs the {kind} {', '.join(missing)}, which {builder} lacks"
@@ -39,7 +41,7 @@ class Support:
 
     def check(self, target: Target) -> list[Problem]:
         export, problems = target.export, check_extra(target)
-        problems += check_operations(target.spec, self.operations, f"the {self.name} backend")
+        problems += check_operations(target.spec.parts, self.operations, f"the {self.name} backend")
 
         def refuse(key: str, value: object, allowed: str, fix: str) -> None:
             message = f"{key} is {value}, but the {self.name} backend {allowed}"

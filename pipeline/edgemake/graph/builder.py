@@ -1,12 +1,24 @@
 """Writing a graph as expressions: `x + x.norm("ffn_norm", eps).linear("up", rows).gelu()`."""
 
 import math
+import traceback
 from collections.abc import Container
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from edgemake.graph.ops import Graph, Node, Part, Role, Weight
+from edgemake.errors import InputError, Problem
+from edgemake.graph.ops import Graph, Node, Part, Role, Weight, misuse
 from edgemake.graph.rope import Rope
+
+
+def _refuse(op: str, why: str) -> None:
+    """At the line of the family that asked for the node."""
+    frames = reversed(traceback.extract_stack())
+    caller = next(f for f in frames if Path(f.filename).parent != Path(__file__).parent)
+    fix = "correct the family's graph; edgemake.graph.ops.OPERATIONS declares each operation"
+    message = f"the model's graph misuses the operation {op}: {why}"
+    raise InputError(Problem(message, fix, where=f"{caller.filename}:{caller.lineno}"))
 
 
 class Builder:
@@ -19,6 +31,8 @@ class Builder:
         self._outputs: dict[str, int] = {}
 
     def add(self, node: Node) -> "Value":
+        if why := misuse(node, [self.nodes[index] for index in node.inputs]):
+            _refuse(node.op, why)
         self.nodes.append(node)
         return Value(self, len(self.nodes) - 1)
 
@@ -62,11 +76,16 @@ class Value:
         self, op: str, *others: "Value", shape: tuple[int, ...] = (), **fields: Any
     ) -> "Value":
         """Any operation. By default its result is shaped as this value."""
+        if any(value.builder is not self.builder for value in others):
+            _refuse(op, "an input belongs to another part")
         inputs = tuple(value.index for value in (self, *others))
         return self.builder.add(Node(op, inputs, shape or self.shape, **fields))
 
     def __add__(self, other: "Value") -> "Value":
         return self.apply("add", other)
+
+    def __sub__(self, other: "Value") -> "Value":
+        return self.apply("subtract", other)
 
     def __mul__(self, other: "Value | float") -> "Value":
         if isinstance(other, Value):
@@ -150,4 +169,4 @@ class Value:
         return self.apply("bias", weights=(Weight(name, self.shape[-1:], "bias"),))
 
     def soft_cap(self, cap: float | None) -> "Value":
-        return (self * (1 / cap)).apply("tanh") * cap if cap else self
+        return self.apply("soft_cap", value=cap) if cap else self

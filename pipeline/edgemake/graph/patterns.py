@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from edgemake.graph.ops import ELEMENTWISE, Graph, Node
+from edgemake.graph.ops import Graph, Node
+
+_ELEMENTWISE = ("add", "multiply", "scale", "sigmoid", "tanh", "relu", "silu", "gelu", "softplus")
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def _ordered(graph: Graph, index: int) -> tuple[str, ...]:
     node = graph.nodes[index]
     if node.op == "linear":
         return _names(node)
-    if node.op not in ELEMENTWISE or not all(_private(graph, i) for i in node.inputs):
+    if node.op not in _ELEMENTWISE or not all(_private(graph, i) for i in node.inputs):
         return ()
     found = [_ordered(graph, i) for i in node.inputs]
     return sum(found, ()) if all(found) else ()

@@ -15,7 +15,7 @@ Rule = Callable[[int, Sequence[Value]], Value | None]
 LORA_DOWN, LORA_UP = "_lora_a", "_lora_b"  # after the name of the matrix that they adapt
 
 
-def _rebuilt(graph: Graph, rule: Rule) -> Graph:
+def rebuilt(graph: Graph, rule: Rule) -> Graph:
     builder, values = Builder(), list[Value]()
     for index, node in enumerate(graph.nodes):
         inputs = tuple(values[i].index for i in node.inputs)
@@ -82,7 +82,7 @@ def join_linears(graph: Graph, form: Callable[[str], Hashable]) -> Graph:
             made[index] = x.apply("linear", shape=(sum(rows),), weights=weights)
         return made[run[0]].slice(sum(rows[: run.index(index)]), nodes[index].shape[0])
 
-    return _rebuilt(graph, rule)
+    return rebuilt(graph, rule)
 
 
 def add_lora(graph: Graph, ranks: Mapping[str, int]) -> Graph:
@@ -107,7 +107,7 @@ def add_lora(graph: Graph, ranks: Mapping[str, int]) -> Graph:
             return None
         return x.builder.add(replace(node, inputs=(x.index,))) + updates[index]
 
-    return _rebuilt(graph, rule)
+    return rebuilt(graph, rule)
 
 
 def join_ropes(graph: Graph) -> Graph:
@@ -136,4 +136,4 @@ def join_ropes(graph: Graph) -> Graph:
             made[a] = both.heads(width).apply("rope", rope=node.rope, value=node.value)
         return made[a].slice(0 if index == a else before, node.shape[0], axis=0)
 
-    return _rebuilt(graph, rule)
+    return rebuilt(graph, rule)

@@ -19,7 +19,7 @@ class Frame:
         if index not in self.values:
             node = self._graph.nodes[index]
             arguments = [self.get(argument, interpreter) for argument in node.inputs]
-            self.put(index, getattr(interpreter, node.op)(node, *arguments))
+            self.put(index, interpreter(node, *arguments))
         return self.values[index]
 
     def put(self, index: int, value: Tensor) -> None:

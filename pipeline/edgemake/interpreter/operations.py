@@ -3,7 +3,7 @@
 import builtins
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -20,6 +20,19 @@ Linear = Callable[[str, Tensor, Tensor], Tensor]  # name, input, weight -> outpu
 ALL = slice(0, None)
 _PIECE = 1 << 22  # elements of the classifier held at once
 _DELTA_CHUNK = 64
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {  # the operations of their inputs alone
+    **{name: getattr(torch, name) for name in ("add", "abs", "log", "square", "sigmoid", "tanh")},
+    "subtract": torch.sub,
+    "multiply": torch.mul,
+    "mean": partial(torch.mean, dim=-1, keepdim=True),
+    "softmax": partial(torch.softmax, dim=-1),
+    "relu": F.relu,
+    "silu": F.silu,
+    "gelu": partial(F.gelu, approximate="tanh"),
+    "exact_gelu": F.gelu,
+    "softplus": F.softplus,
+    "as_float32": Tensor.float,
+}
 
 
 def plain_linear(name: str, x: Tensor, weight: Tensor) -> Tensor:
@@ -58,6 +71,12 @@ class Interpreter:
     start: int = 0
     memory: Memory | None = None
     _states: int = 0
+
+    def __call__(self, node: Node, *arguments: Tensor) -> Tensor:
+        if function := _FUNCTIONS.get(node.op):
+            return function(*arguments)
+        result: Tensor = getattr(self, node.op)(node, *arguments)
+        return result
 
     def weight(self, node: Node, index: int = 0, rows: builtins.slice = ALL) -> Tensor:
         return self.read(self.prefix + node.weights[index].name, rows)
@@ -147,9 +166,19 @@ class Interpreter:
         return (1.0 - mask[..., None]) * PADDED
 
     def full_attention(self, node: Node, q: Tensor, k: Tensor, v: Tensor, pad: Tensor) -> Tensor:
-        """Each token sees all that are not padding."""
+        """Token i sees each token j that is not padding, if |i - j| is less than the window.
+
+        Row R + j - i of a table of 2R + 1 is added to each head's score, or else the nearest row.
+        """
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        y = F.scaled_dot_product_attention(q, k, v, pad.mT[:, None], scale=node.value)
+        places, bias = torch.arange(q.shape[2], device=q.device), pad.mT[:, None]
+        ahead = places - places[:, None]
+        if node.window:
+            bias = bias + (ahead.abs() >= node.window) * PADDED
+        if node.weights:
+            reach = node.weights[0].shape[0] // 2
+            bias = bias + self.weight(node)[ahead.clamp(-reach, reach) + reach].permute(2, 0, 1)
+        y = F.scaled_dot_product_attention(q, k, v, bias, scale=node.value, enable_gqa=True)
         return y.transpose(1, 2)
 
     # Pooling leaves one token. Padding follows the real ones.
@@ -165,9 +194,6 @@ class Interpreter:
 
     def last_token(self, node: Node, x: Tensor, mask: Tensor) -> Tensor:
         return x.take_along_dim(mask.sum(1)[:, None, None] - 1, 1)
-
-    def as_float32(self, node: Node, x: Tensor) -> Tensor:
-        return x.float()
 
     # A clip or a picture has a fixed number of rows.
 
@@ -248,12 +274,6 @@ class Interpreter:
     def slice(self, node: Node, x: Tensor) -> Tensor:
         return x.narrow(2 + node.axis, node.start, node.shape[node.axis])
 
-    def add(self, node: Node, a: Tensor, b: Tensor) -> Tensor:
-        return a + b
-
-    def multiply(self, node: Node, a: Tensor, b: Tensor) -> Tensor:
-        return a * b
-
     def scale(self, node: Node, x: Tensor) -> Tensor:
         return x * node.value
 
@@ -263,20 +283,8 @@ class Interpreter:
     def bias(self, node: Node, x: Tensor) -> Tensor:
         return x + self.weight(node)
 
-    def sigmoid(self, node: Node, x: Tensor) -> Tensor:
-        return x.sigmoid()
+    def shift(self, node: Node, x: Tensor) -> Tensor:
+        return x + node.value
 
-    def tanh(self, node: Node, x: Tensor) -> Tensor:
-        return x.tanh()
-
-    def silu(self, node: Node, x: Tensor) -> Tensor:
-        return F.silu(x)
-
-    def gelu(self, node: Node, x: Tensor) -> Tensor:
-        return F.gelu(x, approximate="tanh")
-
-    def exact_gelu(self, node: Node, x: Tensor) -> Tensor:
-        return F.gelu(x)
-
-    def softplus(self, node: Node, x: Tensor) -> Tensor:
-        return F.softplus(x)
+    def soft_cap(self, node: Node, x: Tensor) -> Tensor:
+        return torch.tanh(x / node.value) * node.value

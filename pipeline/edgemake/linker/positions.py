@@ -11,12 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.graph.ops import Node
+from edgemake.graph.ops import PADDED, Node
 from edgemake.graph.rope import Rope, rope_tables
 from edgemake.linker.assembly import Assembled, Assembly, Axis, Value
 from edgemake.linker.encodings import literal
-
-_MASKED = -30000.0  # far enough below any score, and finite in fp16
 
 
 def name_of(kind: str, **settings: Any) -> str:
@@ -74,6 +72,25 @@ class _Positions:
         end = self.a.tensor_of("aten::add.Scalar_out", (self._start, self._count, 1), "LONG", 1)
         return self.a.tensor_of("aten::clamp.out", (end, None, rows), "LONG", 1)
 
+    def distances(self, reach: int) -> Value:
+        """[1, tokens, tokens]: at [0, i, j], j - i kept within `reach` of 0, plus `reach`."""
+        a, shape = self.a, (1, self._tokens, self._tokens)
+        ahead = self._binary(
+            "sub", self._positions, a.reshape(self._positions, *shape[:2], 1), *shape
+        )
+        near = a.tensor_of("aten::clamp.out", (ahead, -reach, reach), "LONG", *shape)
+        return self._binary("add", near, reach, *shape)
+
+    def band(self, window: int, dtype: str) -> Value:
+        """[tokens, tokens], to be added to the scores: it hides what is `window` or more away."""
+        table = np.pad(
+            np.zeros((2 * window - 1, 1), np.float32), ((1, 1), (0, 0)), constant_values=PADDED
+        )
+        rows = self.distances(window)
+        arguments = (literal(table, dtype), rows, -1, False, False)
+        found = self.a.tensor_of("aten::embedding.out", arguments, dtype, *rows.shape, 1)
+        return self.a.reshape(found, *rows.shape[1:])
+
     def mask(self, rows: int, window: int | None, repeats: int, dtype: str) -> Value:
         """[tokens * repeats, filled rows], to be added to the scores."""
         a, tokens = self.a, self._tokens
@@ -97,7 +114,7 @@ class _Positions:
         if window:
             near = self._binary("lt", at, self._binary("add", held, window, keys), queries, keys)
             seen = a.tensor_of("aten::logical_and.out", (seen, near), "BOOL", queries, keys)
-        choices = (literal(np.array([value], np.float32), dtype) for value in (0, _MASKED))
+        choices = (literal(np.array([value], np.float32), dtype) for value in (0, PADDED))
         return a.tensor_of("aten::where.self_out", (seen, *choices), dtype, queries, keys)
 
 

@@ -47,8 +47,11 @@ class Decoder:
         with _libraries().limit(limits=1, user_api="blas"), np.errstate(over="ignore"):
             for part in self._spec.parts:
                 self._prefix, is_tail = part.prefix, part is self._spec.parts[-1]
-                (x,) = part.graph.walk(self, [x[-1:] if is_tail and not every else x])
+                (x,) = part.graph.walk(self._compute, [x[-1:] if is_tail and not every else x])
         return x
+
+    def _compute(self, node: Node, *arguments: object) -> object:
+        return getattr(self, node.op)(node, *arguments)
 
     def lookup(self, node: Node, ids: Sequence[int]) -> Floats:
         return np.concatenate([self._read(node.weights[0].name, slice(i, i + 1)) for i in ids])

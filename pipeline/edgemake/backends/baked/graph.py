@@ -152,6 +152,9 @@ class _Expansion:
     def __init__(self, b: _Builder, prefix: str, given: Mapping[Any, Any]) -> None:
         self._b, self._prefix, self._given = b, prefix, given
 
+    def __call__(self, node: ops.Node, *arguments: Node) -> Any:
+        return getattr(self, node.op)(node, *arguments)
+
     def lookup(self, node: ops.Node, rows: Node) -> Node:
         return rows  # the CPU has looked them up
 

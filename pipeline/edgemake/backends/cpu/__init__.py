@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from edgemake.backends.cpu.attention import MOST_SCORES
-from edgemake.backends.cpu.fixed_length import FixedLength
+from edgemake.backends.cpu.operations import LOWERINGS
 from edgemake.backends.cpu.params import WHOLE_OPERATIONS, PartCompile, Settings, WholeCompile
 from edgemake.backends.protocol import Estimate, Steps
 from edgemake.backends.support import check_operations
 from edgemake.engine.step import Input, Stage, Step
 from edgemake.errors import Problem
 from edgemake.graph.layout import Format
-from edgemake.graph.ops import VARIANTS, Part, operations
+from edgemake.graph.ops import Part, operations
 from edgemake.graph.state import states
 from edgemake.linker.contract import check_extra, constant_methods, most_tokens
 from edgemake.linker.stage import Linking
@@ -94,16 +94,20 @@ class CpuBackend:
     xnnpack: bool
     schemes: tuple[str, ...]
     dtypes: tuple[str, ...]
-    lacks: tuple[str, ...] = ()  # of the operations that `FixedLength` has
+    lacks: tuple[str, ...] = ()  # of the operations in `LOWERINGS`
     file_name: str = "model.pte"
 
     def check(self, target: Target) -> list[Problem]:
         export, problems = target.export, check_extra(target)
-        has = [name for name in (*dir(FixedLength), *VARIANTS) if name not in self.lacks]
-        problems += check_operations(target.spec, has, f"the {self.name} backend")
+        has = [
+            name
+            for name in (*LOWERINGS, "capped_attention", "relative_attention")
+            if name not in self.lacks
+        ]
+        problems += check_operations(target.spec.parts, has, f"the {self.name} backend")
         if not export.link:
             problems += check_operations(
-                target.spec, WHOLE_OPERATIONS, "export.link=false", "export.link"
+                target.spec.parts, WHOLE_OPERATIONS, "export.link=false", "export.link"
             )
         if target.scheme not in self.schemes:
             message = f"the {self.name} backend has no kernels for quant={target.scheme}"
@@ -120,7 +124,7 @@ class CpuBackend:
         elif bits == 16 and not export.link:
             message = f"{key}=16 needs the linker, but export.link is false"
             problems.append(Problem(message, "remove one of the two", key=key))
-        elif bits == 8 and "soft_cap" in operations(target.spec.parts):
+        elif bits == 8 and "capped_attention" in operations(target.spec.parts):
             message = f"{key} is 8, but that attention kernel lacks this model's soft_cap"
             problems.append(Problem(message, f"set {key} to 16, or remove it", key=key))
         if export.external_weights and not export.link:

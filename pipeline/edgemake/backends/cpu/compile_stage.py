@@ -9,24 +9,29 @@ from typing import Any
 
 from edgemake.backends.cpu.attention import Cache, can_lie_by_head
 from edgemake.backends.cpu.delegates import delegated
-from edgemake.backends.cpu.fixed_length import FixedLength
-from edgemake.backends.cpu.lowering import Shared
+from edgemake.backends.cpu.operations import LOWERINGS
 from edgemake.backends.cpu.params import PartCompile
 from edgemake.backends.cpu.primitives import Primitive, as_kernels
+from edgemake.backends.cpu.writer import Shared, Writer
 from edgemake.engine.step import Job
 from edgemake.graph import rewrites
-from edgemake.graph.ops import INPUTS, Graph
+from edgemake.graph.decompositions import decomposed
+from edgemake.graph.ops import INPUTS, Graph, Node
 from edgemake.linker.assembly import Assembly, Axis, Skip, Value, either
 from edgemake.linker.stage import ASSEMBLED
 
 
 def _lower(graph: Graph, shared: Shared, tokens: Axis) -> tuple[list[Any], dict[str, Value]]:
     """One way through the part: its steps, and its outputs by name."""
-    way, settings, inputs = FixedLength(shared, tokens), shared.settings, list[Any]()
-    way.by_head = settings.quick_attention and can_lie_by_head(graph)
+    settings, inputs = shared.settings, list[Any]()
+    way = Writer(shared, tokens, by_head=settings.quick_attention and can_lie_by_head(graph))
+
+    def lower(node: Node, *arguments: Any) -> Any:
+        return LOWERINGS[node.op](way, node, *arguments)
+
     for at, node in enumerate(graph.nodes[index] for index in graph.of(*INPUTS)):
         if node.op != "input":
-            inputs.append(getattr(way, node.op)(str(at), node))
+            inputs.append(lower(node, str(at)))
         else:
             dtype, lead = shared.dtype if node.shape else "LONG", (1, *(node.sizes or [tokens]))
             inputs.append(way.given(str(at), dtype, *lead, *node.shape))
@@ -35,7 +40,7 @@ def _lower(graph: Graph, shared: Shared, tokens: Axis) -> tuple[list[Any], dict[
         x, way.lead = inputs[0], (1,)
         inputs = [way.a.tensor_of("aten::select_copy.int_out", (x, 1, -1), x.dtype, 1, x.shape[2])]
     outputs: dict[str, Value] = {}
-    for at, value in enumerate(graph.walk(way, inputs)):
+    for at, value in enumerate(graph.walk(lower, inputs)):
         is_cache = isinstance(value, Cache)
         outputs |= (
             {f"{at}:{i}": t for i, t in enumerate(value.tensors)} if is_cache else {str(at): value}
@@ -52,7 +57,7 @@ def _lower(graph: Graph, shared: Shared, tokens: Axis) -> tuple[list[Any], dict[
 
 def compile_part(job: Job[PartCompile]) -> dict[str, Any]:
     graph, settings, forms = job.params.graph, job.params.settings, dict(job.params.forms)
-    graph = rewrites.fold_attention_scale(graph)
+    graph = rewrites.fold_attention_scale(decomposed(graph, LOWERINGS))
     if settings.xnnpack:
         graph = rewrites.join_ropes(rewrites.join_linears(graph, forms.get))
     shared, first, one = Shared(settings, forms), graph.nodes[0], Axis("tokens", 1, 1)
@@ -63,8 +68,7 @@ def compile_part(job: Job[PartCompile]) -> dict[str, Any]:
     many = Axis("tokens", settings.chunk, shared.count) if settings.chunk > 1 else one
     steps, outputs = _lower(graph, shared, many)
     if graph.of("keep"):
-        is_first = shared.a.scalar_of("executorch_prim::eq.Scalar", shared.start, 0, dtype="Bool")
-        steps = [Skip(len(steps), is_first), *steps]
+        steps = [Skip(len(steps), shared.is_first()), *steps]
     if settings.decode_path and many is not one:
         # A jump on the token count leads to a second sequence, of fixed shapes.
         single, same = _lower(graph, shared, one)

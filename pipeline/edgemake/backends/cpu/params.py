@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from edgemake.graph.layout import Format, Layout
-from edgemake.graph.ops import ELEMENTWISE, Graph, Part
+from edgemake.graph.ops import Graph, Part
 from edgemake.graph.rewrites import drop_long_windows
 from edgemake.graph.spec import ModelSpec
 
@@ -41,7 +41,7 @@ class PartCompile:
 # Of the whole model, as export.link=false lowers it.
 WHOLE_OPERATIONS = (
     *("lookup", "linear", "norm", "rope", "cache", "attention", "reshape", "slice", "gain", "bias"),
-    *("norm_without_gain", "second_input", *ELEMENTWISE),
+    *("add", "subtract", "multiply", "scale", "mean", "sigmoid", "tanh", "gelu", "softplus"),
 )
 
 

@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from torch import Tensor
 
-from edgemake.backends.cpu.params import Settings, WholeCompile
+from edgemake.backends.cpu.params import WHOLE_OPERATIONS, Settings, WholeCompile
 from edgemake.backends.traced.interpreter import Module, Traced, lower, rope_key
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job
 from edgemake.formats.pte.program import read_program
 from edgemake.formats.quantized_file import QuantizedFile
+from edgemake.graph.decompositions import decomposed
 from edgemake.graph.ops import Node, Part
 from edgemake.graph.rewrites import drop_long_windows, fold_attention_scale
 from edgemake.graph.rope import rope_tables
@@ -68,9 +69,6 @@ class _Cpu(Traced):
         normed = wide * torch.rsqrt(F.linear(wide**2, mean, eps))
         normed = normed if wide is x else normed.to(x.dtype)
         return normed * self.weight(node) if node.weights else normed
-
-    def silu(self, node: Node, x: Tensor) -> Tensor:
-        return x * x.sigmoid()
 
     def cache(self, node: Node, x: Tensor) -> Any:
         if self.settings.cache_bits == 8:
@@ -139,9 +137,8 @@ def _hold_constants(module: Module, part: Part, settings: Settings) -> None:
 def compile_whole(job: Job[WholeCompile]) -> dict[str, Any]:
     """Holds the whole model in memory. No code of the linker's shapes this file."""
     spec, settings, path = job.params.spec, job.params.settings, job.out / "model.pte"
-    graphs = (
-        fold_attention_scale(drop_long_windows(p.graph, settings.context)) for p in spec.parts
-    )
+    graphs = (drop_long_windows(part.graph, settings.context) for part in spec.parts)
+    graphs = (fold_attention_scale(decomposed(graph, WHOLE_OPERATIONS)) for graph in graphs)
     parts = [replace(part, graph=graph) for part, graph in zip(spec.parts, graphs, strict=True)]
     ropes = dict.fromkeys(
         rope_key(node) for part in parts for node in part.graph.nodes if node.rope

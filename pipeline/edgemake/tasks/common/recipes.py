@@ -5,8 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from edgemake.backends.cpu.fixed_length import FixedLength
-from edgemake.backends.cpu.whole_text import WholeText
+from edgemake.backends.baked.graph import OPERATIONS
 from edgemake.checkpoint.load import Checkpoint
 from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem
@@ -37,7 +36,7 @@ _APPLIES = (
     *(f"export.{key}" for key in ("context_length", "external_weights", "min_runtime")),
     *("eval.enabled", "eval.examples", "verify.enabled", "verify.arm"),
 )
-_ONLY_ON_THE_CPU = {*vars(WholeText), *vars(FixedLength)}
+
 _TEXT_SCHEME = "8da4w"  # in an older project's conf/config.yaml, where it is meant for text only
 _ROOM = 256  # tokens that a default context leaves beside the shortest
 
@@ -68,7 +67,7 @@ def why_not_measured(metric: str, task_name: str) -> tuple[str, str] | None:
 def _refusals(recipe: Recipe, task: ModelTask, spec: ModelSpec) -> Iterator[Problem]:
     if not isinstance(recipe.backend, CpuOptions):
         message = f"the {recipe.backend.name} backend cannot build {task.TITLE}"
-        own = (name for name in operations(spec.parts) if name in _ONLY_ON_THE_CPU)
+        own = (name for name in operations(spec.parts) if name not in OPERATIONS)
         detail = f"It lacks the operations {', '.join(own)}."
         yield Problem(message, "use backend=xnnpack or backend=portable", detail, "backend.name")
         return
