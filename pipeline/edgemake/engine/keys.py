@@ -50,6 +50,7 @@ def describe(step: Step, digests: Mapping[Step, str], sources: Sources) -> Descr
         if isinstance(source, Step)
         else {file: source[file].digest for file in sorted(source)}
         for name, source in sorted(step.inputs.items())
+        if name not in step.unkeyed
     }
     module, _, function = step.stage.run.partition(":")
     code = sources.closure(module, modules)

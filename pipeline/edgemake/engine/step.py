@@ -46,7 +46,8 @@ class Step:
 
     `params` is a frozen dataclass of plain values, tuples, dicts and other such dataclasses.
     An input is another step or a set of named files. `label`, `memory` (peak bytes, estimated)
-    and `disk` (output bytes, estimated) are not in the key.
+    and `disk` (output bytes, estimated) are not in the key. Nor are the inputs named in
+    `unkeyed`: another input must be a digest of all that the stage reads from those.
     """
 
     stage: Stage
@@ -55,6 +56,7 @@ class Step:
     label: str = ""
     memory: int = 0
     disk: int = 0
+    unkeyed: tuple[str, ...] = ()
 
 
 Input = Step | Mapping[str, File]

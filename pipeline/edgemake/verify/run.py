@@ -1,7 +1,9 @@
 """The verify stage: the real runtime runs the file, and the real text runner reads a prompt."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -141,51 +143,42 @@ def _check_prompts(job: Job[Verification], got: Mapping[str, Floats], long: int)
             )
 
 
-def verify(job: Job[Verification]) -> dict[str, Any]:
-    path, params, reference = (
-        job.files["model"][job.params.file],
-        job.params,
-        job.results["reference"],
-    )
+@contextmanager
+def _in_the_runtime() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        printed = "\n".join(getattr(error, "__notes__", ())).strip().splitlines()[-5:]
+        fail("ExecuTorch cannot run the file", detail="\n".join([str(error), *printed]))
+
+
+def prove_logits(job: Job[Verification]) -> dict[str, Any]:
+    """Reads neither the tokenizer nor any metadata but the context length."""
+    params, reference = job.params, job.results["reference"]
     tokens = np.load(job.files["reference"]["tokens.npy"]).tolist()
     expected = np.load(job.files["reference"]["logits.npy"])
     decoded, prompts = len(expected) - 1, reference["prompts"]
     (context,) = params.metadata["get_max_context_len"]
     long = params.long_prompt if params.long_prompt > max(prompts) else 0
     checks = [
-        f"prefilled {len(tokens) - decoded} tokens and decoded {decoded}; the logits match the "
-        "same weights in PyTorch",
+        f"{'ran part by part: ' * params.in_pieces}prefilled {len(tokens) - decoded} tokens and "
+        f"decoded {decoded}; the logits match the same weights in PyTorch",
         f"so do those after prompts of {', '.join(map(str, prompts))} tokens",
         *[f"a prompt of {long} tokens ends in the logits that decoding gives there"] * bool(long),
         "a second text gets the same logits after the first as on a fresh file",
-        "the file returns the recipe's ids and context length",
     ]
     not_checked = ["running on a phone"]
     if (reached := max(len(tokens), long, *prompts)) < context:
         not_checked.append(f"prompts and positions past {reached} tokens, which take too long")
-    try:
-        got = _run(job, path, _feeds(tokens, decoded, prompts, long))
-        if (leak := relative_errors(got["again"], got["fresh"]).max()) > params.precision:
-            detail = f"Its logits move by {leak:.3g} of their spread."
-            fail("a second text from position 0 sees the state of the first", detail=detail)
-        figures = compare(got["text"], expected, reference, params)
-        _check_prompts(job, got, long)
-        check_contents(path, params)
-        if "XnnpackBackend" in job.results["model"]["runtime"]["backends"] and not params.in_pieces:
-            checks.append("XNNPACK's weights cache was on, as it is in the apps")
-        if params.in_pieces:
-            checks[0] = f"ran part by part: {checks[0]}"
-            not_checked.append("the file as a whole and the C++ text runner, to save memory")
-        elif "tokenizer" in job.files:
-            check_text_runner(
-                path, job.files["tokenizer"], job.results["tokenizer"]["file"], context
-            )
-            checks.append("the C++ text runner loads it with its tokenizer, and generates")
-        else:
-            not_checked.append("the C++ text runner and plain English, as there is no tokenizer")
-    except RuntimeError as error:
-        printed = "\n".join(getattr(error, "__notes__", ())).strip().splitlines()[-5:]
-        fail("ExecuTorch cannot run the file", detail="\n".join([str(error), *printed]))
+    with _in_the_runtime():
+        got = _run(job, job.files["model"][params.file], _feeds(tokens, decoded, prompts, long))
+    if (leak := relative_errors(got["again"], got["fresh"]).max()) > params.precision:
+        detail = f"Its logits move by {leak:.3g} of their spread."
+        fail("a second text from position 0 sees the state of the first", detail=detail)
+    figures = compare(got["text"], expected, reference, params)
+    _check_prompts(job, got, long)
+    if "XnnpackBackend" in job.results["model"]["runtime"]["backends"] and not params.in_pieces:
+        checks.append("XNNPACK's weights cache was on, as it is in the apps")
     return {
         "ran_on": "ExecuTorch's runtime, on the build machine's CPU",
         "checks": checks,
@@ -193,3 +186,29 @@ def verify(job: Job[Verification]) -> dict[str, Any]:
         "warnings": noise_warnings(reference, expected.shape[1]),
         "figures": figures,
     }
+
+
+def prove_file(job: Job[Verification]) -> dict[str, Any]:
+    """Adds to the result of `prove_logits`, which may have run a file with other metadata."""
+    params, proved = job.params, dict(job.results["logits"])
+    path, (context,) = job.files["model"][params.file], params.metadata["get_max_context_len"]
+    checks = [*proved["checks"], "the file returns the recipe's ids and context length"]
+    not_checked = list(proved["not_checked"])
+    do_without_torch()
+    with _in_the_runtime():
+        check_contents(path, params)
+        if params.in_pieces:
+            not_checked.append("the file as a whole and the C++ text runner, to save memory")
+        elif "tokenizer" in job.files:
+            name = job.results["tokenizer"]["file"]
+            check_text_runner(path, job.files["tokenizer"], name, context)
+            checks.append("the C++ text runner loads it with its tokenizer, and generates")
+        else:
+            with native_output():
+                open_runner(path).feed([0], 0)
+            not_checked.append("the C++ text runner and plain English, as there is no tokenizer")
+    return proved | {"checks": checks, "not_checked": not_checked}
+
+
+def verify(job: Job[Verification]) -> dict[str, Any]:
+    return prove_file(replace(job, results={**job.results, "logits": prove_logits(job)}))

@@ -1,9 +1,10 @@
 """The steps that prove an artifact. Planning them imports no torch.
 
 The reference stage computes what the quantized weights should give, and how far rounding the
-activations moves that. The verify stage holds the real runtime to it. They are apart so that a
-change of metadata repeats only the second. Two more stages, which serve every backend, hold the
-quantized weights and the shipped tokenizer to the checkpoint's.
+activations moves that. The logits stage holds the real runtime to it, and the verify stage checks
+the metadata and the text runner. They are apart so that a change of metadata repeats the last.
+Two more stages, which serve every backend, hold the quantized weights and the shipped tokenizer to
+the checkpoint's.
 """
 
 import math
@@ -34,6 +35,11 @@ _REFERENCE = Stage(
 )
 _VERIFY = Stage(
     "verify", "edgemake.verify.run:verify", ("executorch", "torch", "numpy", *_TOKENIZERS)
+)
+_LOGITS = replace(_VERIFY, name="verify-logits", run="edgemake.verify.run:prove_logits")
+_FILE = replace(_VERIFY, run="edgemake.verify.run:prove_file")
+_FINGERPRINT = Stage(
+    "fingerprint", "edgemake.verify.fingerprint:fingerprint", ("executorch",), light=True
 )
 _IDS = Stage("verify-ids", "edgemake.verify.ids:verify", ("pytorch-tokenizers", *_TOKENIZERS))
 _ROUNDED = Stage("verify-weights", "edgemake.verify.rounding:verify", ("numpy",), light=True)
@@ -132,6 +138,24 @@ def verify_step(
     if upstream.tokenizer:
         inputs["tokenizer"] = upstream.tokenizer
     return Step(_VERIFY, params, inputs, memory=_RUNTIME + memory)
+
+
+def past_metadata(step: Step, target: Target) -> Step:
+    """`step`, which only runs its "model", keyed by all of that file but its metadata."""
+    left_out = ("get_bos_id", "get_eos_ids", *target.extra)
+    computes = Step(_FINGERPRINT, left_out, {"model": step.inputs["model"]})
+    return replace(step, inputs={**step.inputs, "computes": computes}, unkeyed=("model",))
+
+
+def split_by_inputs(verify: Step, target: Target) -> Step:
+    """A `verify_step` as two steps, of which only the quick one reads metadata or a tokenizer."""
+    if verify.stage != _VERIFY:  # a backend's own
+        return verify
+    context = {"get_max_context_len": [target.export.context_length]}
+    inputs = {name: verify.inputs[name] for name in ("model", "reference")}
+    params = replace(verify.params, metadata=context)
+    logits = past_metadata(replace(verify, stage=_LOGITS, params=params, inputs=inputs), target)
+    return replace(verify, stage=_FILE, inputs={**verify.inputs, "logits": logits})
 
 
 def with_source_checks(
