@@ -1,7 +1,6 @@
 """Profiles from YAML and from native code, the accelerators' needs, and the recipe's gate."""
 
 import re
-import typing
 import zipfile
 
 import pytest
@@ -178,8 +177,8 @@ def test_every_mistake_in_a_profile_is_named_with_its_line(written):
 
 
 def test_a_recipe_can_name_every_stock_profile():
-    hint = keys.entry_at(("gates", "runtime")).hint
-    assert set(keys.choices(hint)) == set(NAMES) and str in typing.get_args(hint)
+    entry = keys.entry_at(("gates", "runtime"))
+    assert set(entry.choices) == set(NAMES) and str in entry.types
 
 
 def test_check_catches_a_misspelled_or_hopeless_gate(tiny_llama):

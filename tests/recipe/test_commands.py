@@ -27,7 +27,7 @@ def test_cfg_job_prints_a_recipe_and_resolve_fills_in_its_references(project, tm
         assert yaml.safe_load(text)["eval"]["window"] == window
         project("again", text)
         assert compose("again").recipe == compose(words[0], words[1:]).recipe
-    assert json.loads(run("build", "m", "-c", "job", "--json").stdout)["quant"]["method"] == "mse"
+    assert json.loads(run("build", "m", "-c", "job", "--json").stdout)["eval"]["tokens"] == 2048
     assert "add --cfg job" in run("build", "m", "--resolve", status=2).stderr
     assert not (tmp_path / "artifacts").exists()
 

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import hydra
+import numpy as np
 import pytest
 import yaml
 from dvc.utils.hydra import apply_overrides
@@ -90,6 +91,17 @@ def test_a_recipe_extends_another(project):
     assert (wide.recipe.quant.group_size, wide.recipe.export.context_length) == (None, 2048)
     assert wide.notes[0].where == "recipes/base.yaml:7"
     assert base in wide.files
+
+
+def test_a_dict_is_a_recipe_whose_paths_start_here(project, tmp_path, monkeypatch):
+    project("m", RECIPE)
+    assert compose(yaml.safe_load(RECIPE)).recipe == compose("m").recipe
+    assert compose(OmegaConf.create(RECIPE), root=str(tmp_path)).recipe == compose("m").recipe
+    monkeypatch.chdir(tmp_path / "recipes")
+    keys = {"defaults": ["m"], "source.uri": Path("tuned"), "metadata": {"eos_ids": np.arange(2)}}
+    composed = compose(keys, ["quant.method=rtn"])
+    assert (composed.name, composed.recipe.source.uri) == ("tuned", str(Path.cwd() / "tuned"))
+    assert (composed.recipe.quant.group_size, composed.recipe.metadata.eos_ids) == (96, (0, 1))
 
 
 def test_keys_merge_as_in_hydra_itself(project, tmp_path):
@@ -215,7 +227,7 @@ def test_a_plain_recipe_composes_without_any_heavy_import(project):
     script = (
         "import sys; from edgemake.recipe.compose import compose;"
         "compose('m', ['quant.method=rtn', 'metadata.eos_ids=[2,3]']);"
-        "print({'pydantic', 'numpy', 'torch'} & set(sys.modules))"
+        "print({'numpy', 'torch'} & set(sys.modules))"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, cwd=Path.cwd())
     assert done.stdout.strip() == b"set()", done.stderr

@@ -115,7 +115,7 @@ BAD_FILES = {
     "many keys": (json.dumps({"params": dict.fromkeys(range(5000), 1)}), 1, "more than 5,000"),
     "many references": ("params:\n  a: 1\n  b: " + "${.a}" * 501, 3, "more than 500 references"),
     "many defaults": (f"defaults: [{'tinyllama,' * 101}]", 1, "more than 100 entries"),
-    "an alias in itself": ("params: &a\n  b: *a\n", 2, "no complete anchor"),
+    "an alias in itself": ("params: &a\n  b: *a\n", 2, "no alias may hold itself"),
     "deep nesting": ("params: " + "[" * 99 + "]" * 99, 1, "nest more than"),
     "a duplicate": ("quant: {}\nexport: {}\nquant: {}\n", 3, "set twice, first on line 1"),
     "a dotted duplicate": ("quant: {method: rtn}\nquant.method: mse\n", 2, "set twice"),
@@ -139,6 +139,36 @@ def test_a_bad_file_is_refused_at_its_line_and_runs_nothing(project, tmp_path, c
     assert says in str(problem)
     assert problem.where == "recipes/m.yaml" + (f":{line}" if line else "")
     assert not (tmp_path / "made").exists()
+
+
+def test_files_that_each_extend_the_next_twice_are_refused_at_the_limit(project):
+    for level in range(30):
+        project(f"m{level}", f"defaults: [m{level + 1}, /recipes/m{level + 1}@params]")
+    project("m30", "")
+    assert "more than 100 times" in problems("m0")[0].message
+
+
+CIRCLE = {}
+CIRCLE["params"] = CIRCLE
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        ([7], "recipe cannot be 7"),
+        ([["m"]], "recipe cannot be"),
+        ([None, {"quant": "none"}], "overrides cannot be"),
+        ([None, None], "overrides cannot be None"),
+        ([None, [("quant", "none")]], "overrides cannot be"),
+        ([{"params": {"a": object()}}], "not plain data"),
+        ([{"params": {"a": float("nan")}}], "not plain data"),
+        ([CIRCLE], "not plain data"),
+        ([{"quant": {"grup_size": 4}}], "recipe's dict\n.*\n  fix: did you mean quant.group_size"),
+    ],
+)
+def test_a_wrong_argument_is_an_input_error(project, arguments, says):
+    with pytest.raises(InputError, match=says):
+        compose(*arguments)
 
 
 def test_what_would_fill_the_memory_is_refused_under_a_cap_of_300_mb(project):

@@ -5,6 +5,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from edgemake.errors import InputError
+from edgemake.recipe import defaults_list
 from edgemake.recipe.compose import compose
 
 
@@ -139,8 +140,12 @@ def test_a_calling_programs_resolvers_do_not_run(project, text):
 
 def test_a_program_under_hydra_keeps_its_own_configs(project, tmp_path):
     project("theirs/train.yaml", "rate: 3\n")
-    with hydra.initialize_config_dir(str(tmp_path / "theirs"), version_base=None):
-        assert compose(None, ["params.under_hydra=1"]).recipe.params == {"under_hydra": 1}
+    project("m", "defaults: [smollm2]")
+    defaults_list._loader.cache_clear()
+    with hydra.initialize_config_dir(str(tmp_path / "theirs"), "training", version_base="1.2"):
+        assert compose("m").recipe == compose("smollm2").recipe
+        theirs = hydra.compose("train", return_hydra_config=True).hydra
+        assert (theirs.job.name, theirs.runtime.version_base) == ("training", "1.2")
         assert hydra.compose("train").rate == 3
 
 

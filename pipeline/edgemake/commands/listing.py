@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgemake.families import ENCODERS, FAMILIES, MEDIA
-from edgemake.recipe.keys import choices, entries, sections
+from edgemake.plugins.registry import defined
+from edgemake.recipe.keys import BACKENDS
 from edgemake.recipe.project import find_root, list_groups, list_recipes
-from edgemake.recipe.schema import BackendOptions
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,9 @@ class Listing:
 def list_choices(*, root: Path | None = None) -> Listing:
     """The project's recipes and groups with the bundled ones, and what this version supports."""
     root = root or find_root()
-    backends = (n for each in sections(BackendOptions) for n in choices(entries(each)["name"].hint))
     return Listing(
         list_recipes(root),
         list_groups(root),
         tuple(sorted([*FAMILIES, *ENCODERS, *MEDIA])),
-        tuple(sorted(backends)),
+        tuple(sorted(BACKENDS | defined("backend"))),
     )

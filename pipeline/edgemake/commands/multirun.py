@@ -17,7 +17,7 @@ from edgemake.commands.sweep.results import Point
 from edgemake.engine.step import Step
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem
-from edgemake.recipe.compose import Composer, split_arguments
+from edgemake.recipe.compose import Composer, RecipeLike, split_arguments
 
 _LONGEST_NAME = 120
 
@@ -57,7 +57,7 @@ def _tasks(plans: Mapping[str, stages.Plan]) -> list[Step]:
 
 
 def multirun(
-    recipe: str | Path | None = None,
+    recipe: RecipeLike = None,
     overrides: Sequence[str] = (),
     *,
     out: str | Path | None = None,

@@ -19,9 +19,9 @@ from edgemake.evaluate.subject import Subject
 from edgemake.formats.discover import BESIDE_ADAPTER, PREPROCESSORS, adapter_weights
 from edgemake.formats.quantized_file import FILE_NAME
 from edgemake.recipe.compose import compose
+from edgemake.recipe.keys import is_url
 from edgemake.recipe.project import SUFFIXES, find_root, list_recipes
 from edgemake.recipe.schema.source import Source
-from edgemake.recipe.validate import is_url
 from edgemake.sources import fetch
 
 Manifest = Mapping[str, Any]

@@ -3,29 +3,37 @@
 Later wins: a group's file, the recipe, its target, a group named on the command line, KEY=VALUE.
 """
 
+import json
+import os
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from edgemake.errors import InputError, Problem, raise_errors
 from edgemake.recipe.composed import KIND_KEYS, Composed
-from edgemake.recipe.files import Choice, Files, Layer, option_name
-from edgemake.recipe.keys import entries, entry_at, is_url, suggest
+from edgemake.recipe.files import GIVEN, Choice, Files, Layer, option_name
+from edgemake.recipe.keys import RECIPE, entry_at, is_url, suggest
 from edgemake.recipe.overrides import Word, split_override, value_of
 from edgemake.recipe.project import SUFFIXES, bundled_folder, find_root, list_recipes, shown
 from edgemake.recipe.references import resolve_references
-from edgemake.recipe.schema import Recipe
-from edgemake.recipe.settings import DELETE, Origin, Setting, leaves
+from edgemake.recipe.settings import DELETE, Merged, Origin, Setting, leaves
 from edgemake.recipe.targets import each_target, mistakes, own_settings
-from edgemake.recipe.traced import trace
 from edgemake.recipe.validate import build_recipe
+from edgemake.recipe.yaml_file import Document, parse_document
 
-__all__ = ["NAME", "Composed", "Composer", "compose", "name_from", "split_arguments"]
+__all__ = ["NAME", "Composed", "Composer", "RecipeLike", "compose", "name_from", "split_arguments"]
 
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]*")
 MAX_ROUNDS = 8
+RecipeLike = str | Path | Mapping[str, Any] | None  # a name, a file, or the keys themselves
+
+
+def _require(fits: bool, value: Any, name: str, wanted: str) -> None:
+    if not fits:
+        raise InputError(Problem(f"{name} cannot be {value!r:.60}", f"give {wanted}"))
 
 
 def _find_recipe(recipe: str | Path, root: Path) -> Path:
@@ -54,6 +62,22 @@ def _find_recipe(recipe: str | Path, root: Path) -> Path:
         fix = f"rename the file to {name_from(path.stem)}{path.suffix}"
         raise InputError(Problem(message, fix, where=shown(path)))
     return path.parent.resolve() / path.name
+
+
+def _given(recipe: Any) -> Document:
+    """A dict is read as the JSON file of it would be, and so within the same limits."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping | Sequence) and not isinstance(value, bytes):
+            return dict(value) if isinstance(value, Mapping) else list(value)
+        return value.tolist() if hasattr(value, "tolist") else os.fspath(value)
+
+    try:
+        text = json.dumps(recipe, default=plain, ensure_ascii=False, allow_nan=False)
+        return parse_document(text, "the recipe's dict")
+    except (TypeError, ValueError, RecursionError) as error:
+        fix = "give text, finite numbers, true, false, None, paths, lists and dicts"
+        raise InputError(Problem("the recipe's dict is not plain data", fix, str(error))) from None
 
 
 def name_from(text: str) -> str:
@@ -90,22 +114,24 @@ class _Selection:
     @property
     def options(self) -> dict[str, str | None]:
         own = {group: option for layer in self.layers for group, option in layer.options.items()}
-        return dict.fromkeys(entries(Recipe)) | own | self.groups
+        return dict.fromkeys(RECIPE.keys) | own | self.groups
 
 
 class Composer:
     """Composes one recipe with any number of command lines, and reads each file once."""
 
-    def __init__(self, recipe: str | Path | None, *, root: Path | None = None) -> None:
-        self.root = root.resolve() if root else find_root()
-        self.file = None if recipe is None else _find_recipe(recipe, self.root)
+    def __init__(self, recipe: RecipeLike, *, root: str | Path | None = None) -> None:
+        _require(isinstance(root, str | Path | None), root, "root", "a folder's path")
+        self.root = Path(root).resolve() if root else find_root()
+        self.file = _find_recipe(recipe, self.root) if isinstance(recipe, str | Path) else None
+        self.given = _given(recipe) if isinstance(recipe, Mapping) else None
         if root is None and self.file:
             folder = self.file.parent
             if folder.name == "recipes" and folder.parent != bundled_folder():
                 self.root = folder.parent
             elif folder.parent.name == "sweeps":  # what a sweep chose extends a recipe by name
                 self.root = find_root(folder)
-        self.files = Files(self.root, self.file)
+        self.files = Files(self.root, self.file, self.given)
 
     def _command_line(
         self, overrides: Sequence[str | Word], problems: list[Problem]
@@ -123,7 +149,7 @@ class Composer:
                 is_group = len(word.key) == 1 and group != "recipes" and self.files.options(group)
                 if is_group and not isinstance(value, dict | list):
                     option = None if value is DELETE else option_name(value)
-                    if group in entries(Recipe):
+                    if group in RECIPE.keys:
                         choices[group] = Choice(option, word.where)
                     else:
                         found = self.files.layers(f"{group}/{option}", word.where, stated=True)
@@ -145,6 +171,9 @@ class Composer:
         if choice is None or choice.option is None:
             return []
         options = self.files.options(section)
+        if choice.option not in options and section == "backend":  # it may be a plugin's
+            name = Setting((section, "name"), choice.option, Origin(choice.where, self.root, True))
+            return [Layer(None, {}, [name], {})]
         if choice.option not in options:
             fix = suggest(choice.option, options) if options else f"set the keys of {section}"
             message = f"{section} has no option {choice.option}"
@@ -172,7 +201,7 @@ class Composer:
         for setting in own_settings(settings, target):
             key, value = setting.key, setting.value
             is_named = key == ("backend", "name") and value in self.files.options("backend")
-            if is_named or (key[0] in entries(Recipe) and len(key) == 1 and isinstance(value, str)):
+            if is_named or (key[0] in RECIPE.keys and len(key) == 1 and isinstance(value, str)):
                 choices[key[0]] = Choice(option_name(value), setting.origin.where)
             else:
                 own.append(setting)
@@ -183,9 +212,9 @@ class Composer:
         layers, named, typed = self._command_line(overrides, problems)
         try:
             base = self.files.defaults()
-            if self.file:
-                own = self.files.layers(f"recipes/{self.file.stem}", shown(self.file), stated=True)
-                layers = own + layers
+            if self.file or self.given:
+                config = f"recipes/{self.file.stem}" if self.file else GIVEN
+                layers = self.files.layers(config, config, stated=True) + layers
         except InputError as error:
             raise InputError(*error.problems, *problems) from error
 
@@ -255,12 +284,10 @@ class Composer:
         return replace(base, files=tuple(files), targets=targets)
 
     def _composed(self, selection: _Selection) -> Composed:
-        traced = trace(selection.settings)
-        traced.problems[:0] = selection.problems
-        values, references = resolve_references(traced)
-        recipe = build_recipe(values, traced)
-
-        origins = traced.origins
+        merged = Merged(selection.settings, selection.problems)
+        values, references = resolve_references(merged)
+        recipe, plugins = build_recipe(values, merged, self.root)
+        origins = merged.origins
         for section, choice in selection.chosen.items():
             origin = Origin(choice.where, self.root, stated=True)
             origins[(section,)] = origin
@@ -272,28 +299,30 @@ class Composer:
             root=self.root,
             recipe=recipe,
             notes=tuple(selection.notes),
-            files=tuple(dict.fromkeys(layer.path for layer in selection.layers)),
+            files=tuple(dict.fromkeys(layer.path for layer in selection.layers if layer.path)),
             file=self.file,
             groups=selection.groups,
             origins=origins,
             references=references,
+            plugins=plugins,
         )
 
 
-def split_arguments(
-    recipe: str | Path | None, overrides: Sequence[str]
-) -> tuple[str | Path | None, list[str]]:
+def split_arguments(recipe: RecipeLike, overrides: Sequence[str]) -> tuple[RecipeLike, list[str]]:
     """RECIPE is optional, so the first word of a command line may be an override already."""
-    if isinstance(overrides, str):
-        overrides = [overrides]
+    words = [overrides] if isinstance(overrides, str) else overrides
+    fits = isinstance(recipe, str | Path | Mapping | None)
+    _require(fits, recipe, "recipe", "a recipe's name, the path of its file, or a dict")
+    fits = isinstance(words, Sequence) and all(isinstance(word, str) for word in words)
+    _require(fits, overrides, "overrides", 'a list of texts, such as ["quant.group_size=64"]')
     if isinstance(recipe, str) and re.match(r"~\w[\w.]*$|[+~]*[\w.-]+=", recipe):
-        return None, [recipe, *overrides]
-    return recipe, list(overrides)
+        return None, [recipe, *words]
+    return recipe, list(words)
 
 
 def compose(
-    recipe: str | Path | None, overrides: Sequence[str] = (), *, root: Path | None = None
+    recipe: RecipeLike, overrides: Sequence[str] = (), *, root: str | Path | None = None
 ) -> Composed:
-    """`recipe` is a name or a path. Raises InputError with every problem that it finds."""
+    """`recipe` is a name, a path or a dict. Raises InputError with every problem that it finds."""
     recipe, overrides = split_arguments(recipe, overrides)
     return Composer(recipe, root=root).compose(overrides)

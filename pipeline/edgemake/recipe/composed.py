@@ -2,14 +2,14 @@
 
 import dataclasses
 import os
-import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from edgemake.errors import Problem
-from edgemake.recipe.keys import entry_at, is_url, plain
+from edgemake.plugins.registry import Plugin
+from edgemake.recipe.keys import entry_at, is_url, plain, split_key
 from edgemake.recipe.project import shown
 from edgemake.recipe.references import Reference, escape
 from edgemake.recipe.schema import Recipe
@@ -21,10 +21,6 @@ from edgemake.recipe.yaml_file import Key
 OUTSIDE_THE_ARTIFACT = ("launcher", "store", "sweep")
 # The value of each is also the name of a group's option.
 KIND_KEYS = (("quant", "scheme"), ("backend", "name"), ("launcher", "name"))
-
-
-def _split(key: str) -> Key:
-    return tuple(re.findall(r"[^.\[\]]+", key))
 
 
 @dataclass(frozen=True)
@@ -39,9 +35,8 @@ class Composed:
     file: Path | None
     groups: Mapping[str, str | None]  # section -> the option in force
     origins: Mapping[Key, Origin] = dataclasses.field(repr=False, compare=False)
-    references: Mapping[Key, Reference] = dataclasses.field(
-        default_factory=dict, repr=False, compare=False
-    )
+    references: Mapping[Key, Reference] = dataclasses.field(repr=False, compare=False)
+    plugins: tuple[Plugin, ...] = dataclasses.field(repr=False)
     targets: Mapping[str, "Composed"] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
@@ -51,7 +46,7 @@ class Composed:
 
     def stated(self, key: str) -> bool:
         """Whether a recipe or the command line sets `key` or a key under it."""
-        return self._stated(_split(key))
+        return self._stated(split_key(key))
 
     def _stated(self, key: Key) -> bool:
         return any(each.stated for inner, each in self.origins.items() if inner[: len(key)] == key)
@@ -60,7 +55,7 @@ class Composed:
         """`problem` with the place that set its key, or the recipe's file if none did."""
         if problem.where or not problem.key:
             return problem
-        key = _split(problem.key)
+        key = split_key(problem.key)
         while len(key) > 2 and key not in self.origins:
             key = key[:-1]
         origin = self.origins.get(key)
@@ -104,7 +99,7 @@ class Composed:
 
     def _would_tell(self, key: Key, value: Any) -> bool:
         """Whether `value` is the environment's, and more than the name of a project's file."""
-        if not self.references[key].reads_environment or not isinstance(value, str):
+        if not self.references[key].variables or not isinstance(value, str):
             return False
         return not (Path(value).is_relative_to(self.root) and os.path.lexists(value))
 
@@ -130,6 +125,6 @@ class Composed:
                 value = Path(value).relative_to(self.root).as_posix() if inside else outside(value)
             return escape(value)
 
-        sections = plain(self.recipe).items()
-        left_out = (*left_out, *([] if self.recipe.targets else ["targets"]))
-        return {name: write(keys, (name,)) for name, keys in sections if name not in left_out}
+        sections = plain(self.recipe)
+        left_out = (*left_out, *(name for name in ("targets", "plugins") if not sections[name]))
+        return {name: write(sections[name], (name,)) for name in sections if name not in left_out}

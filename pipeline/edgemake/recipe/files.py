@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.errors import InputError, Problem
-from edgemake.recipe.hydra_bridge import MAX_FILES, Config, Missing, expand
-from edgemake.recipe.keys import entries, suggest
-from edgemake.recipe.project import SUFFIXES, bundled_folder, list_yaml
+from edgemake.recipe.keys import RECIPE, nearest, suggest
+from edgemake.recipe.project import bundled_folder, list_yaml
 from edgemake.recipe.references import resolve_entry
-from edgemake.recipe.schema import Recipe
 from edgemake.recipe.settings import Origin, Setting, leaves
 from edgemake.recipe.yaml_file import Document, Key, read_document
 
+MAX_FILES = 100
 _PROJECT_CONFIG = "_project_"  # the project's conf/config.yaml, which adds to the bundled one
+GIVEN = "recipes/_given_"  # the recipe that a program passed as a dict
 _PACKAGE = re.compile(r"(?:[ \t]*(?:#.*|---)?\r?\n)*?[ \t]*#[ \t]*@package[ \t]+(\S+)")
 
 
@@ -30,7 +30,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Layer:
-    path: Path
+    path: Path | None
     choices: dict[str, Choice]
     settings: list[Setting]
     options: dict[str, str | None]  # what it chooses of the project's own groups
@@ -43,9 +43,9 @@ def option_name(value: Any) -> str | None:
 class Files:
     """Reads each file once. A config is named as Hydra names it: quant/8da4w, recipes/smollm2."""
 
-    def __init__(self, root: Path, recipe: Path | None) -> None:
+    def __init__(self, root: Path, recipe: Path | None, given: Document | None) -> None:
         self.root, self.recipe = root, recipe
-        self._documents: dict[str, Document | None] = {}
+        self._documents: dict[str, Document | None] = {GIVEN: given}
         self._layers: dict[tuple[object, ...], list[Layer]] = {}
         self._options: dict[str, list[str]] = {}
         # Each group's option, for `${backend}` in a defaults list. None leaves such entries out.
@@ -63,11 +63,6 @@ class Files:
         if group not in self._options:
             self._options[group] = list(list_yaml(*self._folders(group)))
         return self._options[group]
-
-    def _is_group(self, config: str, entry: str) -> bool:
-        """Whether an entry of a config's defaults list, absolute or relative, names a folder."""
-        group = posixpath.join("/", posixpath.dirname(config), entry.partition("@")[0])
-        return bool(self.options(group.lstrip("/")))
 
     def _find(self, config: str) -> Path | None:
         bundled = bundled_folder() / "conf" / "config.yaml"
@@ -91,18 +86,13 @@ class Files:
             self._documents[config] = document
         return self._documents[config]
 
-    def _defaults(self, config: str, document: Document) -> tuple[list[Any], dict[str, Choice]]:
+    def _defaults(self, document: Document) -> tuple[list[Any], dict[str, Choice]]:
         """The entries for Hydra to follow, and those that choose a section's group."""
         listed = (document.data or {}).get("defaults") or []
         fix = "write one entry a line: `- other-recipe` or `- override /quant: 8da4w`"
-        if not isinstance(listed, list):
-            where = document.where(("defaults",))
-            raise InputError(Problem("defaults is not a list", fix, where=where))
-        if len(listed) > MAX_FILES:
-            message = f"defaults has more than {MAX_FILES} entries"
-            raise InputError(
-                Problem(message, "join some files", where=document.where(("defaults",)))
-            )
+        if not isinstance(listed, list) or len(listed) > MAX_FILES:
+            message = f"defaults is not a list, or has more than {MAX_FILES} entries"
+            raise InputError(Problem(message, fix, where=document.where(("defaults",))))
         followed: list[Any] = []
         choices: dict[str, Choice] = {}
         for index, item in enumerate(listed):
@@ -129,33 +119,31 @@ class Files:
             if section in choices:
                 message = f"defaults chooses {section} twice"
                 raise InputError(Problem(message, "keep one of the two", where=where))
-            if section in entries(Recipe):
+            if section in RECIPE.keys:
                 if "optional" not in keywords or option_name(option) in self.options(section):
                     choices[section] = Choice(option_name(option), where)
-            elif "optional" not in keywords and not self._is_group(config, group):
-                fix = suggest(section, filter(self.options, entries(Recipe)))
-                raise InputError(Problem(f"{section} is not a group", fix, where=where))
             else:
                 followed.append(item)
         return followed, choices
 
-    def _head(self, config: str) -> Config | None:
+    def _head(self, config: str) -> tuple[list[Any], str | None] | None:
         document = self._document(config)
         if document is None:
             return None
         header = _PACKAGE.match(document.text[:4096])
         package = "_global_" if config.startswith("recipes/") else header and header[1]
-        return Config(self._defaults(config, document)[0], package, document.where(("defaults",)))
+        return self._defaults(document)[0], package or None
 
     def _layer(self, config: str, package: Key, stated: bool) -> Layer:
         document = self._document(config)
         assert document
+        folder = self.root if document.path else Path.cwd()
 
         def origin(written: Key) -> Origin:
             spelling = document.spellings.get(written)
-            return Origin(document.where(written), self.root, stated, spelling)
+            return Origin(document.where(written), folder, stated, spelling)
 
-        followed, choices = self._defaults(config, document)
+        followed, choices = self._defaults(document)
         pairs = (pair for item in followed if isinstance(item, dict) for pair in item.items())
         options = {name.split()[-1].lstrip("/"): option_name(option) for name, option in pairs}
         body = {name: value for name, value in (document.data or {}).items() if name != "defaults"}
@@ -183,20 +171,45 @@ class Files:
                     where = document.where(key)
         options = self.options(group)
         folder = group if group.startswith("recipes") else f"conf/{group}".rstrip("/")
-        fix = suggest(name, options) if options else f"create {folder}/{name}{SUFFIXES[0]}"
+        close = nearest(group.rpartition("/")[2], filter(self.options, RECIPE.keys))
+        create = f"create {folder}/{name}.yaml"
+        fix = suggest(name, options) if options else f"did you mean {close}?" if close else create
         return Problem(f"{folder}/ has no {name}", fix, key=group, where=where)
+
+    def _expand(self, config: str, where: str) -> list[tuple[str, str]]:
+        head = self._head(config)
+        if head and head[0] in ([], ["_self_"]) and head[1] in (None, "_global_"):
+            return [(config, "" if head[1] else posixpath.dirname(config).replace("/", "."))]
+        from hydra.errors import HydraException, MissingConfigException
+        from omegaconf.errors import OmegaConfBaseException
+
+        from edgemake.recipe.defaults_list import expand
+
+        def read(name: str) -> Any:
+            nonlocal where
+            if (document := self._document(name)) and "defaults" in (document.data or {}):
+                where = document.where(("defaults",))
+            return self._head(name)
+
+        try:
+            return expand(config, read, MAX_FILES)
+        except MissingConfigException as error:
+            problem = self._missing(error.missing_cfg_file or "", where)
+        except (OverflowError, RecursionError):
+            message = f"files extend one another in a circle, or more than {MAX_FILES} times"
+            problem = Problem(message, "remove the entry that leads back here", where=where)
+        except (HydraException, OmegaConfBaseException, ValueError, AssertionError) as error:
+            fix = "list the files to extend first, then entries such as `override /quant: 8da4w`"
+            problem = Problem("Hydra cannot follow this list", fix, str(error), where=where)
+        raise InputError(problem)
 
     def layers(self, config: str, where: str, *, stated: bool = False) -> list[Layer]:
         """The file of `config` and all that it extends, earliest first."""
         request = config, stated, *(self.known or {}).items()
         if request not in self._layers:
-            try:
-                pairs = expand(Config([config], None, where), self._head)
-            except Missing as error:
-                raise InputError(self._missing(error.config, where)) from error
             self._layers[request] = [
                 self._layer(name, tuple(filter(None, package.split("."))), stated)
-                for name, package in pairs
+                for name, package in self._expand(config, where)
             ]
         return self._layers[request]
 

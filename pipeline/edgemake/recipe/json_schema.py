@@ -3,60 +3,43 @@
 import json
 from typing import Any
 
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic import TypeAdapter
 
-from edgemake.recipe.keys import plain
+from edgemake.recipe.keys import RECIPE, Entry, plain
 from edgemake.recipe.project import bundled_folder, list_yaml
-from edgemake.recipe.rules import recipe_rule
-
-_REFERENCE = {"$ref": "#/definitions/reference"}
+from edgemake.recipe.schema import Recipe
 
 
-def _forms(schema: dict[str, Any]) -> list[dict[str, Any]]:
-    return [*schema.get("anyOf", [schema]), _REFERENCE]
-
-
-class _Generator(GenerateJsonSchema):
+def _forms(schema: dict[str, Any], entry: Entry, sections: dict[str, Any]) -> list[Any]:
     """Adds what a file may hold before it is composed: references, dotted keys, empty sections."""
-
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
-    def sort(self, value: Any, parent_key: str | None = None) -> Any:
-        return value
-
-    def update_with_validations(self, json_schema: Any, core_schema: Any, mapping: Any) -> None:
-        if "ge" in mapping and "ge" in core_schema:
-            json_schema["minimum"] = core_schema["ge"]
-
-    def chain_schema(self, schema: Any) -> Any:
-        return self.generate_inner(schema["steps"][-1])
-
-    def tagged_union_schema(self, schema: Any) -> Any:
-        return self.get_union_of_schemas([*map(self.generate_inner, schema["choices"].values())])
-
-    def tuple_schema(self, schema: Any) -> Any:
-        items = self.generate_inner(schema["items_schema"][0])
-        return {"type": "array", "items": {"anyOf": _forms(items)}}
-
-    def dict_schema(self, schema: Any) -> Any:
-        return super().dict_schema(schema) | {"type": ["object", "null"]}
-
-    def typed_dict_field_schema(self, schema: Any) -> Any:
-        entry = schema["metadata"]["entry"]
-        default = {} if entry.holds_keys else {"default": plain(entry.default)}
-        forms = _forms(self.generate_inner(schema["schema"]))
-        return {"description": entry.doc, **default, "anyOf": forms}
-
-    def typed_dict_schema(self, schema: Any) -> Any:
-        found = super().typed_dict_schema(schema) | {"type": ["object", "null"]}
-        fields = schema["fields"].items()
-        inner = "|".join(name for name, each in fields if each["metadata"]["entry"].holds_keys)
-        return found | ({"patternProperties": {rf"^({inner})\.": {}}} if inner else {})
+    forms = []
+    for each in schema.get("anyOf", [schema]):
+        each = sections[each["$ref"].rpartition("/")[2]] if "$ref" in each else each
+        form = {n: v for n, v in each.items() if n not in ("title", "description", "default")}
+        if "items" in form:
+            form["items"] = {"anyOf": _forms(form["items"], entry.child("0") or entry, sections)}
+        if form.get("type") in ("integer", "number") and entry.minimum is not None:
+            form["minimum"] = entry.minimum
+        if form.get("type") == "object":
+            form["type"] = ["object", "null"]
+        if "properties" in form:
+            keys = Entry(next(t for t in entry.types if t.__name__ == each["title"])).keys
+            form["additionalProperties"] = False
+            form["properties"] = {
+                name: {"description": key.doc}
+                | ({} if key.holds_keys else {"default": plain(key.default)})
+                | {"anyOf": _forms(each["properties"][name], key, sections)}
+                for name, key in keys.items()
+            }
+            if inner := "|".join(name for name, key in keys.items() if key.holds_keys):
+                form["patternProperties"] = {rf"^({inner})\.": {}}
+        forms.append(form)
+    return [*forms, {"$ref": "#/definitions/reference"}]
 
 
 def json_schema() -> dict[str, Any]:
-    schema = _Generator().generate_inner(recipe_rule())
+    plain_schema = TypeAdapter(Recipe).json_schema()
+    schema = _forms(plain_schema, RECIPE, plain_schema.pop("$defs"))[0]
     for name, key in schema["properties"].items():
         if options := list(list_yaml(bundled_folder() / "conf" / name)):
             text = f"A file of conf/{name}."

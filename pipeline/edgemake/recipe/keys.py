@@ -3,10 +3,10 @@
 import dataclasses
 import difflib
 import functools
+import re
 import types
-import typing
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from edgemake.recipe.schema import Recipe
 from edgemake.recipe.yaml_file import Key
@@ -14,94 +14,88 @@ from edgemake.recipe.yaml_file import Key
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One key of a section."""
+    """One key of the schema."""
 
     hint: Any
-    default: Any
-    doc: str
-    minimum: float | None
-    path: bool
+    default: Any = None
+    doc: str = ""
+    minimum: float | None = None
+    path: bool = False
+
+    @functools.cached_property
+    def _alternatives(self) -> tuple[Any, ...]:
+        is_union = get_origin(self.hint) in (Union, types.UnionType)
+        return get_args(self.hint) if is_union else (self.hint,)
+
+    def _arguments(self, *kinds: Any) -> list[Any]:
+        return [
+            a for each in self._alternatives if get_origin(each) in kinds for a in get_args(each)
+        ]
+
+    @property
+    def types(self) -> list[Any]:
+        """What it takes besides its `choices`."""
+        return [each for each in self._alternatives if get_origin(each) is not Literal]
+
+    @property
+    def choices(self) -> list[Any]:
+        return self._arguments(Literal)
+
+    @property
+    def item(self) -> Any:
+        """The type of its items; None if it takes no list."""
+        return next(iter(self._arguments(tuple, list)), None)
+
+    @functools.cached_property
+    def keys(self) -> dict[str, "Entry"]:
+        """A section's keys. Of several kinds of section, the first that has a key describes it."""
+        found: dict[str, Entry] = {}
+        for section in filter(dataclasses.is_dataclass, self.types):
+            hints = get_type_hints(section)
+            for each in dataclasses.fields(section):
+                default = each.default_factory() if callable(each.default_factory) else each.default
+                found.setdefault(each.name, Entry(hints[each.name], default, **each.metadata))
+        return found
 
     @property
     def is_open(self) -> bool:
         """Whether the user names the keys under it, as under `params`."""
-        return value_hint(self.hint) is not None
+        return bool(self._arguments(dict))
 
     @property
     def holds_keys(self) -> bool:
-        return self.is_open or bool(sections(self.hint))
+        return self.is_open or bool(self.keys)
+
+    def child(self, name: str) -> "Entry | None":
+        """The key under it of that name or number; None where the schema says nothing of it."""
+        hint = self.item if name.isdecimal() and self.item else [Any, *self._arguments(dict)][-1]
+        inner = hint is not Any and dataclasses.replace(self, hint=hint, default=None)
+        return inner or self.keys.get(name)
 
 
-@functools.cache
-def entries(section: type) -> dict[str, Entry]:
-    hints = typing.get_type_hints(section)
-    return {
-        field.name: Entry(
-            hints[field.name],
-            field.default_factory() if callable(field.default_factory) else field.default,
-            field.metadata.get("doc", ""),
-            field.metadata.get("minimum"),
-            field.metadata.get("path", False),
-        )
-        for field in dataclasses.fields(section)
-    }
-
-
-def alternatives(hint: Any) -> tuple[Any, ...]:
-    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    return typing.get_args(hint) if is_union else (hint,)
-
-
-def sections(hint: Any) -> list[type]:
-    """The dataclasses that `hint` allows. Several are told apart by their `name`."""
-    return [each for each in alternatives(hint) if dataclasses.is_dataclass(each)]  # type: ignore[misc]
-
-
-def choices(hint: Any) -> list[Any]:
-    literals = (each for each in alternatives(hint) if typing.get_origin(each) is typing.Literal)
-    return [choice for each in literals for choice in typing.get_args(each)]
-
-
-def item_hint(hint: Any) -> Any:
-    """The type of a list's items; None if `hint` allows no list."""
-    lists = (each for each in alternatives(hint) if typing.get_origin(each) in (tuple, list))
-    return next((typing.get_args(each)[0] for each in lists), None)
-
-
-def value_hint(hint: Any) -> Any:
-    """The type of the values whose keys the user names; None if `hint` allows no such mapping."""
-    mappings = (each for each in alternatives(hint) if typing.get_origin(each) is dict)
-    return next((typing.get_args(each)[1] for each in mappings), None)
+RECIPE = Entry(Recipe)
+# The section of each of edgemake's own backends.
+BACKENDS = {n: s for s in RECIPE.keys["backend"].types for n in Entry(s).keys["name"].choices}
 
 
 @functools.lru_cache(maxsize=4096)
 def entry_at(key: Key) -> Entry | None:
     """None for a key that the schema does not declare, such as one under `params`."""
-    hint: Any = Recipe
-    entry = None
-    for name in key:
-        if entry and name.isdecimal() and item_hint(hint):
-            entry = dataclasses.replace(entry, hint=item_hint(hint), default=None)
-        elif entry and value_hint(hint) not in (None, Any):
-            entry = dataclasses.replace(entry, hint=value_hint(hint), default=None)
-        else:
-            entry = next((entries(s)[name] for s in sections(hint) if name in entries(s)), None)
-        if entry is None:
-            return None
-        hint = entry.hint
-    return entry
+    return (above := entry_at(key[:-1])) and above.child(key[-1]) if key else RECIPE
 
 
 def is_section(key: Key) -> bool:
-    entry = entry_at(key)
-    return not key or bool(entry and sections(entry.hint))
+    return bool((entry := entry_at(key)) and entry.keys)
 
 
-def all_keys(hint: Any = Recipe, prefix: Key = ()) -> Iterator[Key]:
-    for section in sections(hint):
-        for name, entry in entries(section).items():
-            yield (*prefix, name)
-            yield from all_keys(entry.hint, (*prefix, name))
+def all_keys(section: Entry = RECIPE, prefix: Key = ()) -> Iterator[Key]:
+    for name, entry in section.keys.items():
+        yield (*prefix, name)
+        yield from all_keys(entry, (*prefix, name))
+
+
+def split_key(text: str) -> Key:
+    return tuple(re.findall(r"[^.\[\]]+", text))
 
 
 def is_url(text: str) -> bool:

@@ -1,5 +1,6 @@
 """KEY=VALUE words of the command line, in Hydra's grammar but for the values of path keys."""
 
+import functools
 import json
 import re
 from dataclasses import dataclass
@@ -7,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.errors import InputError, Problem
-from edgemake.recipe.hydra_bridge import parse_value
 from edgemake.recipe.keys import entry_at
 from edgemake.recipe.references import escape
 from edgemake.recipe.settings import DELETE
@@ -27,7 +27,8 @@ class Word:
     @property
     def is_path(self) -> bool:
         entry = entry_at(self.key)
-        return entry is not None and entry.path and not entry.is_open
+        is_list = entry and entry.item and (self.text or "").startswith("[")
+        return entry is not None and entry.path and not (entry.is_open or is_list)
 
     def error(self, message: str, fix: str, detail: str | None = None) -> InputError:
         return InputError(Problem(message, fix, detail, ".".join(self.key), self.where))
@@ -40,6 +41,18 @@ def split_override(override: str) -> Word:
         fix = "write KEY=VALUE with no space around the =, as in quant.group_size=64"
         raise InputError(Problem(f"{override!r} is not an override", fix, where=where))
     return Word(tuple(match[2].split(".")), None if match[1] == "~" else match[3], where)
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_value(text: str) -> Any:
+    """Hydra's Override for the right side of KEY=VALUE. Raises ValueError with its complaint."""
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
+    try:
+        return OverridesParser.create().parse_override(f"key={text}")
+    except (HydraException, RecursionError) as error:
+        raise ValueError(str(error).partition("\n")[0]) from error
 
 
 def parse_text(word: Word) -> Any:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,9 @@ MAX_CHARACTERS = 4 * MAX_BYTES  # likewise
 Key = tuple[str, ...]  # a list's items are numbered "0", "1", …
 
 _TAG = "tag:yaml.org,2002:"
-_TAGS = {None, *(_TAG + name for name in ("str", "int", "float", "bool", "null", "map", "seq"))}
+_SCALAR_TAGS = {"!unquoted", *(_TAG + name for name in ("int", "float", "bool", "null", "merge"))}
+_TAGS = _SCALAR_TAGS | {_TAG + name for name in ("str", "map", "seq")}
+_TOO_DEEP = f"values nest more than {MAX_DEPTH} deep", "flatten them; no alias may hold itself"
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,99}")
 _HEXADECIMAL = re.compile(r"0x[0-9a-fA-F]{1,99}")
@@ -35,20 +36,17 @@ _NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
 class Document:
     """`spellings` has each scalar as written, for a key that takes text, such as 0123456."""
 
-    path: Path
+    name: str
+    path: Path | None
     text: str
     data: Any
     lines: dict[Key, int]
     spellings: dict[Key, str]
 
-    @cached_property
-    def name(self) -> str:
-        return shown(self.path)
-
     def where(self, key: Key = ()) -> str:
         while key and key not in self.lines:
             key = key[:-1]
-        return f"{self.name}:{self.lines[key]}" if key else self.name
+        return f"{self.name}:{self.lines[key]}" if key and self.path else self.name
 
 
 def scalar(text: str) -> Any:
@@ -81,53 +79,26 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         return {name.value: self.construct_object(item, deep) for name, item in node.value}
 
 
-for _tag in ("!unquoted", *(_TAG + name for name in ("int", "float", "bool", "null", "merge"))):
+for _tag in _SCALAR_TAGS:
     _Loader.add_constructor(_tag, lambda loader, node: scalar(loader.construct_scalar(node)))
 
 
-def _problem(path: Path, at: Any, message: str, fix: str) -> Problem:
-    return Problem(message, fix, where=f"{shown(path)}:{at.start_mark.line + 1}")
+class _SlipError(Exception):
+    """Its arguments are a line counted from 0, what is wrong there, and the fix."""
 
 
-def _enforce_limits(path: Path, text: str) -> None:
-    """Measures the parser's events with each alias written out, before any value is built."""
-    values = characters = 0
-    opened: list[list[Any]] = []  # anchor, the two counts at its start, its deepest level
-    anchors: dict[str, tuple[int, int, int]] = {}
-
-    def refuse(message: str, fix: str) -> InputError:
-        return InputError(_problem(path, event, message, fix))
-
+def _refuse_depth(text: str) -> None:
+    """Before any value is built, since libyaml builds them by recursion."""
+    depth = 0
     for event in yaml.parse(text, _Loader):
-        if isinstance(event, yaml.NodeEvent):
-            size = 1, len(getattr(event, "value", "")), 0
-            if isinstance(event, yaml.AliasEvent):
-                if event.anchor not in anchors:
-                    message = f"the alias *{event.anchor} has no complete anchor before it"
-                    raise refuse(message, "if this is text, put it in quotes")
-                size = anchors[event.anchor]
-            elif event.tag not in _TAGS:  # type: ignore[attr-defined]
-                message = f"the tag {event.tag.replace(_TAG, '!!')} is not allowed"  # type: ignore[attr-defined]
-                raise refuse(message, "remove it: only plain data is read")
-            opened.append([event.anchor, values, characters, len(opened) + size[2]])
-            values, characters = values + size[0], characters + size[1]
-            if opened[-1][3] > MAX_DEPTH:
-                raise refuse(f"values nest more than {MAX_DEPTH} deep", "flatten them")
-            if values > MAX_VALUES or characters > MAX_CHARACTERS:
-                many = values > MAX_VALUES
-                limit = f"{MAX_VALUES:,} values" if many else f"{MAX_CHARACTERS:,} characters"
-                message = f"the file holds more than {limit}, counting its aliases"
-                raise refuse(message, "use fewer values or aliases")
-        if isinstance(event, yaml.ScalarEvent | yaml.AliasEvent | yaml.CollectionEndEvent):
-            anchor, first, start, deepest = opened.pop()
-            if anchor:
-                anchors[anchor] = values - first, characters - start, deepest - len(opened)
-            if opened:
-                opened[-1][3] = max(opened[-1][3], deepest)
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH + 1:
+            raise _SlipError(event.start_mark and event.start_mark.line, *_TOO_DEEP)
 
 
 def _walk(node: yaml.Node, key: Key, at: yaml.Node) -> Iterator[tuple[Key, yaml.Node, yaml.Node]]:
-    """Each value's key, the node that names it, and its own node."""
+    """Each value's key, the node that names it, and its own node. Aliases are written out."""
     yield key, at, node
     if isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
@@ -137,27 +108,32 @@ def _walk(node: yaml.Node, key: Key, at: yaml.Node) -> Iterator[tuple[Key, yaml.
             yield from _walk(item, (*key, name.value if isinstance(name.value, str) else ""), name)
 
 
-def _slips(path: Path, top: yaml.Node) -> Iterator[Problem]:
-    """What YAML allows, and nobody means."""
+def _refuse_slips(top: yaml.Node) -> None:
+    """What passes a limit, what is more than plain data, and what YAML allows but nobody means."""
     lines: dict[Key, int] = {}
-    repeated: Key | None = None
-    for key, at, node in _walk(top, (), top):
-        for each in {at, node}:
-            # YAML takes one for a letter, so it would join a key to its value or to its indent.
-            if (
-                isinstance(each, yaml.ScalarNode)
-                and not each.style
-                and _HARD_SPACE.search(each.value)
-            ):
-                yield _problem(path, each, "this line has a no-break space", _SOFTEN)
-        if at is not node and not isinstance(at, yaml.ScalarNode):
+    line = characters = 0
+    for count, (key, at, node) in enumerate(_walk(top, (), top)):
+        line = max(line, at.start_mark.line)  # within an alias, the marks are its anchor's
+        texts = [each for each in {at, node} if isinstance(each, yaml.ScalarNode)]
+        characters += sum(len(each.value) for each in texts)
+        if len(key) > MAX_DEPTH:
+            raise _SlipError(line, *_TOO_DEEP)
+        if count > MAX_VALUES or characters > MAX_CHARACTERS:
+            limits = f"more than {MAX_VALUES:,} values or more than {MAX_CHARACTERS:,} characters"
+            raise _SlipError(line, f"with its aliases, the file holds {limits}", "use fewer")
+        for tag in {at.tag, node.tag} - _TAGS:
+            message = f"the tag {tag.replace(_TAG, '!!')} is not allowed"
+            raise _SlipError(line, message, "remove it: only plain data is read")
+        # YAML takes one for a letter, so it would join a key to its value or to its indent.
+        if any(not each.style and _HARD_SPACE.search(each.value) for each in texts):
+            raise _SlipError(line, "this line has a no-break space", _SOFTEN)
+        if at is not node and at not in texts:
             fix = "write NAME: VALUE; put text that starts with { or [ in quotes"
-            yield _problem(path, at, "a key must be a name", fix)
-        elif key in lines and "<<" not in key and key[: len(repeated or ())] != repeated:
-            repeated = key
-            message = f"{'.'.join(key)} is set twice, first on line {lines[key]}"
-            yield _problem(path, at, message, "keep one, or join the two")
-        lines[key] = at.start_mark.line + 1
+            raise _SlipError(line, "a key must be a name", fix)
+        if key in lines and "<<" not in key:
+            message = f"{'.'.join(key)} is set twice, first on line {lines[key] + 1}"
+            raise _SlipError(line, message, "keep one, or join the two")
+        lines[key] = line
 
 
 def _read_text(path: Path) -> str:
@@ -177,11 +153,11 @@ def _read_text(path: Path) -> str:
     raise InputError(Problem(message, "check that it is the right file", where=shown(path)))
 
 
-def _syntax_problem(path: Path, text: str, error: yaml.YAMLError) -> Problem:
+def _syntax_problem(name: str, text: str, error: yaml.YAMLError) -> Problem:
     mark = getattr(error, "problem_mark", None)
     if mark is None:
         message = "the file holds control characters, so it is not YAML"
-        return Problem(message, "save it as plain UTF-8 text", where=shown(path))
+        return Problem(message, "save it as plain UTF-8 text", where=name)
     lines = text.splitlines()
     number = min(mark.line, len(lines) - 1)
     fix = "check the indentation, brackets and quotes here and on the lines above"
@@ -191,36 +167,37 @@ def _syntax_problem(path: Path, text: str, error: yaml.YAMLError) -> Problem:
         fix = "remove the ``` lines, which are Markdown's"
     elif any(_HARD_SPACE.search(line) for line in lines[max(0, number - 1) : number + 1]):
         fix = _SOFTEN
-    elif "escape" in str(error) or "hexdecimal" in str(error):
-        fix = "put text with a backslash in 'single quotes'"
-    return Problem(
-        f"the file is not valid YAML: {getattr(error, 'problem', '')}",
-        fix,
-        detail=lines[number].strip()[:200],
-        where=f"{shown(path)}:{number + 1}",
-    )
+    elif re.search("escape|hexdecimal|alias", str(error)):
+        fix = "put text that has a backslash, or starts with *, in 'single quotes'"
+    message = f"the file is not valid YAML: {getattr(error, 'problem', '')}"
+    return Problem(message, fix, lines[number].strip()[:200], where=f"{name}:{number + 1}")
 
 
 def read_document(path: Path) -> Document:
     """Raises InputError, with the file and line, for anything but one document of plain data."""
-    text = _read_text(path)
+    return parse_document(_read_text(path), shown(path), path)
+
+
+def parse_document(text: str, name: str, path: Path | None = None) -> Document:
     try:
-        _enforce_limits(path, text)
+        _refuse_depth(text)
         tops = [top for top in yaml.compose_all(text, _Loader) if top.value != ""]
         if not tops:
-            return Document(path, text, None, {}, {})
+            return Document(name, path, text, None, {}, {})
         if len(tops) > 1:
             message = "the file holds more than one YAML document"
-            raise InputError(_problem(path, tops[1], message, "remove the --- line above"))
-        if slips := dict.fromkeys(_slips(path, tops[0])):
-            raise InputError(*slips)
+            raise _SlipError(tops[1].start_mark.line, message, "remove the --- line above")
+        _refuse_slips(tops[0])
         data = _Loader("").construct_document(tops[0])
     except yaml.YAMLError as error:
-        raise InputError(_syntax_problem(path, text, error)) from error
+        raise InputError(_syntax_problem(name, text, error)) from error
+    except _SlipError as slip:
+        line, message, fix = slip.args
+        raise InputError(Problem(message, fix, where=f"{name}:{line + 1}")) from None
     found = list(_walk(tops[0], (), tops[0]))
     lines = {key: at.start_mark.line + 1 for key, at, _ in found}
     spellings = {key: node.value for key, _, node in found if isinstance(node, yaml.ScalarNode)}
-    return Document(path, text, data, lines, spellings)
+    return Document(name, path, text, data, lines, spellings)
 
 
 def load_yaml(path: Path | str) -> Any:

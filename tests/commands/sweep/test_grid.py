@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 from edgemake.commands.sweep.grid import read_grid
 from edgemake.errors import InputError
 from edgemake.recipe.compose import Composer
-from edgemake.recipe.hydra_bridge import parse_value
-from edgemake.recipe.overrides import spell
+from edgemake.recipe.overrides import parse_value, spell
 
 DECLARED = """\
 sweep:

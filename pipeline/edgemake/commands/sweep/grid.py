@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.types import ChoiceSweep, Glob, RangeSweep
+from hydra.core.override_parser.types import ChoiceSweep, Glob, QuotedString, RangeSweep
 
 from edgemake.errors import InputError, Problem
 from edgemake.recipe.compose import Composed, Composer
 from edgemake.recipe.composed import OUTSIDE_THE_ARTIFACT
-from edgemake.recipe.hydra_bridge import unquoted
-from edgemake.recipe.keys import is_section, is_url
+from edgemake.recipe.keys import is_section, is_url, map_values
 from edgemake.recipe.overrides import Word, parse_text, spell, split_override
 from edgemake.recipe.yaml_file import Key
 
@@ -67,7 +66,9 @@ def _values(word: Word, composer: Composer) -> list[Any] | None:
         return None
     name, sweep = ".".join(word.key), parsed.value()
     if isinstance(sweep, ChoiceSweep):
-        return [unquoted(value) for value in sweep.list]
+        return list(
+            map_values(sweep.list, lambda _, v: v.text if isinstance(v, QuotedString) else v)
+        )
     if isinstance(sweep, Glob):
         return list(sweep.filter(composer.files.options(name)))
     if not isinstance(sweep, RangeSweep):

@@ -29,7 +29,7 @@ from edgemake.engine.disk import format_size
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, Problem, VerificationError
-from edgemake.recipe.compose import Composer, split_arguments
+from edgemake.recipe.compose import Composer, RecipeLike, split_arguments
 from edgemake.sources.records import write_text
 
 
@@ -78,7 +78,7 @@ def _exit_status(errors: Sequence[EdgemakeError], choice: Choice) -> int:
 
 
 def sweep(
-    recipe: str | Path | None = None,
+    recipe: RecipeLike = None,
     overrides: Sequence[str] = (),
     *,
     out: str | Path | None = None,

@@ -31,3 +31,10 @@ class Llama2rsOptions:
 
 
 FlatFileOptions = Llama2cOptions | Llama2rsOptions
+
+
+@dataclass(frozen=True)
+class PluginOptions:
+    """The section of a plugin's backend. Its `Options` is a subclass, with keys of its own."""
+
+    name: str

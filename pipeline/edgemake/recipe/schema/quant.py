@@ -32,8 +32,8 @@ class Quant:
         "auto", "none", "8da8w", "8da4w", "4w", "8w", "16a8w", "16a4w", "q8_0", "gptq4"
     ] = doc("Widths of activations and weights. A group of conf/quant sets it.", "none")
     group_size: int | None = doc("Weights of a row that share a scale.", None, minimum=1)
-    method: Literal["rtn", "mse", "gptq", "guided"] = doc(
-        "How scales and integers are chosen. gptq and guided calibrate.", "rtn"
+    method: Literal["rtn", "mse", "gptq", "guided"] | str = doc(
+        "How scales and integers are chosen. gptq and guided calibrate; plugins add more.", "rtn"
     )
     embedding: Table = doc("The embedding table; float unless stated.", Table)
     classifier: Table = doc(
