@@ -27,7 +27,7 @@ class Word:
     @property
     def is_path(self) -> bool:
         entry = entry_at(self.key)
-        is_list = entry and entry.item and (self.text or "").startswith("[")
+        is_list = entry and entry.item and str(self.text).startswith("[")
         return entry is not None and entry.path and not (entry.is_open or is_list)
 
     def error(self, message: str, fix: str, detail: str | None = None) -> InputError:
