@@ -24,7 +24,7 @@ def _gguf(bench: Bench, checkpoint: Path) -> Path:
 
 def _build(bench: Bench, checkpoint: Path, store: Path, *overrides: str) -> Path:
     """Other benchmarks verify these builds."""
-    arguments = (f"source.uri={checkpoint}", "verify.enabled=false", *overrides)
+    arguments = (f"source.uri={checkpoint}", "verify.enabled=false", "quant=8da4w", *overrides)
     done = bench.edgemake("build", *arguments, "--out", bench.folder(), store=store)
     return Path(done.data["model"])
 

@@ -73,7 +73,7 @@ def run(bench: Bench) -> None:
         files["optimum-executorch"] = second.model
     recipes = {
         "edgemake": PEERS_SCHEME,
-        "default recipe": (),
+        "tied table stored once": ("quant=8da4w",),
         "no decode path": (*PEERS_SCHEME, "backend.decode_path=false"),
         "int8 KV cache": (*PEERS_SCHEME, "backend.kv_cache_bits=8"),
     }

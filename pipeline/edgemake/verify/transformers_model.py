@@ -198,9 +198,9 @@ def _add_adapter(model: Any, files: Files, streaming: _Streaming) -> None:
     shards = read_shards({f"adapter/{bare(name)}": path for name, path in given.items()})
     state = {name: _read(tensor) for name, tensor in union(shards).items()}
     with streaming:
-        peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
-        left = peft.set_peft_model_state_dict(model, state, low_cpu_mem_usage=True).unexpected_keys
-    if left:
+        adapted = peft.PeftModel(model, config, low_cpu_mem_usage=True)  # changes `model`
+        found = peft.set_peft_model_state_dict(adapted, state, low_cpu_mem_usage=True)
+    if left := found.unexpected_keys:
         raise CannotJudgeError(f"PEFT has no place for the adapter's {some(left, 1)}")
 
 

@@ -36,7 +36,7 @@ def walked(tmp_path_factory, tiny_llama):
 def test_the_walk_through_releases_fetches_compares_and_reproduces(walked):
     folder, said = walked
     assert tags(folder / "origin.git") == ["chat@v1.0.0", "chat@v1.1.0"]
-    assert "quant.method: mse -> rtn" in said
+    assert "quant.scheme: 8da8w -> 8da4w" in said
     assert "reproduced chat@1.1.0: the bytes match" in said
     checked = run(folder / "clone/artifacts/chat@1.0.0", "sha256sum", "--check", "SHA256SUMS")
     assert "model.pte: OK" in checked
