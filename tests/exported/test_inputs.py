@@ -6,7 +6,7 @@ import transformers
 from PIL import Image
 
 from edgemake.errors import InputError
-from edgemake.formats.arrays import read_arrays
+from edgemake.formats.arrays import TensorSpec, at_bounds, calls_of, read_arrays
 from edgemake.formats.picture import PROCESSORS, read_picture_settings
 
 # DINOv3's processor exists only for torchvision, and the detectors' keep a picture's proportions.
@@ -78,3 +78,38 @@ def test_every_cut_of_an_archive_is_refused(tmp_path):
         path.write_bytes(whole[:length])
         with pytest.raises(InputError, match="a.npz"):
             read_arrays(path)
+
+
+SPECS = (
+    TensorSpec("audio", "float32", (1, 4), (1, 2), (1, 6)),
+    TensorSpec("speaker", "int64", (1,), (1,), (1,)),
+)
+
+
+def test_samples_become_calls_of_the_models_types():
+    audio, speakers = np.arange(8.0).reshape(2, 4), np.array([3.0, 5.0])
+    for arrays in (
+        {"speaker": speakers, "audio": audio},
+        {"arr_0": audio[:, None], "arr_1": speakers},
+    ):
+        _, call = calls_of(arrays, SPECS, "a.npz")
+        assert [(x.dtype, x.tolist()) for x in call] == [
+            ("float32", [[4, 5, 6, 7]]),
+            ("int64", [5]),
+        ]
+    assert [x.tolist() for x, _ in at_bounds(call, SPECS)] == [[[4, 5]], [[4, 5, 6, 7, 4, 5]]]
+    assert at_bounds(call[1:], SPECS[1:]) == []
+
+
+@pytest.mark.parametrize(
+    ("arrays", "said"),
+    [
+        ({"audio": np.zeros((1, 4))}, "takes audio, speaker"),
+        ({"audio": np.zeros((1, 7)), "speaker": np.zeros(1)}, r"takes float32 \[1, 2..6\]"),
+        ({"audio": np.zeros((1, 4)), "speaker": np.array([0.5])}, "no int64"),
+        ({"audio": np.full((1, 4), 1e300), "speaker": np.zeros(1)}, "no float32"),
+    ],
+)
+def test_samples_that_the_model_does_not_take_are_refused(arrays, said):
+    with pytest.raises(InputError, match=said):
+        calls_of(arrays, SPECS, "a.npz")
