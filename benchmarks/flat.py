@@ -32,7 +32,7 @@ def by_edgemake(checkpoint: Path, version: str, out: Path) -> None:
     """The functions of the quantize and link stages, without the store around them."""
     from edgemake.backends.flat.link import link
     from edgemake.backends.flat.steps import FlatTarget
-    from edgemake.checkpoint.load import read_checkpoint
+    from edgemake.checkpoint.load import read_model
     from edgemake.engine.step import Job
     from edgemake.formats.flat.constants import STOCK
     from edgemake.formats.flat.layout import V0, V2, Header
@@ -40,7 +40,7 @@ def by_edgemake(checkpoint: Path, version: str, out: Path) -> None:
     from edgemake.quant.stage import Rounding, quantize
 
     files = {path.name: path for path in checkpoint.iterdir()}
-    s, threads = read_checkpoint(files, {}).spec, os.cpu_count() or 1
+    s, threads = read_model(files, {}).spec, os.cpu_count() or 1
     sizes = (s.dim, s.hidden_dim, s.n_layers, s.n_heads, s.n_kv_heads, s.vocab_size, _CONTEXT)
     header = Header(V0, *sizes, s.tied)
     if version == "v2":

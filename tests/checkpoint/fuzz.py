@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from edgemake.checkpoint.ids import resolve_ids
-from edgemake.checkpoint.load import read_checkpoint
+from edgemake.checkpoint.load import read_model
 from edgemake.checkpoint.weights import open_weights
 from edgemake.errors import InputError
 
@@ -57,7 +57,7 @@ def damage(name, data, rng):
 
 def read(folder):
     files = {str(p.relative_to(folder)): p for p in folder.rglob("*") if p.is_file()}
-    checkpoint = read_checkpoint(files, {})
+    checkpoint = read_model(files, {})
     resolve_ids(checkpoint, None, None)
     weights = open_weights({name: files[name] for name in checkpoint.weight_files}, checkpoint.spec)
     for name, shape in checkpoint.spec.shapes().items():

@@ -144,7 +144,7 @@ CASES = {
     "unknown tensor": (tensors({"v_head.weight": torch.ones(2)}), "v_head.weight", "remove"),
     "missing tensor": (tensors({Q: None}), f"lacks 1 of its tensors: {Q}", "one model"),
     "odd shape": (tensors({Q: torch.ones(64, 8)}), "is [64, 8], not [64, 64]", "one model"),
-    "other model": (saved(lambda _: {"h.0.attn.weight": torch.ones(2)}), "h.0.attn", "Qwen3"),
+    "other model": (saved(lambda _: {"h.0.attn.weight": torch.ones(2)}), "h.0.attn", "families"),
     "long header": (holding(b"\0\0\0\x40\0\0\0\0{}"), "the limit is 16,777,216", "again"),
     "long config": (huge("config.json"), "the limit for such a file is 16,777,216", "right file"),
     "long tokenizer": (huge("tokenizer.json"), "the limit for such a file", "right file"),

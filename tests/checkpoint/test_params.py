@@ -33,7 +33,7 @@ def said(checked, severity):
         ({"tie_word_embeddings": True}, "lm_head.weight differs from the embedding"),
         ({"rms_norm_eps": "small"}, 'rms_norm_eps is "small", but it must be a number'),
         ({"model_type": "falcon"}, 'model_type is "falcon", an architecture that is not supported'),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "not a supported decoder"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "that is not supported"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu", which edgemake does not implement'),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping is 30.0, which"),
         ({"num_local_experts": 8}, "num_local_experts is 8, which"),

@@ -83,7 +83,7 @@ def test_a_text_model_refuses_the_tasks_gates(tiny_llama):
         ("config.json", {"position_embedding_type": "relative_key"}, "does not implement"),
         ("config.json", {"hidden_act": "relu"}, "does not implement"),
         ("config.json", {"num_hidden_layers": 4}, "the tensors say 3"),
-        ("config.json", {"architectures": ["BertForTokenClassification"]}, "neither an embedding"),
+        ("config.json", {"architectures": ["BertForTokenClassification"]}, "is not supported"),
         ("config.json", {"model_type": "mpnet"}, "architecture that is not supported"),
     ],
 )

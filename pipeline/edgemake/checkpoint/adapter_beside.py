@@ -48,12 +48,13 @@ def _is_merged(files: Files, name: str, assembly: Assembly) -> bool:
         config = read_json(_CONFIG, files[_CONFIG])
         if config.keys() - {"base_model_name_or_path"} == _TORCHTUNE:
             return True
-        base = {"classifier": assembly.tensors["embedding"], **assembly.tensors}
         adapter = Adapter(
             read_contents(name, files[name]).tensors, config, (), assembly.peft_scheme
         )
         return _show_updates(
-            t for t in apply_adapter(base, adapter).values() if isinstance(t, Merged)
+            t
+            for t in apply_adapter(assembly.with_classifier, adapter).values()
+            if isinstance(t, Merged)
         )
     return False
 

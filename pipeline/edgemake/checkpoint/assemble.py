@@ -1,6 +1,7 @@
 """From the tensors in a checkpoint's files to whole, unfused tensors under canonical names."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,9 +10,8 @@ from edgemake.checkpoint.contents import is_model_parallel, read_shards, union
 from edgemake.checkpoint.packed import Packed, unpack
 from edgemake.checkpoint.packing import Packing, config_names, find_packing
 from edgemake.checkpoint.quantizers import gather, packing_of
-from edgemake.checkpoint.views import Joined, Rows, Transposed
-from edgemake.errors import Problem, raise_errors
-from edgemake.families.common.decoder import Decoder
+from edgemake.errors import InputError, Problem, raise_errors
+from edgemake.families.common.family import Family, Tensors
 from edgemake.families.common.naming import (
     FUSED,
     HUGGING_FACE,
@@ -21,13 +21,14 @@ from edgemake.families.common.naming import (
     drop_rule,
     unwrap,
 )
+from edgemake.families.common.stated import ONE_MODEL, Shapes, Survey
 from edgemake.formats.discover import Files, own_files
 from edgemake.formats.faults import refuse, some
 from edgemake.formats.json_file import read_json
 from edgemake.formats.stored import FLOAT_DTYPES, Stored, Tensor
+from edgemake.formats.views import Joined, Rows
 
 ADAPTER_TENSOR = re.compile(r"\.(lora_[A-Za-z_]+|modules_to_save)(\.|$)")
-LEFT_OUT = "only the text model is built; left out"
 _BITSANDBYTES = re.compile(
     r"\.(absmax|quant_map|quant_state\.bitsandbytes__\w+|SCB|weight_format)$"
 )
@@ -38,25 +39,32 @@ _FLOAT_MODEL = "use the model that it was quantized from, and let edgemake quant
 class Assembly:
     """q and k are still in the order that they were stored in."""
 
-    tensors: Mapping[str, Tensor]
-    scheme: Scheme
+    stored: Survey
     files: tuple[str, ...]
     params: Mapping[str, Any]  # stated inside the weights file
-    fused: bool
     adapter: Mapping[str, Tensor]  # of a PEFT model that was saved whole, under stored names
     notes: tuple[Problem, ...]
     packing: Packing | None
 
     @property
+    def tensors(self) -> Tensors:
+        return self.stored.tensors
+
+    @property
+    def with_classifier(self) -> dict[str, Tensor]:
+        """As an adapter takes them: the embedding stands in for a classifier that is not stored."""
+        return {"classifier": self.tensors["embedding"], **self.tensors}
+
+    @property
     def peft_scheme(self) -> Scheme:
         """An adapter has Hugging Face's names, whatever its base has."""
-        return self.scheme if self.scheme.name == HUGGING_FACE.name else HUGGING_FACE
+        return self.stored.scheme if self.stored.scheme.name == HUGGING_FACE.name else HUGGING_FACE
 
 
-def assemble(files: Files, family: type[Decoder] = Decoder) -> Assembly:
+def assemble(files: Files, family: type[Family]) -> Assembly:
     own = own_files(files)
     shards = read_shards(own)
-    parallel = len(shards) > 1 and is_model_parallel(list(shards))
+    parallel = tuple(shards) if is_model_parallel(list(shards)) else ()
     groups = [dict(shard.tensors) for shard in shards.values()] if parallel else [union(shards)]
     stored = groups[0]
     _refuse_bitsandbytes(stored)
@@ -68,30 +76,29 @@ def assemble(files: Files, family: type[Decoder] = Decoder) -> Assembly:
     adapter = {name: stored.pop(name) for name in list(stored) if ADAPTER_TENSOR.search(name)}
     if adapter and not any(re.search(r"\.\d+\..*base_layer\.", name) for name in stored):
         raise _adapter_alone(own, next(iter(shards)))
-    stored = _without_towers(stored, problems)
+    stored = stored if family.SCHEMES[0].towers else _without_towers(stored, problems)
+    stored = {n: t for n, t in stored.items() if not re.fullmatch(family.DROPPED, unwrap(n))}
     scheme = best_scheme(map(unwrap, stored), family.SCHEMES)
-    tensors = _rename(stored, scheme, problems)
-    turned = (name for name in tensors if name.rpartition(".")[2] in family.TRANSPOSED)
-    tensors |= {name: Transposed(tensors[name]) for name in turned}
-    if parallel:
-        others = [_rename(group, scheme, []) for group in groups[1:]]
+    tensors = dict(family.restored(_rename(stored, scheme, family, problems)))
+    if groups[1:]:
+        others = [_rename(group, scheme, family, []) for group in groups[1:]]
         tensors = _join(list(shards), [tensors, *others])
     fused = any(name.rpartition(".")[2] in FUSED for name in tensors)
     notes = raise_errors(problems)
-    params = next(iter(shards.values())).params
     unfused = _unfuse(tensors)
     if packing and not packing.kinds:
         whole = {n: t.whole if isinstance(t, Rows) else t for n, t in unfused.items()}
         kinds = {n.rpartition(".")[2] for n, tensor in whole.items() if isinstance(tensor, Packed)}
         packing = replace(packing, kinds=tuple(sorted(kinds)))
-    packing = packing or packing_of(unfused)
-    return Assembly(unfused, scheme, tuple(shards), params, fused, adapter, notes, packing)
+    survey = Survey(unfused, *_usual(unfused, scheme, family.SIZING), scheme, fused, parallel)
+    params = next(iter(shards.values())).params
+    return Assembly(survey, tuple(shards), params, adapter, notes, packing or packing_of(unfused))
 
 
 def _without_towers(stored: Mapping[str, Tensor], problems: list[Problem]) -> dict[str, Tensor]:
     towers = {name: match[1] for name in stored if (match := TOWERS.match(unwrap(name)))}
     if towers:
-        message = f"{LEFT_OUT}: {', '.join(sorted({*towers.values()}))}"
+        message = f"only the text model is built; left out: {', '.join(sorted({*towers.values()}))}"
         problems.append(Problem(message, severity="note"))
     return {name: tensor for name, tensor in stored.items() if name not in towers}
 
@@ -118,7 +125,7 @@ def _adapter_alone(files: Files, name: str) -> Exception:
 
 
 def _rename(
-    stored: Mapping[str, Tensor], scheme: Scheme, problems: list[Problem]
+    stored: Mapping[str, Tensor], scheme: Scheme, family: type[Family], problems: list[Problem]
 ) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     dropped: dict[str, list[str]] = {}
@@ -136,8 +143,8 @@ def _rename(
                 integers.append(f"{name} ({tensor.dtype})")
     if not any(name.startswith("layers.") for name in tensors):
         raise refuse(
-            "the tensors' names are not those of a Llama-like decoder",
-            "use a model of a supported family, such as Llama or Qwen3, with its config.json",
+            f"the tensors' names are not those of a {family.NAME} model",
+            "put the model's own config.json beside it; `edgemake list` shows the families",
             f"Found {some(unknown) or 'no layers'}.",
         )
     for rule, names in dropped.items():
@@ -149,7 +156,7 @@ def _rename(
     elif unknown:
         problems.append(
             Problem(
-                f"the decoder has no place for {len(unknown)} of the tensors: {some(unknown)}",
+                f"the model has no place for {len(unknown)} of the tensors: {some(unknown)}",
                 "remove them if they are left from training; if the model computes with them, "
                 "its architecture is not supported",
                 f"The others have {scheme.name} names.",
@@ -171,7 +178,7 @@ def _join(names: list[str], shards: list[dict[str, Tensor]]) -> dict[str, Tensor
     for name, first in shards[0].items():
         parts = tuple(shard[name] for shard in shards)
         by_columns = name.removesuffix(".bias").rpartition(".")[2] in ("o", "down")
-        if name == "embedding":  # Llama 2 splits its width, and Llama 3 its vocabulary
+        if name == "embedding":  # older ones split its width, and newer ones its vocabulary
             by_columns = first.shape[1:] != shapes[0].get("norm")
         whole = name.endswith("norm") or len(first.shape) <= by_columns
         joined[name] = first if whole else Joined(parts, int(by_columns))
@@ -199,3 +206,53 @@ def _unfuse(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         for i, member in enumerate(members):
             split[member] = Rows(tensor, sum(counts[:i]), counts[i])
     return split
+
+
+def _usual(tensors: Tensors, scheme: Scheme, ranks: Mapping[str, int]) -> tuple[Shapes, int]:
+    """The shape that each name has in most layers, and the number of layers."""
+    seen: dict[str, Counter[tuple[int, ...]]] = {}
+    layers = 0
+    for name, tensor in tensors.items():
+        short, shape = name, tensor.shape
+        if name.startswith("layers."):
+            _, number, short = name.split(".", 2)
+            layers = max(layers, int(number) + 1)
+        if len(shape) != ranks.get(short, len(shape) or 1) or 0 in shape:
+            raise refuse(
+                f"{scheme.stored(name)} has the shape {list(shape)}, which no such tensor has",
+                "save the full model; FSDP and DeepSpeed ZeRO-3 must gather its weights first",
+            )
+        seen.setdefault(short, Counter())[shape] += 1
+    if missing := [short for short in ranks if short not in seen]:
+        in_blocks = [
+            name for each in (scheme, *scheme.towers.values()) for name in each.block.values()
+        ]
+        raise InputError(
+            _missing(scheme, [f"layers.0.{n}" if n in in_blocks else n for n in missing])
+        )
+    return {short: counts.most_common(1)[0][0] for short, counts in seen.items()}, layers
+
+
+def _missing(scheme: Scheme, names: list[str]) -> Problem:
+    stored = [scheme.stored(name) for name in names]
+    return Problem(f"the checkpoint lacks {len(names)} of its tensors: {some(stored)}", ONE_MODEL)
+
+
+def check_shapes(tensors: Tensors, scheme: Scheme, spec: Family) -> list[Problem]:
+    """Every tensor is the graph's and has its shape, or is dropped by name."""
+    tensors, expected, problems = spec.arranged(tensors), spec.shapes(), []
+    if missing := [name for name in expected if name not in tensors and name != "classifier"]:
+        problems.append(_missing(scheme, missing))
+    if unused := [scheme.stored(n) for n in tensors if n not in expected and spec.ignores(n)]:
+        message = f"dropped {len(unused)} tensors that the model never reads: {some(unused, 1)}"
+        problems.append(Problem(message, severity="note"))
+    wrong = [
+        f"{scheme.stored(name)} is {list(tensor.shape)}, "
+        + (f"not {list(expected[name])}" if name in expected else "and the model has no use for it")
+        for name, tensor in tensors.items()
+        if tensor.shape != expected.get(name) and (name in expected or not spec.ignores(name))
+    ]
+    if wrong:
+        message = f"the shapes of {len(wrong)} of the tensors do not fit the others"
+        problems.append(Problem(message, ONE_MODEL, "\n".join(wrong[:6])))
+    return problems

@@ -4,20 +4,21 @@ import dataclasses
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from edgemake.errors import Problem
+from edgemake.errors import InputError, Problem
 from edgemake.families import ENCODERS, FAMILIES, MEDIA
 from edgemake.families.common import fields
-from edgemake.families.common.decoder import FULL, SLIDING, Decoder
+from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.family import FULL, SLIDING, Family
+from edgemake.families.common.media import Media
 from edgemake.families.common.stated import Stated, Statement
-from edgemake.formats.discover import Files, bare, role_files
+from edgemake.formats.discover import PREPROCESSORS, Files, bare, role_files
 from edgemake.formats.faults import collect, some
-from edgemake.formats.fields import TEXT, TEXTS, Kind, as_flag, as_number
+from edgemake.formats.fields import TEXT, Kind, as_flag, as_number
 from edgemake.formats.json_file import read_json
-
-Family = type[Decoder]
 
 _GENERATION = "generation_config.json"
 # What a multimodal config says of its text model outside text_config.
@@ -28,7 +29,7 @@ _NOT_BUILT = {
 }
 
 
-def _supported() -> str:
+def supported() -> str:
     return f"use a model of one of these families: {', '.join([*FAMILIES, *ENCODERS, *MEDIA])}"
 
 
@@ -37,21 +38,87 @@ def _config_names(files: Files) -> list[str]:
     return given or [name for name in ("config.json", "params.json") if name in files]
 
 
-def stated_family(files: Files, overrides: Mapping[str, Any]) -> Family:
-    """The family that reads the tensors' names and the fields. `read_config` reports the faults."""
-    documents = [overrides]
-    with collect([]):
-        documents += [read_json(name, files[name]) for name in _config_names(files)]
-    named = (_family(document, None, None, []) for document in documents)
-    return next((FAMILIES[n.value] for n in named if n and n.value in FAMILIES), Decoder)
+def stated_kind(
+    files: Files, params: Mapping[str, Any]
+) -> tuple[Statement | None, Statement | None, Mapping[str, Any]]:
+    """The model_type, the first of the architectures, and the config that has them."""
+    if (kind := params.get("model_type")) is not None:
+        return Statement(TEXT.read(kind) or str(kind), "model_type", None), None, {}
+    with collect([]):  # `read_config` reports the faults
+        for name in _config_names(files):
+            config = read_json(name, files[name])
+            kind, classes = TEXT.read(config.get("model_type")), config.get("architectures")
+            first = classes[0] if isinstance(classes, list) and classes else classes
+            if kind or TEXT.read(first):
+                said = partial(Statement, file=name, path=files[name])
+                named = said(first, "architectures") if TEXT.read(first) else None
+                return said(kind, "model_type") if kind else None, named, config
+    return None, None, {}
 
 
-def read_config(files: Files, prefer: str, family: Family, problems: list[Problem]) -> Stated:
+def find_family(files: Files, params: Mapping[str, Any]) -> type[Family] | None:
+    """None if a model or a head is named that no family builds; `Decoder` if none is named."""
+    said, classes, config = stated_kind(files, params)
+    kind, families = said.value if said else None, {**FAMILIES, **ENCODERS, **MEDIA}
+    family = next((f for f in MEDIA.values() if kind in f.TYPES), None) or families.get(kind or "")
+    if not family and (text := _text_config(config, kind)) is not None:
+        inner = next(name for name, each in FAMILIES.items() if kind in each.WRAPPERS)
+        return FAMILIES.get(TEXT.read(text.get("model_type")) or inner)
+    if not classes or (kind and not family):
+        return family if kind else Decoder
+    # FSDP puts its name before the class's. A bare model is one saved without its head.
+    fitting = [
+        each
+        for each in families.values()
+        if re.fullmatch(f"(fsdp)?({each.CLASSES})({each.HEADS})", classes.value.strip(), re.I)
+        if not family or each.HEADS == family.HEADS
+    ]
+    return (family or fitting[0]) if fitting else None
+
+
+def _text_config(config: Mapping[str, Any], kind: str | None) -> Mapping[str, Any] | None:
+    text = config.get("text_config")
+    wraps = any(kind in family.WRAPPERS for family in FAMILIES.values())
+    return text if wraps and isinstance(text, Mapping) else None
+
+
+def read_media_configs(
+    files: Files, params: Mapping[str, Any], family: type[Media], problems: list[Problem]
+) -> Stated:
+    """The fields of all the configs as they are written, and over them the recipe's."""
+    stated: Stated = {}
+    for kind in (("config.json",), (_GENERATION,), PREPROCESSORS):
+        given = [f"params/{name}" for name in kind if f"params/{name}" in files]
+        for name in given or [name for name in kind if name in files]:
+            found = read_json(name, files[name])
+            for key in ("feature_extractor", "image_processor"):  # of processor_config.json
+                found |= inner if isinstance(inner := found.pop(key, None), dict) else {}
+            for key, value in list(found.items()):
+                inner = value if isinstance(value, dict) else {}
+                found |= {f"{key}.{each}": inner[each] for each in inner}
+            named = ((key, value) for key, value in found.items() if value is not None)
+            stated |= {key: Statement(value, key, name, files[name]) for key, value in named}
+    if not files.keys() & {*PREPROCESSORS}:
+        message = f"there is no {PREPROCESSORS[0]}, so {family.NAME}'s usual settings are taken"
+        fix = "save the model's processor beside it, with save_pretrained"
+        problems.append(Problem(message, fix, key="source.uri", severity="warning"))
+    own = {key: Statement(value, key, None) for key, value in params.items()}
+    fix = f"remove it; {family.NAME} takes {', '.join(family.PARAMS)}"
+    if unknown := [each for key, each in own.items() if key not in (*family.PARAMS, "model_type")]:
+        raise InputError(*(s.problem(", but edgemake has no such parameter", fix) for s in unknown))
+    return stated | own
+
+
+def read_config(files: Files, prefer: str, family: type[Family], problems: list[Problem]) -> Stated:
     """The statements of `source.params`, or else of the config beside the weights."""
     stated: Stated = {}
     if names := _config_names(files):
         name, *others = sorted(names, key=lambda name: bare(name) != prefer)
-        stated = read_statements(read_json(name, files[name]), name, files[name], family, problems)
+        config = read_json(name, files[name])
+        if (text := _text_config(config, TEXT.read(config.get("model_type")))) is not None:
+            outside = {key: config[key] for key in _OUTSIDE if config.get(key) is not None}
+            config = {**text, **outside, "model_type": family.NAME}
+        stated = read_statements(config, name, files[name], family, problems)
         if others:
             message = f"parameters come from {name}; {some(others)} is not read"
             problems.append(Problem(message, severity="note"))
@@ -64,9 +131,10 @@ def read_config(files: Files, prefer: str, family: Family, problems: list[Proble
     return stated
 
 
-def spellings_of(family: Family) -> dict[str, tuple[str, Kind]]:
+def spellings_of(family: type[Family]) -> dict[str, tuple[str, Kind]]:
     """Each spelling's field and kind."""
-    shared = fields.SPELLINGS | dict(family.SPELLINGS)
+    shared = {key: name for key, name in fields.SPELLINGS.items() if name in family.FIELDS}
+    shared |= family.SPELLINGS
     if family.LOCAL_ROPE:
         in_rope = {key: name for key, name in shared.items() if key.startswith("rope.")}
         shared |= {fields.LOCAL + key: fields.LOCAL + name for key, name in in_rope.items()}
@@ -82,18 +150,13 @@ def read_statements(
     document: Mapping[str, Any],
     file: str | None,
     path: Path | None,
-    family: Family,
+    family: type[Family],
     problems: list[Problem],
 ) -> Stated:
     """A null is kept as a statement of None: it takes back what an earlier source stated."""
     stated: Stated = {}
     unknown, known, neutral = [], spellings_of(family), fields.NEUTRAL | dict(family.NEUTRAL)
-    named = _family(document, file, path, problems)
-    if named and named.value not in FAMILIES:
-        return {"model_type": named}  # its other fields mean nothing here
-    if _is_wrapper(document):
-        outside = {key: document[key] for key in _OUTSIDE if document.get(key) is not None}
-        document = {**document["text_config"], **outside}
+    named = family is not Decoder and (document.get("model_type") or document.get("architectures"))
     for key, raw in _flatten(document, file, path):
         if key in ("architectures", "model_type") or (file and re.fullmatch(family.HARMLESS, key)):
             continue
@@ -103,10 +166,11 @@ def read_statements(
             if not _is_neutral(raw.value, neutral[key]):
                 problems.append(_unimplemented(raw, key))
         elif key == "auto_map" and named:
-            if not family.OWN_CODE:
+            if family.AUTO_MAP:
                 message = f"{file} names custom code in auto_map, which is never run"
-                detail = f"The model is built as transformers' own {named.value}."
-                problems.append(Problem(message, detail=detail, severity="warning"))
+                detail = f"The model can only be built as transformers' own {family.NAME}."
+                fix = "remove auto_map if that code computes the same"
+                problems.append(Problem(message, fix, detail, severity=family.AUTO_MAP))
         elif key in fields.ROPE_OBJECTS:
             problems.append(raw.problem(", but it must be an object or null", "correct it"))
         elif not (file and fields.HARMLESS.fullmatch(key)):
@@ -130,7 +194,7 @@ def read_statements(
         stated = (
             read_statements(usual, f"{family.NAME}'s default config", None, family, []) | stated
         )
-    return stated | {"model_type": named}
+    return stated | {"model_type": Statement(family.NAME, "model_type", file, path)}
 
 
 def _flatten(
@@ -175,7 +239,7 @@ def _is_neutral(value: Any, neutral: tuple[Any, ...]) -> bool:
     return value in (None, [], {}) or any(reading in neutral for reading in readings)
 
 
-def _not_built(*words: str) -> str | None:
+def not_built(*words: str) -> str | None:
     kinds = [
         kind
         for kind, pattern in _NOT_BUILT.items()
@@ -185,45 +249,11 @@ def _not_built(*words: str) -> str | None:
 
 
 def _unimplemented(raw: Statement, word: str) -> Problem:
-    problem = raw.problem(", which edgemake does not implement", _supported())
-    return replace(problem, detail=_not_built(word))
+    problem = raw.problem(", which edgemake does not implement", supported())
+    return replace(problem, detail=not_built(word))
 
 
-def _is_wrapper(document: Mapping[str, Any]) -> bool:
-    kind = TEXT.read(document.get("model_type"))
-    wraps = any(kind in family.WRAPPERS for family in FAMILIES.values())
-    return wraps and isinstance(document.get("text_config"), Mapping)
-
-
-def _family(
-    document: Mapping[str, Any], file: str | None, path: Path | None, problems: list[Problem]
-) -> Statement | None:
-    kind = TEXT.read(document.get("model_type"))
-    if _is_wrapper(document):
-        usual = next(name for name, family in FAMILIES.items() if kind in family.WRAPPERS)
-        inner = {"model_type": document["text_config"].get("model_type") or usual}
-        return _family(inner, file, path, problems)
-    classes = TEXTS.read(document.get("architectures") or []) or ()
-    family = Statement(kind, "model_type", file, path) if kind else None
-    if family and kind not in FAMILIES:
-        problem = family.problem(", an architecture that is not supported", _supported())
-        has = (key for key, value in document.items() if value)
-        problems.append(replace(problem, detail=_not_built(family.value, *has)))
-    elif classes:
-        named = Statement(document["architectures"], "architectures", file, path)
-        # FSDP puts its name before the class's. A bare model is one saved without its head.
-        pattern = "(fsdp)?({})(forcausallm|lmheadmodel|model)".format
-        fitting = [
-            n for n, f in FAMILIES.items() if re.fullmatch(pattern(f.CLASSES), classes[0], re.I)
-        ]
-        if not fitting:
-            problems.append(named.problem(", which is not a supported decoder", _supported()))
-        elif family is None:
-            family = replace(named, value=fitting[0])
-    return family
-
-
-def _unknown(raw: Statement, family: Family, *, strict: bool, known: bool) -> Problem:
+def _unknown(raw: Statement, family: type[Family], *, strict: bool, known: bool) -> Problem:
     from difflib import get_close_matches
 
     names = [name for name in spellings_of(family) if "." not in name]

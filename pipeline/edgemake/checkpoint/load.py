@@ -3,26 +3,31 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from edgemake.checkpoint import modules
 from edgemake.checkpoint.adapter_beside import applies_adapter
 from edgemake.checkpoint.adapter_tokenizer import adapter_ids, tokenizer_files
-from edgemake.checkpoint.assemble import Assembly, assemble
-from edgemake.checkpoint.config import read_config, read_statements, stated_family
+from edgemake.checkpoint.assemble import Assembly, assemble, check_shapes
+from edgemake.checkpoint.buildable import no_route
+from edgemake.checkpoint.config import find_family, read_config, read_media_configs, read_statements
 from edgemake.checkpoint.lora import apply_adapter, read_adapter
-from edgemake.checkpoint.modules import Reading
 from edgemake.checkpoint.packing import Packing, config_names
-from edgemake.checkpoint.params import check_shapes, infer_spec
-from edgemake.checkpoint.views import same_values
 from edgemake.errors import InputError, Problem, raise_errors
 from edgemake.families import FAMILIES
 from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.family import Family
+from edgemake.families.common.media import Media
 from edgemake.families.common.naming import META
-from edgemake.families.common.stated import Stated, Statement, value_of
+from edgemake.families.common.pooled import Pooled
+from edgemake.families.common.stated import Found, Stated, Statement, value_of
 from edgemake.formats.discover import Files, bare, own_files, role_files
-from edgemake.formats.faults import collect, some
+from edgemake.formats.faults import collect, refuse, some
+from edgemake.formats.views import same_values
 from edgemake.graph.spec import ModelSpec
 from edgemake.tokenizer.info import TokenizerInfo, read_tokenizer
+from edgemake.tokenizer.whole import read_whole_tokenizer
 
 
 @dataclass(frozen=True)
@@ -36,73 +41,49 @@ class Checkpoint:
     tokenizer: TokenizerInfo | None
     problems: tuple[Problem, ...]  # warnings and notes
     packing: Packing | None = None  # if it is quantized already
-    reading: Reading | None = None  # of a model that reads whole texts
+    reading: modules.Reading | None = None  # of a model that reads whole texts
 
 
-def read_checkpoint(
-    files: Files,
-    params_overrides: Mapping[str, Any],
-    *,
-    carry_on: bool = False,
-    headless: bool = False,
-) -> Checkpoint:
+def read_model(files: Files, params: Mapping[str, Any], *, carry_on: bool = False) -> Checkpoint:
     """Reads headers, configs and the tokenizer. Raises InputError with every problem found.
 
     With `carry_on`, errors that still leave a spec are returned among `problems`, so that the
-    caller can add the recipe's own before it raises them. `headless` asks only for the decoder's
-    hidden states: neither its classifier nor its tokenizer is read.
+    caller can add the recipe's own before it raises them.
     """
+    if (family := find_family(files, params)) is None:
+        raise no_route(files, params)
     problems: list[Problem] = []
-    assembly = config = spec = tokenizer = None
-    family = stated_family(files, params_overrides)
+    assembly = stated = model = after = None
+    media: Stated = {}
     with _about("uri", files, problems):
         assembly = assemble(files, family)
         problems += assembly.notes
     with _about("params", files, problems):
-        meta = assembly is not None and assembly.scheme is META
-        config = read_config(files, "params.json" if meta else "config.json", family, problems)
-    stated: Stated = {}
-    if assembly:
-        stated = read_statements(assembly.params, assembly.files[0], None, family, problems)
-    stated |= {k: v for k, v in (config or {}).items() if v.value is not None or k not in stated}
-    with _about("adapter", files, problems):
-        stated |= adapter_ids(files, stated, problems)
-    stated |= read_statements(params_overrides, None, None, family, problems)
-    if headless and assembly and "classifier" not in assembly.tensors:
-        stated["tie_word_embeddings"] = Statement(True, "tie_word_embeddings", None)
-    weight_files = assembly.files if assembly else ()
-    if assembly and assembly.packing:
-        weight_files += tuple(config_names(files))
-    if assembly and config is not None and value_of(stated, "model_type", family.NAME) in FAMILIES:
+        if issubclass(family, Media):
+            media = read_media_configs(files, params, family, problems)
+        elif issubclass(family, Pooled) or modules.pools(files, params):
+            after = modules.read_modules(files, params)
+        stated = _stated(files, params, family, assembly, problems)
+    if assembly and stated is not None:
         with _about("uri", files, problems):
-            spec = infer_spec(assembly, stated, problems)
-    if assembly and spec and spec.shapes().keys() <= {"classifier", *assembly.tensors}:
-        with _about("adapter", files, problems):
-            spec, adapter_files = _adapt(files, assembly, spec, problems)
-            weight_files += adapter_files
+            found = Found(stated, media, assembly.stored, problems)
+            model = _infer(files, family, assembly, found, after)
+    tokenizer, spec = None, model.spec if model else None
     with _about("tokenizer", files, problems):
-        model_type = value_of(stated, "model_type", "llama")
-        if not headless:
-            tokenizer = read_tokenizer(tokenizer_files(files, problems), model_type)
-        if spec and not headless:
-            problems += check_tokenizer(tokenizer, spec)
-        if spec and tokenizer and tokenizer.size > spec.vocab_size:
-            tokenizer = replace(tokenizer, limit=spec.vocab_size)
+        tokenizer = _tokenizer(files, spec, stated or {}, problems, whole=bool(after))
+        if model and isinstance(spec, Media):
+            model = _with_media_text(model, spec, media, tokenizer, problems)
     problems = list({(p.message, p.where): _as_named(p, files) for p in problems}.values())
-    if not (assembly and spec):
+    if not model:
         raise InputError(*problems)
-    own_eos = tokenizer.eos_ids if tokenizer else ()
-    return Checkpoint(
-        spec=spec,
-        family=spec.NAME,
-        max_context=_max_context(stated, spec),
-        bos_id=value_of(stated, "bos_id", tokenizer.bos_id if tokenizer else None),
-        eos_ids=value_of(stated, "eos_ids") or own_eos,
-        weight_files=weight_files,
-        tokenizer=tokenizer,
-        problems=tuple(problems) if carry_on else raise_errors(problems),
-        packing=assembly.packing,
-    )
+    if tokenizer and not after:
+        bos_id = tokenizer.bos_id if model.bos_id is None else model.bos_id
+        model = replace(model, bos_id=bos_id, eos_ids=model.eos_ids or tokenizer.eos_ids)
+    notes = tuple(problems) if carry_on else raise_errors(problems)
+    return replace(model, tokenizer=tokenizer, problems=notes)
+
+
+read_checkpoint = read_model
 
 
 @contextmanager
@@ -127,31 +108,142 @@ def _as_named(problem: Problem, files: Files) -> Problem:
     return replace(problem, message=plain(problem.message), detail=detail, where=where)
 
 
+def _stated(
+    files: Files,
+    params: Mapping[str, Any],
+    family: type[Family],
+    assembly: Assembly | None,
+    problems: list[Problem],
+) -> Stated:
+    """Later wins: the weights file, the config, an adapter's ids, and the recipe."""
+    if issubclass(family, Media):
+        inner = family.TEXT_FAMILY
+        return _stated(files, {}, inner, assembly, problems) if inner else {}
+    stated: Stated = {}
+    if assembly:
+        stated = read_statements(assembly.params, assembly.files[0], None, family, problems)
+    prefer = "params.json" if assembly and assembly.stored.scheme is META else "config.json"
+    config = read_config(files, prefer, family, problems)
+    stated |= {k: v for k, v in config.items() if v.value is not None or k not in stated}
+    with _about("adapter", files, problems):
+        stated |= adapter_ids(files, stated, problems)
+    own = issubclass(family, Pooled) or modules.pools(files, params)
+    others = {key: value for key, value in params.items() if not (own and key in modules.PARAMS)}
+    return stated | read_statements(others, None, None, family, problems)
+
+
+def _infer(
+    files: Files,
+    family: type[Family],
+    assembly: Assembly,
+    found: Found,
+    after: modules.Modules | None,
+) -> Checkpoint:
+    """The model with its adapter and what follows its network, but without a tokenizer."""
+    stated, problems, weight_files = found.stated, found.problems, assembly.files
+    if assembly.packing:
+        if after or issubclass(family, Media):
+            message = f"the checkpoint is {assembly.packing}, and only a text generator's may be"
+            raise refuse(message, "use the model that it was quantized from")
+        weight_files += tuple(config_names(files))
+    if after and "classifier" not in assembly.tensors:
+        stated["tie_word_embeddings"] = Statement(True, "tie_word_embeddings", None)
+    if family is Decoder:
+        family = max(FAMILIES.values(), key=lambda each: each.resembles(found))
+    spec = family.infer(found)
+    spec = after.applied(spec, problems) if after else spec
+    problems += (unfit := check_shapes(assembly.tensors, assembly.stored.scheme, spec))
+    if all(problem.severity == "note" for problem in unfit):
+        with _about("adapter", files, problems):
+            spec, adapter_files = _adapt(files, assembly, spec, problems)
+            weight_files += adapter_files
+    limits = (_trained_length(stated, spec.body), after.longest if after else None, spec.longest)
+    longest = min(filter(None, limits))
+    return Checkpoint(
+        spec=spec,
+        family=family.NAME,
+        max_context=longest if longest < 2**31 else None,
+        bos_id=None if after else value_of(stated, "bos_id"),
+        eos_ids=() if after else value_of(stated, "eos_ids", ()),
+        weight_files=weight_files,
+        tokenizer=None,
+        problems=(),
+        packing=assembly.packing,
+        reading=after.reading if after else None,
+    )
+
+
 def _adapt(
-    files: Files, assembly: Assembly, spec: Decoder, problems: list[Problem]
-) -> tuple[Decoder, tuple[str, ...]]:
+    files: Files, assembly: Assembly, spec: Family, problems: list[Problem]
+) -> tuple[Family, tuple[str, ...]]:
     """An adapter may grow the vocabulary, and part a classifier from its embedding."""
     adapter = read_adapter(files, assembly) if applies_adapter(files, assembly, problems) else None
     if adapter is None:
         return spec, ()
-    base = dict(assembly.tensors)
-    if spec.tied:
-        base["classifier"] = base["embedding"]
-    tensors = apply_adapter(base, adapter)
-    tied = same_values(tensors["embedding"], tensors["classifier"])
-    adapted = replace(spec, vocab_size=tensors["embedding"].shape[0], tied=tied)
+    tensors = apply_adapter(assembly.with_classifier, adapter)
+    tied = "classifier" in spec.weights and same_values(tensors["embedding"], tensors["classifier"])
+    adapted = spec.with_table(tensors["embedding"].shape[0], tied)
     if adapted.vocab_size != spec.vocab_size:
-        problems += check_shapes(tensors, assembly.scheme, adapted)
+        problems += check_shapes(tensors, assembly.stored.scheme, adapted)
     return adapted, adapter.files
 
 
-def _max_context(stated: Stated, spec: Decoder) -> int | None:
+def _trained_length(stated: Stated, spec: Family) -> int | None:
     """Configs with linear scaling state the length before it or after it; allow the longer."""
-    length, rope = value_of(stated, "max_seq_len"), spec.rope
+    length = value_of(stated, "max_seq_len")
+    rope = spec.rope if isinstance(spec, Decoder) else None
     if length and rope and rope.kind == "yarn":
         return int(max(length, rope.original_context * rope.factor))
     stretch = max(rope.factor, 1) if rope and rope.kind == "linear" else 1
     return int(length * stretch) if length else None
+
+
+def _tokenizer(
+    files: Files, spec: ModelSpec | None, stated: Stated, problems: list[Problem], *, whole: bool
+) -> TokenizerInfo | None:
+    if whole:
+        types = spec.pair_types if isinstance(spec, Pooled) else None
+        found = read_whole_tokenizer(files, spec.vocab_size, types) if spec else None
+        problems += found.problems if found else ()
+        return found
+    found = read_tokenizer(
+        tokenizer_files(files, problems), value_of(stated, "model_type", Decoder.NAME)
+    )
+    if found and isinstance(spec, Media) and not spec.TEXT_FAMILY:
+        found = replace(found, problems=())  # which are about the text runner
+    problems += check_tokenizer(found, spec) if spec else ()
+    if found and spec and found.size > spec.vocab_size:
+        return replace(found, limit=spec.vocab_size)
+    return found
+
+
+def _chat(tokenizer: TokenizerInfo, messages: list[dict[str, Any]]) -> str:
+    from edgemake.tokenizer.chat import render
+
+    settings = tokenizer.settings
+    return render(settings.template or "", messages, settings.named, prompt=True)
+
+
+def _with_media_text(
+    model: Checkpoint,
+    spec: Media,
+    stated: Stated,
+    tokenizer: TokenizerInfo | None,
+    problems: list[Problem],
+) -> Checkpoint:
+    """No recipe states the ids or the template of a model that listens or looks."""
+    if not tokenizer or tokenizer.kind != "huggingface":
+        message = f"{spec.NAME} needs a tokenizer.json, and there is none"
+        raise InputError(Problem(message, "name the model's own", key="source.tokenizer"))
+    problems += spec.notes(stated)
+    bos_id, eos_ids = spec.ids(stated)
+    bos_id = tokenizer.bos_id if bos_id is None else bos_id
+    eos_ids = tuple(dict.fromkeys((*eos_ids, *tokenizer.eos_ids)))
+    if not eos_ids or max(bos_id or 0, *eos_ids) >= spec.vocab_size:
+        message = f"the ids {bos_id} and {list(eos_ids)} cannot open and end this model's text"
+        raise refuse(message, "use this model's own generation_config.json and tokenizer")
+    spec = spec.with_template(partial(_chat, tokenizer))
+    return replace(model, spec=spec, bos_id=bos_id, eos_ids=eos_ids)
 
 
 def check_tokenizer(tokenizer: TokenizerInfo | None, spec: ModelSpec) -> list[Problem]:

@@ -11,7 +11,6 @@ import numpy as np
 from edgemake.checkpoint.assemble import Assembly
 from edgemake.checkpoint.contents import read_shards, union
 from edgemake.checkpoint.trained_tokens import ROWS, with_trained_tokens
-from edgemake.checkpoint.views import Rows, Transposed
 from edgemake.errors import Problem, raise_errors
 from edgemake.families.common.naming import FUSED, Scheme, unwrap
 from edgemake.formats.discover import Files, role_files
@@ -19,6 +18,7 @@ from edgemake.formats.faults import collect, refuse, some
 from edgemake.formats.fields import TEXT, as_flag, as_number
 from edgemake.formats.json_file import read_json
 from edgemake.formats.stored import FLOAT_DTYPES, Stored, Tensor
+from edgemake.formats.views import Rows, Transposed
 from edgemake.graph.spec import Floats
 
 _MERGE = "merge it with PEFT (merge_and_unload, then save_pretrained), and build the result"

@@ -1,11 +1,14 @@
 """What sentence-transformers' files say follows the network: pooling, normalising and prompts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from edgemake.errors import InputError, Problem
-from edgemake.families.common.pooled import POOLINGS
+from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.encoder import Encoder
+from edgemake.families.common.family import Family
+from edgemake.families.common.pooled import POOLINGS, Pooled, PooledDecoder
 from edgemake.formats.discover import POOLING, SENTENCE_FILES, Files
 from edgemake.formats.faults import damaged, refuse
 from edgemake.formats.fields import COUNT, TEXTS, as_flag
@@ -14,6 +17,7 @@ from edgemake.formats.json_file import parse_object, read_bytes, read_json
 PARAMS = ("pooling", "normalize")  # of a recipe's `params`
 _MODULES, _TEXT, _MODEL = SENTENCE_FILES
 _OLD_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
+_SCORES = {"identity": "logit", "sigmoid": "sigmoid"}
 _STATE_IT = f"set params.pooling to one of {', '.join(POOLINGS)}"
 
 
@@ -33,6 +37,24 @@ class Modules:
     normalize: bool
     longest: int | None
     reading: Reading
+    score: str
+
+    def applied(self, spec: Family, problems: list[Problem]) -> Family:
+        if isinstance(spec, Encoder) and spec.score:
+            if self.pooling or self.normalize:
+                message = "this model is a reranker, whose score is neither pooled nor normalised"
+                raise refuse(message, "remove params.pooling and params.normalize, or modules.json")
+            return replace(spec, score=self.score)
+        if not self.pooling:
+            message = "no modules.json states the pooling, so it is taken to be the mean"
+            fix = "set params.pooling and params.normalize to confirm or change it"
+            problems.append(Problem(message, fix, key="source.uri", severity="warning"))
+        if isinstance(spec, Decoder):
+            spec = PooledDecoder(
+                dim=spec.dim, n_layers=spec.n_layers, vocab_size=spec.vocab_size, decoder=spec
+            )
+        assert isinstance(spec, Pooled)
+        return replace(spec, pooling=self.pooling or "mean", normalize=self.normalize)
 
 
 def _document(files: Files, name: str) -> dict[str, Any]:
@@ -51,6 +73,21 @@ def module_kinds(files: Files) -> list[str]:
         return [name.rpartition(".")[2] if name.startswith(own) else name for name in types]
     except (TypeError, KeyError, AttributeError):
         raise damaged(_MODULES, "it is not a list of modules, each with a type") from None
+
+
+def pools(files: Files, params: Mapping[str, Any]) -> bool:
+    return bool(params.get("pooling")) or "Pooling" in module_kinds(files)
+
+
+def _score(config: Mapping[str, Any]) -> str:
+    """A reranker gives transformers' logit, unless its config names a function of that."""
+    newer = config.get("sentence_transformers")
+    named = isinstance(newer, dict) and newer.get("activation_fn")
+    named = str(named or config.get("sbert_ce_default_activation_function") or "Identity")
+    if (function := _SCORES.get(named.rpartition(".")[2].lower())) is None:
+        message = f"the reranker's activation_fn is {named}, which edgemake does not implement"
+        raise refuse(message, f"use a model with one of {', '.join(_SCORES)}")
+    return function
 
 
 def _stated_pooling(config: Mapping[str, Any]) -> str:
@@ -109,4 +146,5 @@ def read_modules(files: Files, params: Mapping[str, Any]) -> Modules:
         "Normalize" in kinds if normalize is None else bool(as_flag(normalize)),
         next(filter(None, map(COUNT.read, limits)), None),
         Reading(text.get("do_lower_case") is True, prompts),
+        _score(_document(files, "config.json")),
     )

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgemake.checkpoint.packing import Packing
-from edgemake.checkpoint.views import PairsToHalves, Rows
 from edgemake.errors import InputError
 from edgemake.formats.faults import refuse
 from edgemake.formats.quantized import Quantized
 from edgemake.formats.stored import FLOAT_DTYPES, Stored, Tensor
+from edgemake.formats.views import PairsToHalves, Rows
 from edgemake.graph.spec import Floats
 
 _PARTS = ("qweight", "qzeros", "scales", "g_idx")

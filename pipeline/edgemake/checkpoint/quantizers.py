@@ -11,12 +11,12 @@ from typing import Any
 
 from edgemake.checkpoint.packing import Packing
 from edgemake.checkpoint.row_scaled import RowIntegers, RowScaled
-from edgemake.checkpoint.views import Rows
 from edgemake.errors import InputError, Problem
 from edgemake.formats.discover import Files
 from edgemake.formats.faults import refuse, some
 from edgemake.formats.json_file import read_json
 from edgemake.formats.stored import FLOAT_DTYPES, Stored, Tensor
+from edgemake.formats.views import Rows
 
 Parts = dict[str, Stored]  # a module's tensors; a reader takes out those that it uses
 Config = Mapping[str, Any]

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.checkpoint.views import same_values
 from edgemake.formats.faults import refuse
 from edgemake.formats.stored import Tensor
+from edgemake.formats.views import same_values
 from edgemake.graph.spec import Floats
 
 ROWS = ".trainable_tokens_delta"  # the rows themselves, despite the name

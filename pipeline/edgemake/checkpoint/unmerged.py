@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from edgemake.checkpoint.assemble import assemble
 from edgemake.checkpoint.lora import Merged, apply_adapter, read_adapter
-from edgemake.checkpoint.views import same_values
 from edgemake.checkpoint.weights import open_weights
 from edgemake.engine.step import Job
 from edgemake.families.common.decoder import Decoder
 from edgemake.formats.discover import Files, own_files
 from edgemake.formats.faults import refuse, some
+from edgemake.formats.views import same_values
 from edgemake.graph.rewrites import LORA_DOWN, LORA_UP
 from edgemake.graph.spec import Floats, ModelSpec, Weights
 

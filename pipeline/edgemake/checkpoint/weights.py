@@ -1,20 +1,16 @@
-"""A checkpoint's tensors as the decoder wants them, whatever form they were saved in."""
+"""A checkpoint's tensors as the graph wants them, whatever form they were saved in."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from edgemake.checkpoint import media
 from edgemake.checkpoint.assemble import assemble
-from edgemake.checkpoint.encoder import as_built, read_tensors
 from edgemake.checkpoint.lora import apply_adapter, read_adapter
-from edgemake.checkpoint.views import PairsToHalves
 from edgemake.families.common.decoder import Decoder
-from edgemake.families.common.encoder import Encoder
-from edgemake.families.common.media import Media
-from edgemake.families.common.pooled import PooledDecoder
+from edgemake.families.common.family import Family
 from edgemake.formats.discover import Files
 from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, is_quantized
 from edgemake.formats.stored import Tensor
+from edgemake.formats.views import PairsToHalves
 from edgemake.graph.adapted import Adapted
 from edgemake.graph.spec import Floats, ModelSpec, Weights
 
@@ -26,7 +22,7 @@ class CheckpointWeights:
     """`tensors` has every name of `ModelSpec.shapes`."""
 
     tensors: Mapping[str, Tensor]
-    spec: Decoder | Encoder | Media
+    spec: Family
 
     def read(self, name: str, rows: slice = slice(None)) -> Floats:
         tensor = self.tensors[name]
@@ -36,28 +32,23 @@ class CheckpointWeights:
         return self.spec.converted(name, tensor.read(start, max(start, stop)))
 
 
-def open_weights(files: Files, spec: ModelSpec) -> CheckpointWeights:
-    """Lazy weights from a checkpoint's `weight_files`. Reading NaN or infinity is an InputError."""
-    if isinstance(spec, Encoder):
-        return CheckpointWeights(as_built(read_tensors(files, type(spec), [])[0], spec), spec)
-    if isinstance(spec, Media):
-        own = media.read_tensors(files, type(spec))[0] | media.computed_tensors(spec)
-        if spec.TEXT_FAMILY:
-            own |= open_weights(files, vars(spec)["decoder"]).tensors
-        return CheckpointWeights(own, spec)
-    spec = spec.decoder if isinstance(spec, PooledDecoder) else spec
-    assert isinstance(spec, Decoder)
+def merged_tensors(files: Files, spec: Family) -> dict[str, Tensor]:
+    """Those of the weights files, in Hugging Face's RoPE order and with any adapter merged."""
     assembly = assemble(files, type(spec))
-    tensors = {"classifier": assembly.tensors["embedding"], **assembly.tensors}
-    if spec.rope and (spec.stored_rope_order or assembly.scheme.rope_order) == "pairs":
-        for name, tensor in assembly.tensors.items():
-            if name.endswith(_TURNED):
-                tensors[name] = PairsToHalves(tensor, spec.head_dim, spec.rope.dim)
+    tensors = assembly.with_classifier
+    if isinstance(spec, Decoder) and spec.rope:
+        order = spec.stored_rope_order or assembly.stored.scheme.rope_order
+        for name in [name for name in tensors if order == "pairs" and name.endswith(_TURNED)]:
+            tensors[name] = PairsToHalves(tensors[name], spec.head_dim, spec.rope.dim)
     if adapter := read_adapter(files, assembly):
         tensors = apply_adapter(tensors, adapter)
-    if spec.tied:
-        tensors["classifier"] = tensors["embedding"]
-    return CheckpointWeights(tensors, spec)
+    return tensors | ({"classifier": tensors["embedding"]} if spec.tied else {})
+
+
+def open_weights(files: Files, spec: ModelSpec) -> CheckpointWeights:
+    """Lazy weights from a checkpoint's `weight_files`. Reading NaN or infinity is an InputError."""
+    assert isinstance(spec, Family)
+    return CheckpointWeights(spec.arranged(merged_tensors(files, spec.body)), spec)
 
 
 def open_tensors(files: Files, spec: ModelSpec) -> Weights:

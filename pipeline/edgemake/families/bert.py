@@ -9,30 +9,28 @@ from edgemake.families.common.naming import Scheme
 @dataclass(frozen=True, kw_only=True)
 class Bert(Encoder):
     NAME, CLASSES = "bert", "Bert"
-    SCHEME = Scheme(
-        "Hugging Face",
-        "halves",
-        "encoder.layer",
-        {
-            "embeddings.word_embeddings": "embedding",
-            "embeddings.position_embeddings": "positions",
-            "embeddings.token_type_embeddings": "types",
-            "embeddings.LayerNorm": "embedding_norm",
-            "pooler.dense": "pooler",
-            "classifier": "score",
-        },
-        {
-            "attention.self.query": "q",
-            "attention.self.key": "k",
-            "attention.self.value": "v",
-            "attention.output.dense": "o",
-            "attention.output.LayerNorm": "attn_norm",
-            "intermediate.dense": "up",
-            "output.dense": "down",
-            "output.LayerNorm": "ffn_norm",
-        },
+    SCHEMES = (
+        Scheme(
+            "encoder.layer",
+            {
+                "embeddings.word_embeddings": "embedding",
+                "embeddings.position_embeddings": "positions",
+                "embeddings.token_type_embeddings": "types",
+                "embeddings.LayerNorm": "embedding_norm",
+                "pooler.dense": "pooler",
+                "classifier": "score",
+            },
+            {
+                "attention.self.query": "q",
+                "attention.self.key": "k",
+                "attention.self.value": "v",
+                "attention.output.dense": "o",
+                "attention.output.LayerNorm": "attn_norm",
+                "intermediate.dense": "up",
+                "output.dense": "down",
+                "output.LayerNorm": "ffn_norm",
+            },
+            prefix="bert.",
+        ),
     )
-    DROPPED = {
-        "position ids": r"embeddings\.(position|token_type)_ids",
-        "pretraining heads": r"cls\..*",
-    }
+    DROPPED = r"(bert\.)?embeddings\.(position|token_type)_ids|cls\..*"

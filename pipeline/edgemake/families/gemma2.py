@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from edgemake.families.common.decoder import FULL, SLIDING, Decoder, setting
+from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.family import FULL, SLIDING, setting
 from edgemake.families.common.naming import hugging_face
 from edgemake.families.common.stated import Found
 from edgemake.formats.fields import NUMBER

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from edgemake.families.common.decoder import FULL, SLIDING, setting
+from edgemake.families.common.family import FULL, SLIDING, setting
 from edgemake.families.gemma2 import SMALL, Gemma2
 from edgemake.formats.fields import COUNT
 

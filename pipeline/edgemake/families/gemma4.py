@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from edgemake.families.common.decoder import FULL, SLIDING, setting
+from edgemake.families.common.family import FULL, SLIDING, setting
 from edgemake.families.common.naming import hugging_face
 from edgemake.families.common.stated import Found
 from edgemake.families.gemma2 import NORMS, Gemma2
@@ -144,7 +144,7 @@ class Gemma4(Gemma2):
             for n, s in found.shapes.items()
             if n.startswith("layers.0.")
         }
-        return replace(found, usual={**found.usual, **first})
+        return replace(found, stored=replace(found.stored, usual={**found.usual, **first}))
 
     @classmethod
     def read_layer_types(cls, found: Found) -> tuple[str, ...]:

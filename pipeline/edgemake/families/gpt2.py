@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from edgemake.families.common.decoder import Decoder, setting
+from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.family import Tensors, setting
 from edgemake.families.common.naming import hugging_face
 from edgemake.families.common.stated import Found
-from edgemake.formats.faults import refuse
 from edgemake.formats.fields import FLAG
+from edgemake.formats.views import Transposed
 from edgemake.graph.builder import Value
 from edgemake.graph.ops import Weight
 from edgemake.graph.rope import Rope
@@ -43,7 +44,7 @@ class Gpt2(Decoder):
         layers="h",
         prefix="transformer.",
     )
-    TRANSPOSED = ("qkv", "o", "up", "down")
+    SIZING = {**Decoder.SIZING, "positions": 2}
     TINY = {
         "plain": _TINY | {"tie_word_embeddings": True},
         "scaled-by-layer": _TINY | {"scale_attn_by_inverse_layer_idx": True, "n_inner": 96},
@@ -63,8 +64,7 @@ class Gpt2(Decoder):
         return super().embed(tokens).apply("add_positions", weights=(table,))
 
     def norm(self, x: Value, name: str) -> Value:
-        weights = Weight(name, x.shape, "norm"), Weight(f"{name}.bias", x.shape, "bias")
-        return x.apply("layer_norm", weights=weights, value=self.norm_eps)
+        return x.layer_norm(name, self.norm_eps)
 
     def scoring(self, layer: int) -> tuple[float, float | None]:
         scale = self.head_dim**-0.5 if self.scale_attn_weights else 1.0
@@ -74,9 +74,13 @@ class Gpt2(Decoder):
         return h.linear("up", self.hidden_dim).apply("gelu").linear("down", self.dim)
 
     @classmethod
+    def restored(cls, tensors: Tensors) -> Tensors:
+        """transformers stores a block's matrices as [in, out]."""
+        turned = (name for name in tensors if name.endswith((".qkv", ".o", ".up", ".down")))
+        return {**tensors, **{name: Transposed(tensors[name]) for name in turned}}
+
+    @classmethod
     def read(cls, found: Found, sizes: dict[str, Any]) -> dict[str, Any]:
-        if "positions" not in found.usual:
-            raise refuse("the checkpoint lacks wpe.weight", "check that no file is missing")
         found.agree("max_seq_len", rows := found.usual["positions"][0])
         return super().read(found, sizes) | {"n_positions": rows}
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from edgemake.families.common.decoder import FULL, Decoder, setting
+from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.family import FULL, setting
 from edgemake.families.common.naming import hugging_face
 from edgemake.families.common.stated import Found
 from edgemake.formats.fields import COUNT

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from edgemake.families.common.decoder import FULL, SLIDING, setting
+from edgemake.families.common.family import FULL, SLIDING, setting
 from edgemake.families.common.naming import hugging_face
 from edgemake.families.common.stated import Found
 from edgemake.families.lfm2 import CONV, NAMES, Lfm2

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from edgemake.families.common.decoder import Decoder, setting
+from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.family import setting
 from edgemake.families.common.stated import Found
 from edgemake.formats.fields import AMOUNT
 from edgemake.graph.builder import Value

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from edgemake.families.common.decoder import FULL, SLIDING
+from edgemake.families.common.family import FULL, SLIDING
 from edgemake.families.common.stated import Found
 from edgemake.families.olmo2 import Olmo2
 from edgemake.graph.rope import Rope

@@ -22,7 +22,8 @@ _PHI4 = {
 class Phi3(Decoder):
     NAME, CLASSES = "phi3", "Phi3"
     EPS = (1e-5, 1e-5)
-    PARTIAL_ROPE = OWN_CODE = HALVES = FIXED_BIASES = True
+    AUTO_MAP = None
+    PARTIAL_ROPE = HALVES = FIXED_BIASES = True
     TINY = {
         "window": {"sliding_window": 48},
         "short-factors": _PHI4 | {"original_max_position_embeddings": 1024},
@@ -31,7 +32,7 @@ class Phi3(Decoder):
 
     @classmethod
     def resembles(cls, found: Found) -> int:
-        return 3 if found.fused else 0
+        return 3 if found.stored.fused else 0
 
     @classmethod
     def read_rope(cls, found: Found, head_dim: int, *, local: bool) -> Rope | None:

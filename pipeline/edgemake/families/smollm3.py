@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from edgemake.families.common.decoder import FULL, SLIDING, Decoder, setting
+from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.family import FULL, SLIDING, setting
 from edgemake.families.common.stated import Found
 from edgemake.formats.fields import COUNT, FLAGS
 from edgemake.graph.rope import Rope

@@ -7,12 +7,12 @@ from typing import Any, Self
 from edgemake.errors import InputError, Problem
 from edgemake.families import llama
 from edgemake.families.common.decoder import Decoder
-from edgemake.families.common.encoder import ACTIVATIONS
+from edgemake.families.common.encoder import ACTIVATION
 from edgemake.families.common.media import ATTENTION, Media, Seeing, Tower, count_layers
-from edgemake.families.common.naming import Scheme
-from edgemake.families.common.stated import Shapes, Stated, heads_of, read_value, require
+from edgemake.families.common.naming import HUGGING_FACE, Scheme
+from edgemake.families.common.stated import Found, Stated, heads_of, read_value, require
 from edgemake.formats.faults import refuse
-from edgemake.formats.fields import AMOUNTS, COUNT, FLAG, IDS, INDEX, NUMBER, NUMBERS, TEXT
+from edgemake.formats.fields import AMOUNTS, COUNT, FLAG, IDS, INDEX, NUMBER, NUMBERS
 from edgemake.graph.builder import Builder
 from edgemake.graph.ops import Part, Weight
 from edgemake.graph.spec import DECODER, Signature
@@ -27,7 +27,11 @@ _BLOCK = {
     **{f"self_attn.{stored}": name for stored, name in ATTENTION.items()},
     **{"layer_norm1": "attn_norm", "layer_norm2": "ffn_norm", "mlp.fc1": "up", "mlp.fc2": "down"},
 }
-_CONNECTOR = {"modality_projection.proj": "connector"}
+_TOWERS = {
+    "vision.": Scheme("encoder.layers", _OUTER, _BLOCK, prefix="vision_model."),
+    "": Scheme("layers", {"modality_projection.proj": "connector"}, {}, prefix="connector."),
+}
+_SIZING = ("vision.positions", "vision.layers.0.up", "connector")
 _AROUND, _SPLITS = "<fake_token_around_image>", "do_image_splitting"
 _LONGEST_EDGE, _FILTERS = 4096, range(6)  # transformers' limit, and Pillow's numbers
 
@@ -64,11 +68,8 @@ def _seeing(stated: Stated, tile: int, tile_tokens: int) -> Seeing:
 class SmolVlm(Media):
     NAME, TYPES, TASK = "smolvlm", llama.Llama.WRAPPERS, "vision"
     PARAMS, TEXT_FAMILY = (_SPLITS, "longest_edge"), llama.Llama
-    SCHEMES = {
-        "vision.": Scheme("", "halves", "encoder.layers", _OUTER, _BLOCK, prefix="vision_model."),
-        "": Scheme("", "halves", "layers", _CONNECTOR, {}, prefix="connector."),
-    }
-    SIZING = {"vision.patches": 4, "vision.positions": 2, "vision.layers.0.up": 2, "connector": 2}
+    CLASSES, SCHEMES = "Idefics3|SmolVLM", (replace(HUGGING_FACE, towers=_TOWERS),)
+    SIZING = {**llama.Llama.SIZING, **dict.fromkeys(_SIZING, 2), "vision.patches": 4}
 
     decoder: Decoder
     vision: Tower
@@ -90,6 +91,10 @@ class SmolVlm(Media):
 
     def for_context(self, length: int) -> Self:
         return replace(self, decoder=self.decoder.for_context(length))
+
+    def with_table(self, vocab_size: int, tied: bool) -> Self:
+        decoder = self.decoder.with_table(vocab_size, tied)
+        return replace(self, vocab_size=vocab_size, tied=tied, decoder=decoder)
 
     def build(self) -> Iterator[Part]:
         yield from self.look()
@@ -132,8 +137,10 @@ class SmolVlm(Media):
         return None, read_value(stated, "eos_token_id", IDS, ())
 
     @classmethod
-    def read(cls, stated: Stated, shapes: Shapes, decoder: Decoder | None) -> Self:
-        assert decoder
+    def infer(cls, found: Found) -> Self:
+        stated, shapes = found.media, found.shapes
+        require(stated, **{"text_config.model_type": llama.Llama.NAME})
+        decoder = llama.Llama.infer(found)
         (rows, dim), patch = shapes["vision.positions"], shapes["vision.patches"][-1]
         side, factor = round(rows**0.5), round((shapes["connector"][1] / dim) ** 0.5)
         if side**2 != rows or not factor or side % factor:
@@ -141,10 +148,6 @@ class SmolVlm(Media):
             raise refuse(message, "check that the files come from one model")
         layers = count_layers(shapes, "vision.")
         require(stated, scale_factor=factor, **{"vision_config.num_hidden_layers": layers})
-        activation = read_value(stated, (key := "vision_config.hidden_act"), TEXT, "gelu_new")
-        if activation not in ACTIVATIONS:
-            fix = f"use a model with one of {', '.join(ACTIVATIONS)}"
-            raise InputError(stated[key].problem(", which edgemake does not implement", fix))
         return cls(
             dim=decoder.dim,
             n_layers=decoder.n_layers,
@@ -158,7 +161,7 @@ class SmolVlm(Media):
                 n_heads=heads_of(stated, "vision_config.num_attention_heads", dim, 16),
                 n_layers=layers,
                 norm_eps=read_value(stated, "vision_config.layer_norm_eps", NUMBER, 1e-6),
-                activation=ACTIVATIONS[activation],
+                activation=read_value(stated, "vision_config.hidden_act", ACTIVATION, "gelu"),
                 biases=("q", "k", "v", "o", "up", "down"),
             ),
             patch_size=patch,

@@ -7,12 +7,12 @@ from typing import Self
 import numpy as np
 
 from edgemake.errors import InputError
-from edgemake.families.common.decoder import Decoder
 from edgemake.families.common.media import ATTENTION, Listening, Media, Tower, count_layers
 from edgemake.families.common.naming import Scheme
-from edgemake.families.common.stated import Shapes, Stated, heads_of, read_value, require
+from edgemake.families.common.stated import Found, Stated, heads_of, read_value, require
 from edgemake.formats.faults import refuse, some
 from edgemake.formats.fields import COUNT, IDS, INDEX, TEXT, Kind
+from edgemake.formats.views import same_values
 from edgemake.graph.builder import Builder, Value
 from edgemake.graph.ops import PADDED, Part, Weight
 from edgemake.graph.spec import DECODER, PREPROCESSOR, Floats, Signature
@@ -26,8 +26,12 @@ _BLOCK = {
 }
 _BIASES = ("q", "v", "o", "cross_q", "cross_v", "cross_o", "up", "down")
 _OUTER = {"embed_positions": "positions", "layer_norm": "norm"}
-_OF_ENCODER = _OUTER | {"conv1": "conv1", "conv2": "conv2"}
-_OF_DECODER = _OUTER | {"embed_tokens": "embedding"}
+_HALVES = {
+    "encoder.": Scheme(
+        "layers", _OUTER | {"conv1": "conv1", "conv2": "conv2"}, _BLOCK, prefix="encoder."
+    ),
+    "": Scheme("layers", _OUTER | {"embed_tokens": "embedding"}, _BLOCK, prefix="decoder."),
+}
 _USUAL = {"sampling_rate": 16000, "chunk_length": 30, "n_fft": 400, "hop_length": 160}
 _TAPS, _EPS = 3, 1e-5
 
@@ -75,13 +79,12 @@ def _opening(stated: Stated) -> tuple[tuple[int, ...], ...]:
 @dataclass(frozen=True, kw_only=True)
 class Whisper(Media):
     NAME, TYPES, TASK, PARAMS = "whisper", ("whisper",), "speech", ("language", "task")
-    SCHEMES = {
-        "encoder.": Scheme("", "halves", "layers", _OF_ENCODER, _BLOCK, prefix="encoder."),
-        "": Scheme("", "halves", "layers", _OF_DECODER, _BLOCK, prefix="decoder."),
-        "output.": Scheme("", "halves", "layers", {"proj_out": "classifier"}, {}),
-    }
+    CLASSES, SCHEMES = (
+        "Whisper",
+        (Scheme("layers", {"proj_out": "classifier"}, {}, towers=_HALVES),),
+    )
     SIZING = {"encoder.conv1": 3} | dict.fromkeys(
-        ("embedding", "positions", "layers.0.up", "encoder.positions", "encoder.layers.0.up"), 2
+        ("embedding", "positions", "up", "encoder.positions", "encoder.layers.0.up"), 2
     )
 
     encoder: Tower
@@ -165,8 +168,8 @@ class Whisper(Media):
             row[list(choices)] = 0
         return {"rules": rules}
 
-    def converted(self, name: str, values: Floats) -> Floats:
-        return super().converted(name, values.swapaxes(1, 2) if values.ndim == 3 else values)
+    def filter_order(self, values: Floats) -> Floats:
+        return values.swapaxes(1, 2)
 
     def ids(self, stated: Stated) -> tuple[int | None, tuple[int, ...]]:
         start = read_value(stated, "decoder_start_token_id", INDEX, None)
@@ -175,7 +178,8 @@ class Whisper(Media):
         return start, read_value(stated, "eos_token_id", IDS, ())
 
     @classmethod
-    def read(cls, stated: Stated, shapes: Shapes, decoder: Decoder | None) -> Self:
+    def infer(cls, found: Found) -> Self:
+        stated, shapes, tensors = found.media, found.shapes, found.stored.tensors
         (vocab_size, dim), rows = shapes["embedding"], shapes["encoder.positions"][0]
         sizes = {name: read_value(stated, name, COUNT, usual) for name, usual in _USUAL.items()}
         audio = Listening(**sizes, feature_size=shapes["encoder.conv1"][1])
@@ -193,6 +197,7 @@ class Whisper(Media):
             dim=dim,
             n_layers=layers["decoder"],
             vocab_size=vocab_size,
+            tied=same_values(tensors["embedding"], tensors.get("classifier", tensors["embedding"])),
             encoder=Tower(
                 rows=rows,
                 dim=dim,
@@ -203,7 +208,7 @@ class Whisper(Media):
                 activation="exact_gelu",
                 biases=_BIASES[:3] + _BIASES[-2:],
             ),
-            hidden_dim=shapes["layers.0.up"][0],
+            hidden_dim=found.usual["up"][0],
             n_heads=heads_of(stated, "decoder_attention_heads", dim),
             n_positions=shapes["positions"][0],
             preprocessing=audio,

@@ -1,53 +1,26 @@
 """The Llama decoder, in pieces that a family replaces where it differs."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
-from edgemake.families.common import naming
-from edgemake.families.common.fields import LOCAL
-from edgemake.families.common.rope import read_rope
+from edgemake.families.common.family import FULL, SLIDING, Family
+from edgemake.families.common.sizes import read_sizes
 from edgemake.families.common.stated import Found
-from edgemake.formats.fields import Kind
 from edgemake.graph.builder import Builder, Value
 from edgemake.graph.ops import Part
 from edgemake.graph.rope import Rope
-from edgemake.graph.spec import Floats, ModelSpec
-
-FULL, SLIDING = "full_attention", "sliding_attention"
-
-
-def setting(kind: Kind, default: Any, *spellings: str) -> Any:
-    """A family's field that is read from the config, under its own name or these others."""
-    return field(default=default, metadata={"kind": kind, "spellings": spellings})
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decoder(ModelSpec):
-    """The fields are the manifest's `model`."""
-
-    # In a config
-    NAME: ClassVar[str] = "llama"  # its model_type
-    CLASSES: ClassVar[str] = "Llama"  # how its `architectures` begin, as a regular expression
-    WRAPPERS: ClassVar[tuple[str, ...]] = ()  # the model_types that hold it as their text_config
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {}  # transformers', for a config that has the NAME
-    SPELLINGS: ClassVar[Mapping[str, str]] = {}  # its own names for the shared fields
-    NEUTRAL: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # fields, and the values it computes
-    HARMLESS: ClassVar[str] = "(?!)"  # fields that change nothing, or that the tensors settle
-    LAYER_TYPES: ClassVar[tuple[str, ...]] = (FULL, SLIDING)
+class Decoder(Family):
+    NAME, CLASSES, HEADS = "llama", "Llama", "ForCausalLM|LMHeadModel|Model"
+    SIZING = {"embedding": 2, "norm": 1, "q": 2, "k": 2, "up": 2}
     EPS: ClassVar[tuple[float, float]] = (1e-6, 1e-5)  # assumed with a model_type, and without
     WINDOW: ClassVar[int | None] = None  # assumed
     SLIDES: ClassVar[bool] = True  # transformers applies sliding_window
-    PARTIAL_ROPE: ClassVar[bool] = False  # transformers applies partial_rotary_factor
-    LOCAL_ROPE: ClassVar[bool] = False  # layers with a window have a RoPE of their own
-    OWN_CODE: ClassVar[bool] = False  # transformers took over the code that its auto_map names
-    # In a checkpoint
-    SCHEMES: ClassVar[tuple[naming.Scheme, ...]] = naming.SCHEMES  # Hugging Face's first
     HALVES: ClassVar[bool] = False  # first published in Hugging Face's RoPE order
     FIXED_BIASES: ClassVar[bool] = False  # they follow no field
-    TRANSPOSED: ClassVar[tuple[str, ...]] = ()  # matrices that are stored as [in, out]
-    # For the tests: changes to a tiny Llama config, by what each tries. `...` removes a field.
-    TINY: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
     hidden_dim: int
     n_heads: int
@@ -141,13 +114,10 @@ class Decoder(ModelSpec):
 
     # The checkpoint
 
-    def converted(self, name: str, values: Floats) -> Floats:
-        """A stored tensor's rows, as the graph takes them."""
-        return values
-
-    def ignores(self, name: str) -> bool:
-        """Whether a stored tensor that the graph lacks is one that transformers drops too."""
-        return False
+    @classmethod
+    def infer(cls, found: Found) -> Self:
+        found = cls.usual_shapes(found)
+        return cls(**cls.read(found, read_sizes(cls, found)))
 
     @classmethod
     def resembles(cls, found: Found) -> int:
@@ -177,30 +147,10 @@ class Decoder(ModelSpec):
         }
 
     @classmethod
-    def read_rope(cls, found: Found, head_dim: int, *, local: bool) -> Rope | None:
-        if local and not cls.LOCAL_ROPE:
-            return None
-        if local:
-            own = {n.removeprefix(LOCAL): s for n, s in found.stated.items() if n.startswith(LOCAL)}
-            shared = {n: s for n, s in found.stated.items() if n in ("model_type", "max_seq_len")}
-            found = replace(found, stated=shared | own)
-        return read_rope(found, head_dim, partial=cls.PARTIAL_ROPE)
-
-    @classmethod
     def usual_layer_type(cls, found: Found, layer: int) -> str:
-        """For a config without layer_types."""
         stated = found.value("sliding_window") if "sliding_window" in found.stated else cls.WINDOW
         on = stated and found.value("use_sliding_window", True)
         return SLIDING if on and layer >= found.value("max_window_layers", 0) else FULL
-
-    @classmethod
-    def read_layer_types(cls, found: Found) -> tuple[str, ...]:
-        stated: tuple[str, ...] = found.value("layer_types", ())
-        if len(stated) == found.n_layers:
-            return stated
-        if stated:
-            found.object_to("layer_types", f", but the model has {found.n_layers} layers")
-        return tuple(cls.usual_layer_type(found, layer) for layer in range(found.n_layers))
 
     @classmethod
     def read_windows(cls, found: Found, types: tuple[str, ...]) -> tuple[int | None, ...]:

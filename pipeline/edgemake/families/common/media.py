@@ -1,16 +1,18 @@
 """Models that listen or look: an encoder of a fixed length, and a decoder that writes."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from edgemake.errors import Problem
 from edgemake.families.common.decoder import Decoder
-from edgemake.families.common.naming import Scheme
+from edgemake.families.common.family import Family, Tensors
 from edgemake.families.common.stated import Shapes, Stated
+from edgemake.formats.views import Computed, mapped
 from edgemake.graph.builder import Builder, Value
 from edgemake.graph.ops import Part
-from edgemake.graph.spec import Floats, ModelSpec
+from edgemake.graph.spec import Floats
 
 ATTENTION = {"q_proj": "q", "k_proj": "k", "v_proj": "v", "out_proj": "o"}  # transformers' names
 
@@ -98,14 +100,11 @@ def count_layers(shapes: Shapes, prefix: str) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Media(ModelSpec):
-    NAME: ClassVar[str]
+class Media(Family):
+    HEADS = "ForConditionalGeneration|ForVisionText2Text|Model"
     TYPES: ClassVar[tuple[str, ...]]  # its model_types
     TASK: ClassVar[str]
     PARAMS: ClassVar[tuple[str, ...]]  # the fields that a recipe's `params` may state
-    # By the prefix of the canonical names that each gives.
-    SCHEMES: ClassVar[Mapping[str, Scheme]]
-    SIZING: ClassVar[Mapping[str, int]]  # the tensors that give the sizes, and their ranks
     TEXT_FAMILY: ClassVar[type[Decoder] | None] = None  # the family of a text model inside it
 
     @property
@@ -115,11 +114,6 @@ class Media(ModelSpec):
     @property
     def blocks(self) -> tuple[Part, ...]:
         return tuple(part for part in self.parts if part.is_block)
-
-    @classmethod
-    def read(cls, stated: Stated, shapes: Shapes, decoder: Decoder | None) -> Self:
-        """`stated` has the configs' fields, nested ones as OUTER.INNER. Raises InputError."""
-        raise NotImplementedError
 
     def notes(self, stated: Stated) -> Iterator[Problem]:
         """Where the build departs from what the configs state."""
@@ -137,6 +131,15 @@ class Media(ModelSpec):
         """The tensors that follow from the config."""
         return {}
 
-    def converted(self, name: str, values: Floats) -> Floats:
-        """A stored tensor's rows, as the graph takes them. A filter becomes a matrix."""
-        return values.reshape(len(values), -1) if values.ndim > 2 else values
+    def filter_order(self, values: Floats) -> Floats:
+        """A convolution's filters, with their axes in the order of the matrix that they become."""
+        return values
+
+    def arranged(self, tensors: Tensors) -> Tensors:
+        filters = {
+            name: mapped(each, (each.shape[0], math.prod(each.shape[1:])), self.filter_order)
+            for name, each in tensors.items()
+            if len(each.shape) > 2
+        }
+        computed = {name: Computed(x.shape, x.view) for name, x in self.computed().items()}
+        return {**tensors, **filters, **computed}

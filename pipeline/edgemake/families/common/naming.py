@@ -1,8 +1,8 @@
-"""Each way of naming a decoder's tensors, as a table. A tensor is used, dropped or reported."""
+"""Each way of naming a model's tensors, as a table. A tensor is used, dropped or reported."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 FUSED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}
@@ -12,36 +12,46 @@ FUSED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}
 class Scheme:
     """Module names against canonical ones. Where two share a canonical name, the first is usual."""
 
-    name: str
-    rope_order: Literal["halves", "pairs"]
     layers: str
     outer: Mapping[str, str]
     block: Mapping[str, str]
+    name: str = "Hugging Face"
+    rope_order: Literal["halves", "pairs"] = "halves"
     weight: str = "weight"  # what a norm calls its parameter
-    prefix: str = ""  # usual before all but the classifier; `unwrap` removes it
+    prefix: str = ""  # usual before all but the classifier
     bare: tuple[str, ...] = ()  # canonical names whose entry is a tensor's, not a module's
+    # Other networks in the checkpoint, by the prefix of their canonical names. Theirs is required.
+    towers: Mapping[str, "Scheme"] = field(default_factory=dict)
 
     def canonical(self, stored: str) -> str | None:
-        prefix, table = "", self.outer
-        if match := re.fullmatch(rf"{re.escape(self.layers)}\.(0|[1-9][0-9]{{0,3}})\.(.+)", stored):
+        """`stored` is unwrapped."""
+        for prefix, tower in self.towers.items():
+            if stored.startswith(tower.prefix) and (name := tower.canonical(stored)):
+                return prefix + name
+        prefix, table, stored = "", self.outer, unwrap(stored.removeprefix(self.prefix))
+        layers = re.escape(unwrap(self.layers))
+        if match := re.fullmatch(rf"{layers}\.(0|[1-9][0-9]{{0,3}})\.(.+)", stored):
             prefix, table, stored = f"layers.{match[1]}.", self.block, match[2]
         if table.get(stored) in self.bare:
             return prefix + table[stored]
         module, _, parameter = stored.rpartition(".")
         if (short := table.get(module)) is None:
             return None
-        if parameter == "bias":
+        if parameter in ("bias", "beta"):  # beta and gamma are TensorFlow's
             return f"{prefix}{short}.bias"
-        return prefix + short if parameter == self._parameter(short) else None
+        return prefix + short if parameter in (self._parameter(short), "gamma") else None
 
     def stored(self, canonical: str) -> str:
         """The usual name in this scheme, for messages."""
         name = canonical.removesuffix(".bias")
         *layer, short = name.split(".")
         table = self.block if layer else self.outer
+        if layer[:1] not in ([], ["layers"]) or short not in table.values():
+            prefix = max((each for each in self.towers if name.startswith(each)), key=len)
+            return self.towers[prefix].stored(canonical.removeprefix(prefix))
         module = next(module for module, known in table.items() if known == short)
         prefix = f"{self.layers}.{layer[1]}." if layer else ""
-        prefix = prefix if short == "classifier" else self.prefix + prefix
+        prefix = prefix if short in ("classifier", "score") else self.prefix + prefix
         if short in self.bare:
             return prefix + module
         return f"{prefix}{module}.{self._parameter(short) if name == canonical else 'bias'}"
@@ -66,16 +76,12 @@ _HF_BLOCK = {
     "mlp.down_proj": "down",
 }
 HUGGING_FACE = Scheme(
-    "Hugging Face",
-    "halves",
     "layers",
     {"embed_tokens": "embedding", "norm": "norm", "lm_head": "classifier"},
     _HF_BLOCK,
     prefix="model.",
 )
 META = Scheme(
-    "Meta",
-    "pairs",
     "layers",
     {"tok_embeddings": "embedding", "norm": "norm", "output": "classifier"},
     {
@@ -91,10 +97,10 @@ META = Scheme(
         "feed_forward.w3": "up",
         "feed_forward.w2": "down",
     },
+    "Meta",
+    "pairs",
 )
 TORCHTUNE = Scheme(
-    "torchtune",
-    "pairs",
     "layers",
     {"tok_embeddings": "embedding", "norm": "norm", "output": "classifier"},
     {
@@ -110,6 +116,8 @@ TORCHTUNE = Scheme(
         "mlp.w3": "up",
         "mlp.w2": "down",
     },
+    "torchtune",
+    "pairs",
     weight="scale",
 )
 SCHEMES = (HUGGING_FACE, META, TORCHTUNE)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Self
 
 from edgemake.families.common.decoder import Decoder
+from edgemake.families.common.family import Family, Tensors
 from edgemake.graph.builder import Builder, Value
 from edgemake.graph.ops import Part
-from edgemake.graph.spec import ModelSpec
+from edgemake.graph.spec import Floats
 
 # sentence-transformers' modes, and their operations.
 POOLINGS = {
@@ -19,7 +21,7 @@ _SHORTEST = 1e-12  # a shorter vector is not stretched to length 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pooled(ModelSpec):
+class Pooled(Family):
     pooling: str = "mean"
     normalize: bool = False
 
@@ -30,6 +32,11 @@ class Pooled(ModelSpec):
     @property
     def inputs(self) -> tuple[str, ...]:
         return ("tokens", "attention_mask")
+
+    @property
+    def pair_types(self) -> int | None:
+        """How many token types it tells apart, if it reads pairs of texts by their types."""
+        return None
 
     def last_part(self) -> Part:
         b = Builder()
@@ -55,6 +62,25 @@ class PooledDecoder(Pooled):
     def longest(self) -> int:
         return self.decoder.longest
 
+    @property
+    def body(self) -> Family:
+        return self.decoder
+
+    def with_table(self, vocab_size: int, tied: bool) -> Self:
+        return replace(
+            self, vocab_size=vocab_size, decoder=self.decoder.with_table(vocab_size, tied)
+        )
+
+    def arranged(self, tensors: Tensors) -> Tensors:
+        found = self.decoder.arranged(tensors).items()
+        return {name: tensor for name, tensor in found if not name.startswith("classifier")}
+
+    def converted(self, name: str, values: Floats) -> Floats:
+        return self.decoder.converted(name, values) if name in self.decoder.weights else values
+
+    def ignores(self, name: str) -> bool:
+        return self.decoder.ignores(name)
+
     def build(self) -> Iterator[Part]:
         yield from self.decoder.parts[:-1]
         yield self.last_part()
@@ -62,5 +88,5 @@ class PooledDecoder(Pooled):
     def last_states(self, x: Value) -> Value:
         return self.decoder.norm(x, "norm")
 
-    def for_context(self, length: int) -> "PooledDecoder":
+    def for_context(self, length: int) -> Self:
         return replace(self, decoder=self.decoder.for_context(length))

@@ -3,12 +3,15 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from edgemake.errors import InputError, Problem
+from edgemake.families.common.naming import Scheme
 from edgemake.formats.faults import refuse
 from edgemake.formats.fields import COUNT, Kind, as_flag, as_number
+from edgemake.formats.stored import Tensor
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,8 @@ class Statement:
         return Problem(f"{self}{rest}", fix, where=where, severity=severity)
 
 
+ONE_MODEL = "check that the files come from one model, and that none is missing"
 Stated = dict[str, Statement]
-
-
 Shapes = Mapping[str, tuple[int, ...]]
 
 
@@ -82,15 +84,37 @@ def heads_of(stated: Stated, name: str, dim: int, default: int | None = None) ->
 
 
 @dataclass(frozen=True)
-class Found:
-    """`shapes` are by canonical name. `usual` has each short name's shape in most layers."""
+class Survey:
+    """A checkpoint's tensors by canonical name. `usual` has each name's shape in most layers."""
 
-    stated: Stated
-    shapes: Shapes
+    tensors: Mapping[str, Tensor]
     usual: Shapes
     n_layers: int
+    scheme: Scheme
     fused: bool  # q, k and v were stored as one matrix
+    shards: tuple[str, ...]  # Meta's model-parallel files, if it was joined from such
+
+
+@dataclass(frozen=True)
+class Found:
+    """`media` has every config of a model that listens or looks, nested fields as OUTER.INNER."""
+
+    stated: Stated
+    media: Stated
+    stored: Survey
     problems: list[Problem]
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        return {name: tensor.shape for name, tensor in self.stored.tensors.items()}
+
+    @property
+    def usual(self) -> Shapes:
+        return self.stored.usual
+
+    @property
+    def n_layers(self) -> int:
+        return self.stored.n_layers
 
     def value(self, name: str, otherwise: Any = None) -> Any:
         return value_of(self.stated, name, otherwise)

@@ -1,34 +1,21 @@
-"""Settles a model's description: the tensors decide what they can, and the rest must be stated."""
+"""A decoder's sizes: the tensors decide what they can, and the rest must be stated."""
 
-import dataclasses
 from collections import Counter
-from collections.abc import Mapping
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from edgemake.checkpoint.assemble import Assembly
-from edgemake.checkpoint.contents import is_model_parallel
-from edgemake.checkpoint.views import same_values
 from edgemake.errors import InputError, Problem
-from edgemake.families import FAMILIES
-from edgemake.families.common.decoder import Decoder
 from edgemake.families.common.naming import META, TORCHTUNE, Scheme
-from edgemake.families.common.stated import Found, Stated
-from edgemake.formats.faults import refuse, some
-from edgemake.formats.stored import Tensor
+from edgemake.families.common.stated import ONE_MODEL, Found
+from edgemake.formats.faults import refuse
+from edgemake.formats.views import same_values
 
-_ONE_MODEL = "check that the files come from one model, and that none is missing"
-_RANKS = {"embedding": 2, "norm": 1, "q": 2, "k": 2, "up": 2}  # the tensors that give the sizes
+if TYPE_CHECKING:
+    from edgemake.families.common.decoder import Decoder
 
 
-def infer_spec(assembly: Assembly, stated: Stated, problems: list[Problem]) -> Decoder:
-    """Adds to `problems` what it can carry on past, and raises the rest."""
-    found = _survey(assembly, stated, problems)
-    family = FAMILIES.get(found.value("model_type")) or max(
-        FAMILIES.values(), key=lambda family: family.resembles(found)
-    )
-    found = family.usual_shapes(found)
+def read_sizes(family: "type[Decoder]", found: Found) -> dict[str, Any]:
     usual = found.usual
-    _check_last_shard(assembly, found)
+    _check_last_shard(found)
     in_blocks = (name for name in family.SCHEMES[0].block.values() if not name.endswith("norm"))
     biases = tuple(name for name in dict.fromkeys(in_blocks) if f"{name}.bias" in usual)
     sizes = {
@@ -46,57 +33,26 @@ def infer_spec(assembly: Assembly, stated: Stated, problems: list[Problem]) -> D
     if "q_norm" in usual and found.value("qk_norm_before_rope") is False:
         rest = ", but edgemake implements the norm before RoPE only"
         found.object_to("qk_norm_before_rope", rest, "correct it if it is wrong")
-    eps = family.EPS["model_type" not in stated]
-    settings = (field for field in dataclasses.fields(family) if field.metadata)
-    fields = {
+    eps = family.EPS["model_type" not in found.stated]
+    return {
         **sizes,
         **_heads(found, *family.attention_rows(found)),
-        **{field.name: found.value(field.name, field.default) for field in settings},
+        **family.read_settings(found),
         "norm_eps": found.announced("norm_eps", eps, f"the default for {family.NAME}"),
-        "tied": _tied(assembly, found),
+        "tied": _tied(found),
         "biases": biases,
         "qk_norm": "q_norm" in usual,
-        "stored_rope_order": _stored_rope_order(assembly.scheme, found, family),
+        "stored_rope_order": _stored_rope_order(found.stored.scheme, found, family),
     }
-    spec = family(**family.read(found, fields))
-    problems += check_shapes(assembly.tensors, assembly.scheme, spec)
-    return spec
 
 
-def _survey(assembly: Assembly, stated: Stated, problems: list[Problem]) -> Found:
-    seen: dict[str, Counter[tuple[int, ...]]] = {}
-    layers, shapes = 0, {name: tensor.shape for name, tensor in assembly.tensors.items()}
-    for name, shape in shapes.items():
-        short = name
-        if name.startswith("layers."):
-            _, number, short = name.split(".", 2)
-            layers = max(layers, int(number) + 1)
-        if len(shape) != _RANKS.get(short, len(shape) or 1) or 0 in shape:
-            stored = assembly.scheme.stored(name)
-            raise refuse(
-                f"{stored} has the shape {list(shape)}, which no such tensor has",
-                "save the full model; FSDP and DeepSpeed ZeRO-3 must gather its weights first",
-            )
-        seen.setdefault(short, Counter())[shape] += 1
-    if missing := [short for short in _RANKS if short not in seen]:
-        names = [n if n in assembly.scheme.outer.values() else f"layers.0.{n}" for n in missing]
-        raise InputError(_missing(assembly.scheme, names))
-    usual = {short: counts.most_common(1)[0][0] for short, counts in seen.items()}
-    return Found(stated, shapes, usual, layers, assembly.fused, problems)
-
-
-def _missing(scheme: Scheme, names: list[str]) -> Problem:
-    stored = [scheme.stored(name) for name in names]
-    return Problem(f"the checkpoint lacks {len(names)} of its tensors: {some(stored)}", _ONE_MODEL)
-
-
-def _check_last_shard(assembly: Assembly, found: Found) -> None:
+def _check_last_shard(found: Found) -> None:
     """Nothing says how many model-parallel shards there are, but too few leave q narrow."""
-    rows, dim, count = found.usual["q"][0], found.usual["norm"][0], len(assembly.files)
+    rows, dim, count = found.usual["q"][0], found.usual["norm"][0], len(found.stored.shards)
     whole = found.value("n_heads", 0) * found.value("head_dim", 0) or dim
-    if is_model_parallel(list(assembly.files)) and rows < whole and whole * count % rows == 0:
+    if count and rows < whole and whole * count % rows == 0:
         raise refuse(
-            f"model-parallel shards after {assembly.files[-1]} are missing: "
+            f"model-parallel shards after {found.stored.shards[-1]} are missing: "
             f"there should be {whole * count // rows} in all",
             "download or copy them into the same folder",
             f"The query matrices found have {rows} of {whole} rows.",
@@ -117,7 +73,7 @@ def _heads(found: Found, q: int, k: int, shown: int | None) -> dict[str, int]:
         return width >= 1 and width % 1 == 0 and q % width == 0 and k % width == 0
 
     if q % k or not q:
-        raise refuse(f"q has {q} rows, which is no multiple of k's {k}", _ONE_MODEL)
+        raise refuse(f"q has {q} rows, which is no multiple of k's {k}", ONE_MODEL)
     rules = {"n_heads": lambda n: q / n, "head_dim": float, "n_kv_heads": lambda n: k / n}
     widths = {name: rule(n) for name, rule in rules.items() if (n := found.value(name))}
     # The tensors decide if they can; then the width that most statements agree on.
@@ -145,11 +101,11 @@ def _heads(found: Found, q: int, k: int, shown: int | None) -> dict[str, int]:
     return sizes
 
 
-def _tied(assembly: Assembly, found: Found) -> bool:
+def _tied(found: Found) -> bool:
     """A stored copy of the embedding counts as tied, so every form of a model builds alike."""
-    key, name = "tie_word_embeddings", assembly.scheme.stored("classifier")
-    if "classifier" in assembly.tensors:
-        tied = same_values(assembly.tensors["embedding"], assembly.tensors["classifier"])
+    key, name = "tie_word_embeddings", found.stored.scheme.stored("classifier")
+    if "classifier" in (tensors := found.stored.tensors):
+        tied = same_values(tensors["embedding"], tensors["classifier"])
         if found.value(key) and not tied:
             fix = f"set params.{key}=false to use it"
             found.object_to(key, f", but {name} differs from the embedding", fix)
@@ -164,7 +120,7 @@ def _tied(assembly: Assembly, found: Found) -> bool:
 
 
 def _stored_rope_order(
-    scheme: Scheme, found: Found, family: type[Decoder]
+    scheme: Scheme, found: Found, family: "type[Decoder]"
 ) -> Literal["halves", "pairs"] | None:
     said = found.stated.get("use_hf_rope")
     # torchtune keeps Hugging Face's order for some families, and Meta's for the others.
@@ -183,23 +139,3 @@ def _stored_rope_order(
         found.problems.append(Problem(message, fix, severity="warning"))
     order: Literal["halves", "pairs"] = "halves" if halves else "pairs"
     return None if order == scheme.rope_order else order
-
-
-def check_shapes(tensors: Mapping[str, Tensor], scheme: Scheme, spec: Decoder) -> list[Problem]:
-    """Every tensor is the graph's and has its shape, or is dropped by name."""
-    expected, problems = spec.shapes(), []
-    if missing := [name for name in expected if name not in tensors and name != "classifier"]:
-        problems.append(_missing(scheme, missing))
-    if unused := [scheme.stored(n) for n in tensors if n not in expected and spec.ignores(n)]:
-        message = f"dropped {len(unused)} tensors that the model never reads: {some(unused, 1)}"
-        problems.append(Problem(message, severity="note"))
-    wrong = [
-        f"{scheme.stored(name)} is {list(tensor.shape)}, "
-        + (f"not {list(expected[name])}" if name in expected else "and the model has no use for it")
-        for name, tensor in tensors.items()
-        if tensor.shape != expected.get(name) and (name in expected or not spec.ignores(name))
-    ]
-    if wrong:
-        message = f"the shapes of {len(wrong)} of the tensors do not fit the others"
-        problems.append(Problem(message, _ONE_MODEL, "\n".join(wrong[:6])))
-    return problems

@@ -1,5 +1,6 @@
 """Lazy tensors made of other tensors: a range of rows, joined shards, and reordered heads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,3 +106,19 @@ def same_values(a: Tensor, b: Tensor) -> bool:
             return True
         return all(a.raw(*rows).tobytes() == b.raw(*rows).tobytes() for rows in ranges)
     return a == b or all(np.array_equal(a.read(*rows), b.read(*rows)) for rows in ranges)
+
+
+@dataclass(frozen=True, eq=False)
+class Computed:
+    """Every read calls `compute` for all of it."""
+
+    shape: tuple[int, ...]
+    compute: Callable[[], Floats]
+
+    def read(self, start: int, stop: int) -> Floats:
+        return self.compute()[start:stop].copy()
+
+
+def mapped(tensor: Tensor, shape: tuple[int, ...], change: Callable[[Floats], Floats]) -> Tensor:
+    """A small tensor, as `change` makes it of all its values."""
+    return Computed(shape, lambda: change(tensor.read(0, tensor.shape[0])).reshape(shape))
