@@ -37,7 +37,7 @@ def by_edgemake(checkpoint: Path, version: str, out: Path) -> None:
     from edgemake.formats.flat.constants import STOCK
     from edgemake.formats.flat.layout import V0, V2, Header
     from edgemake.graph.layout import Format
-    from edgemake.quant.stage import Rounding, quantize
+    from edgemake.quant.stage import quantize, rounding_step
 
     files = {path.name: path for path in checkpoint.iterdir()}
     s, threads = read_model(files, {}).spec, os.cpu_count() or 1
@@ -46,7 +46,16 @@ def by_edgemake(checkpoint: Path, version: str, out: Path) -> None:
     if version == "v2":
         header = Header(V2, *sizes, s.tied, _GROUP)
         layout = {name: Format(8, _GROUP) for name, shape in s.shapes().items() if shape[1:]}
-        quantize(Job(Rounding(s, layout, "rtn"), {"weights": files}, {}, out, _quiet, threads))
+        quantize(
+            Job(
+                rounding_step(s, layout, "rtn", {}).params,
+                {"weights": files},
+                {},
+                out,
+                _quiet,
+                threads,
+            )
+        )
         files = {path.name: path for path in out.iterdir()}
     link(Job(FlatTarget(s, header, dict(STOCK)), {"tensors": files}, {}, out, _quiet, threads))
 

@@ -1,13 +1,11 @@
 """One module a target, behind one protocol."""
 
-import importlib
-from typing import TYPE_CHECKING
+from edgemake.backends.protocol import Backend
+from edgemake.plugins.registry import Registry
 
-if TYPE_CHECKING:
-    from edgemake.backends.protocol import Backend
+BACKENDS = Registry[Backend]("backend", Backend, __name__)
 
 
-def get_backend(name: str) -> "Backend":
+def get_backend(name: str) -> Backend:
     """The backend that a recipe's `backend.name` selects."""
-    backend: Backend = importlib.import_module(f"{__name__}.{name}").BACKEND
-    return backend
+    return BACKENDS[name]

@@ -1,7 +1,7 @@
 """What a backend is. Importing one must import neither torch nor ExecuTorch."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from edgemake.engine.step import Step
 from edgemake.errors import Problem
@@ -30,6 +30,7 @@ class Estimate:
     runtime_memory_bytes: int
 
 
+@runtime_checkable
 class Backend(Protocol):
     @property
     def file_name(self) -> str:

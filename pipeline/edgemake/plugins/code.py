@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import importlib
 import importlib.util
+import json
 import pickle
 import sys
 import traceback
@@ -56,13 +57,17 @@ class Code:
 
     root: Path
     name: str
-    files: Mapping[str, bytes] = field(repr=False, hash=False)
-    beside: frozenset[str]  # the top-level imports that are found beside the file, not at the root
-    libraries: frozenset[tuple[str, str]] = field(repr=False)  # its imports from elsewhere
+    files: Mapping[str, str] = field(repr=False, hash=False)
+    beside: tuple[str, ...]  # the top-level imports that are found beside the file, not at the root
+    libraries: tuple[tuple[str, str], ...] = field(repr=False)  # its imports from elsewhere
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(repr((self.name, sorted(self.files.items()))).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(self.as_data(), sort_keys=True).encode()).hexdigest()
+
+    def as_data(self) -> dict[str, Any]:
+        """For JSON. `Code(root, **data)` is the same code again."""
+        return {name: getattr(self, name) for name in ("name", "files", "beside", "libraries")}
 
     @property
     def package(self) -> str:
@@ -169,14 +174,14 @@ def read_code(path: Path, root: Path, key: str | None = None) -> Code:
     if path.suffix != ".py" or not path.is_file():
         fix = "give the path of a .py file, from the project's root"
         raise InputError(Problem(f"there is no Python file {path}", fix, key=key))
-    files: dict[str, bytes] = {}
+    files: dict[str, str] = {}
     beside, libraries, pending = set(), set(), [path]
     while pending:
         require_own(file := pending.pop(), root, key)
         if (name := file.relative_to(root).as_posix()) in files:
             continue
-        files[name] = file.read_bytes().replace(b"\r\n", b"\n")
         try:
+            files[name] = importlib.util.decode_source(file.read_bytes())
             package = f"_.{_dotted(str(Path(name).parent))}".rstrip(".")
             found = list(imports(ast.parse(files[name], name), package))
         except (SyntaxError, ValueError, ImportError, RecursionError, MemoryError) as error:
@@ -196,7 +201,7 @@ def read_code(path: Path, root: Path, key: str | None = None) -> Code:
                 pending += near or far
                 beside |= {top} if near else set()
     name = path.relative_to(root).as_posix()
-    return Code(root, name, files, frozenset(beside), frozenset(libraries))
+    return Code(root, name, files, tuple(sorted(beside)), tuple(sorted(libraries)))
 
 
 def _unpacked(codes: list[Code], data: bytes) -> Any:

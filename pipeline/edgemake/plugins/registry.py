@@ -68,7 +68,7 @@ class Registry(Mapping[str, T]):
 
     A module defines one with a subclass of `base` that has a NAME of its own, or with a public
     instance of `base`, which without a NAME has the module's. A class is made into an instance,
-    unless the registry holds `classes`. edgemake's are in the modules of `package`; asking for one
+    unless the registry holds `classes`. edgemake's are in `package` or its modules; asking for one
     that is named like its module imports no other.
 
     A step gets what it needs in its params, and never looks a name up: only so does its key cover
@@ -82,7 +82,7 @@ class Registry(Mapping[str, T]):
 
     @functools.cached_property
     def _bundled(self) -> list[str]:
-        folders = importlib.import_module(self._package).__path__
+        folders = getattr(importlib.import_module(self._package), "__path__", [])
         return [module.name for module in pkgutil.iter_modules(folders)]
 
     def _scan(self, module: ModuleType) -> dict[str, T]:
@@ -107,7 +107,10 @@ class Registry(Mapping[str, T]):
         return found
 
     def _own(self, names: Iterable[str]) -> dict[str, T]:
-        return self._of(importlib.import_module(f"{self._package}.{name}") for name in names)
+        modules = (
+            [f"{self._package}.{name}" for name in names] if self._bundled else [self._package]
+        )
+        return self._of(map(importlib.import_module, modules))
 
     @functools.cached_property
     def _all_own(self) -> dict[str, T]:

@@ -14,8 +14,9 @@ from edgemake.quant.calibration_params import (
     TextParams,
     windows_of,
 )
+from edgemake.quant.methods import METHODS
 from edgemake.quant.schemes import SCHEMES, plan_layout
-from edgemake.quant.stage import METHODS, rounding_step
+from edgemake.quant.stage import rounding_step
 from edgemake.recipe.schema.quant import Calibration, Quant
 from edgemake.tokenizer.text import is_jsonl
 

@@ -21,7 +21,8 @@ from edgemake.formats.quantized import Quantized
 from edgemake.formats.quantized_file import QuantizedWriter
 from edgemake.graph.layout import Format, Layout
 from edgemake.graph.spec import ModelSpec
-from edgemake.quant.rounding import round_rows, round_scale
+from edgemake.quant.methods import METHODS
+from edgemake.quant.rounding import round_scale
 from edgemake.quant.schemes import SCHEMES, plan_layout
 from edgemake.quant.stage import Rounding, rounding_step
 from edgemake.recipe.schema.quant import Quant, Rule
@@ -153,7 +154,7 @@ def compares_weights(quant: Quant) -> bool:
 
 def pass_step(spec: ModelSpec, layout: Layout, quant: Quant, weights: Input) -> Step:
     """Matrices that the checkpoint holds as floats are rounded, with no calibration."""
-    method = "rtn" if quant.method == "rtn" else "mse"
+    method = quant.method if quant.method in METHODS else "mse"
     return replace(rounding_step(spec, layout, method, weights), stage=_PASS, label="pass-through")
 
 
@@ -174,7 +175,7 @@ def pass_through(job: Job[Rounding]) -> dict[str, Any]:
                 return writer.write(name, weights.read(name, rows), rows.start)
             if source := stored_integers(weights.tensors[name], rows.start, rows.stop):
                 return writer.write(name, _reformat(name, source, layout[name]), rows.start)
-            rounded = round_rows(weights.read(name, rows), layout[name], job.params.method)
+            rounded = job.params.method.rounded(weights.read(name, rows), layout[name])
             return writer.write(name, rounded, rows.start)
 
         with ThreadPoolExecutor(job.threads) as pool:

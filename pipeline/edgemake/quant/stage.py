@@ -10,9 +10,10 @@ from edgemake.engine.step import Input, Job, Stage, Step
 from edgemake.formats.quantized_file import QuantizedWriter
 from edgemake.graph.layout import Layout
 from edgemake.graph.spec import ModelSpec
-from edgemake.quant.rounding import column_costs, round_rows
+from edgemake.quant.methods import METHODS, Method
+from edgemake.quant.rounding import column_costs
 
-METHODS = ("rtn", "mse")
+__all__ = ["METHODS"]
 _QUANTIZE = Stage("quantize", f"{__name__}:quantize", ("numpy",), wide=True)
 _CHUNK = 1 << 20  # weights read at once
 
@@ -21,7 +22,7 @@ _CHUNK = 1 << 20  # weights read at once
 class Rounding:
     spec: ModelSpec
     layout: Layout
-    method: str
+    method: Method
 
 
 def rounding_step(spec: ModelSpec, layout: Layout, method: str, weights: Input) -> Step:
@@ -29,7 +30,7 @@ def rounding_step(spec: ModelSpec, layout: Layout, method: str, weights: Input) 
         math.prod(shape) * (layout[name].bits + 1 if name in layout else 32) // 8
         for name, shape in spec.shapes().items()
     )
-    params = Rounding(spec, layout, method)
+    params = Rounding(spec, layout, METHODS[method])
     return Step(_QUANTIZE, params, {"weights": weights}, memory=200 << 20, disk=disk)
 
 
@@ -40,8 +41,7 @@ def quantize(job: Job[Rounding]) -> dict[str, Any]:
     for name, (count, *rest) in spec.shapes().items():
         step = max(1, _CHUNK // math.prod(rest))
         runs = [slice(i, min(i + step, count)) for i in range(0, count, step)]
-        narrow = name in layout and layout[name].bits == 4
-        weighed = method == "mse" and narrow and name.startswith("layers.")
+        weighed = name in layout and method.weighs(name, layout[name])
         pieces += [(name, runs, True)] if weighed else [(name, [run], False) for run in runs]
 
     with QuantizedWriter(job.out, spec, layout) as writer:
@@ -51,7 +51,7 @@ def quantize(job: Job[Rounding]) -> dict[str, Any]:
             costs = column_costs(weights.read(name, rows) for rows in runs) if weighed else None
             for rows in runs:
                 values, form = weights.read(name, rows), layout.get(name)
-                rounded = round_rows(values, form, method, costs) if form else values
+                rounded = method.rounded(values, form, costs) if form else values
                 writer.write(name, rounded, rows.start)
 
         with ThreadPoolExecutor(job.threads) as pool:
