@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from edgemake.build import stages
+from edgemake.build import checking, stages
 from edgemake.commands.sweep.run import sweep
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import Output
@@ -28,19 +28,19 @@ _REPEATS = 3
 def _twin(bench: Bench, source: list[str], store: Store) -> None:
     """Score one point on the shipped file too, a token a call."""
     composed = compose("smollm2", [*source, "eval=quick", "quant.method=mse"], root=bench.work)
-    checked = stages.check_recipe(composed, stages.load_model(composed, store))
+    checked = checking.check_recipe(composed, checking.load_model(composed, store))
     with Engine(store) as engine:
         plan = stages.plan(checked, engine)
-        steps = replace(plan.steps, twin=None)
-        slow = score_step(checked.target, plan.upstream, steps, composed.recipe.eval, None)
-        assert plan.evaluation
-        outputs = engine.run([plan.evaluation, slow])
-    for name, task in (("the twin", plan.evaluation), ("the shipped file", slow)):
+        steps = replace(plan.program.steps, twin=None)
+        slow = score_step(checked.target, plan.program.upstream, steps, composed.recipe.eval, None)
+        assert plan.steps.evaluation
+        outputs = engine.run([plan.steps.evaluation, slow])
+    for name, task in (("the twin", plan.steps.evaluation), ("the shipped file", slow)):
         output = outputs[task]
         assert isinstance(output, Output)
         figures = "KL {kl} ± {kl_error}, perplexity {perplexity}".format(**output.result)
         bench.note(f"scored on {name}", figures)
-    links = (outputs[task] for task in (plan.steps.twin, plan.steps.link) if task)
+    links = (outputs[task] for task in (plan.program.steps.twin, plan.program.link) if task)
     paths = [link.files["model.pte"].path for link in links if isinstance(link, Output)]
     every, last = map(open_runner, paths)
     tokens = list(range(100, 356))

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from edgemake import api
-from edgemake.build import stages
+from edgemake.build import checking, stages
 from edgemake.engine.step import Job, Stage, Step
 from edgemake.engine.store import Store
 from edgemake.linker import stage as link_stage
 from edgemake.linker import weights as link_weights
+from plans import publish_plan
 
 
 def swap_layers(key, read):
@@ -34,11 +35,11 @@ halve_a_scale = scaled("layers.1.o:scale", 0.5)
 
 
 def assert_rejected(composed, fault, tmp_path, monkeypatch):
-    checked = stages.check_recipe(composed, stages.load_model(composed, store := Store()))
+    checked = checking.check_recipe(composed, checking.load_model(composed, store := Store()))
     with stages.engine_for(composed, store) as engine:
         plan = stages.plan(checked, engine)
-        good = engine.run(plan.tasks)
-        honest, inputs = link_weights.ModelTensors.raw, plan.steps.link.inputs
+        good = engine.run(plan.wanted)
+        honest, inputs = link_weights.ModelTensors.raw, plan.program.link.inputs
 
         def faulty(self, key, rows=slice(None)):
             return fault(key, lambda name: honest(self, name))[rows].astype(honest(self, key).dtype)
@@ -46,11 +47,13 @@ def assert_rejected(composed, fault, tmp_path, monkeypatch):
         monkeypatch.setattr(link_weights.ModelTensors, "raw", faulty)
         files = {n: {f: x.path for f, x in good[t].files.items()} for n, t in inputs.items()}
         results = {name: good[step].result for name, step in inputs.items()}
-        linked = link_stage.link_model(Job(plan.steps.link.params, files, results, tmp_path, print))
+        linked = link_stage.link_model(
+            Job(plan.program.link.params, files, results, tmp_path, print)
+        )
         file = {"file": {path.name: store.file(path) for path in tmp_path.glob("*.pte")}}
         broken = Step(Stage("given", "given:pass_on", light=True), linked, file)
         verify = dataclasses.replace(plan.verify, inputs={**plan.verify.inputs, "model": broken})
         outputs = {**good, plan.verify: engine.run([verify], keep_going=True)[verify]}
     with pytest.raises(api.VerificationError, match="not those of the same weights in PyTorch"):
-        stages.publish_plan(plan, outputs, tmp_path / "out")
+        publish_plan(plan, outputs, tmp_path / "out")
     assert not (tmp_path / "out").exists()

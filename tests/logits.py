@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import tiny
-from edgemake.build import stages
+from edgemake.build import checking, stages
 from edgemake.engine.store import Store
 from edgemake.recipe.compose import compose
 from edgemake.runtime.open import open_runner
@@ -33,7 +33,7 @@ def build(source, out, *overrides):
 
 def checked(source, *overrides):
     composed = compose(None, [f"source.uri={source}", *overrides])
-    return stages.check_recipe(composed, stages.load_model(composed, Store()))
+    return checking.check_recipe(composed, checking.load_model(composed, Store()))
 
 
 def largest_error(runner, expected, texts=TEXTS):

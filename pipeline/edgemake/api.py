@@ -4,7 +4,7 @@ These names are the Python API, and stay. The modules behind them may move.
 """
 
 from edgemake.build.stages import Built, CheckReport, build, check
-from edgemake.commands.evaluate import Evaluated, evaluate
+from edgemake.commands.evaluate import evaluate
 from edgemake.commands.importer.run import Imported, import_recipe
 from edgemake.commands.listing import Listing, list_choices
 from edgemake.commands.multirun import Multirun, multirun
@@ -18,19 +18,21 @@ from edgemake.commands.release.push import Pushed, push_releases, verify_release
 from edgemake.commands.release.registry import Listed, list_releases
 from edgemake.commands.release.reproduce import Reproduced, reproduce
 from edgemake.commands.release.track import Tracked, build_tracked, track
-from edgemake.commands.run import Generated, run
+from edgemake.commands.run import Session, run
 from edgemake.commands.sweep.results import Swept
 from edgemake.commands.sweep.run import sweep
-from edgemake.commands.tasks import TaskEvaluated
 from edgemake.engine.cache import CacheReport, cache
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem, VerificationError
 from edgemake.inspection.explanation import Explanation, explain
 from edgemake.inspection.report import Inspection, inspect
-from edgemake.runtime.session import ContextFullError, Session
+from edgemake.results import Result
+from edgemake.runtime.session import ContextFullError, Generated
+from edgemake.tasks.common.artifact import Report, TaskEvaluated
 from edgemake.tasks.embedding import Embedded
 from edgemake.tasks.reranking import Scored
 from edgemake.tasks.speech import Transcript
+from edgemake.tasks.text.evaluate import Evaluated
 from edgemake.tasks.vision import Described
 
 __all__ = [
@@ -58,7 +60,9 @@ __all__ = [
     "Published",
     "Pushed",
     "Released",
+    "Report",
     "Reproduced",
+    "Result",
     "Scored",
     "Session",
     "Store",

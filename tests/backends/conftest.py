@@ -2,16 +2,17 @@ import numpy as np
 import pytest
 
 import tiny
-from edgemake.build import stages
+from edgemake.build import checking, stages
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.recipe.compose import compose
+from plans import publish_plan
 
 
 def plan_for(engine, source, overrides):
     composed = compose(None, [f"source.uri={source}", *overrides])
-    model = stages.load_model(composed, engine.store)
-    return stages.plan(stages.check_recipe(composed, model), engine)
+    model = checking.load_model(composed, engine.store)
+    return stages.plan(checking.check_recipe(composed, model), engine)
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +26,7 @@ def engine(shared_store):
 def build(engine, tmp_path_factory):
     def run(source, *overrides):
         plan, out = plan_for(engine, source, overrides), tmp_path_factory.mktemp("out") / "artifact"
-        return stages.publish_plan(plan, engine.run(plan.tasks), out)
+        return publish_plan(plan, engine.run(plan.wanted), out)
 
     return run
 
@@ -36,8 +37,8 @@ def planned(engine):
 
     def run(source, *overrides):
         plan = plan_for(engine, source, overrides)
-        files = engine.run([plan.upstream.tensors])[plan.upstream.tensors].files
-        return plan.steps.link, {name: file.path for name, file in files.items()}
+        files = engine.run([plan.program.upstream.tensors])[plan.program.upstream.tensors].files
+        return plan.program.link, {name: file.path for name, file in files.items()}
 
     return run
 

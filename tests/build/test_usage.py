@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgemake import api
-from edgemake.build import usage
+from edgemake.tasks import usage_text
+from edgemake.tasks.common import usage
 from edgemake.tokenizer.chat import render
 from edgemake.tokenizer.load import load_tokenizer
 from system import system_program
@@ -55,7 +56,7 @@ def test_the_page_has_the_exact_prompt_and_an_example_for_each_platform(built, s
 def test_an_example_is_left_out_where_its_package_cannot_load_the_model(built):
     def languages(backend):
         runtime = built.manifest["runtime"] | {"backends": [backend]}
-        return list(examples(usage.usage(built.manifest | {"runtime": runtime})))
+        return list(examples(usage_text(built.manifest | {"runtime": runtime})))
 
     assert languages("QnnBackend") == ["kotlin", "cpp"]
     assert languages("CoreMLBackend") == ["swift", "tsx", "cpp"]
@@ -65,7 +66,7 @@ def test_kotlin_asks_for_the_release_that_can_add_a_bos(built):
     def least(count):
         prompt = built.manifest["prompt"] | {"num_bos": {"plain": count}, "formats": {}}
         return re.search(
-            r"android`, version (\S+)", usage.usage(built.manifest | {"prompt": prompt})
+            r"android`, version (\S+)", usage_text(built.manifest | {"prompt": prompt})
         )[1]
 
     assert (least(0), least(1)) == ("1.0", "1.2")
@@ -73,7 +74,7 @@ def test_kotlin_asks_for_the_release_that_can_add_a_bos(built):
 
 @given(st.text(st.sampled_from('a"\\$`\n\x00é{}')))
 def test_any_text_stays_one_string(text):
-    literal = usage._literal(text, "python")
+    literal = usage.literal(text, "python")
     assert ast.literal_eval(literal) == text and not set("$`\n") & set(literal)
 
 

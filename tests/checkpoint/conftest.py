@@ -10,6 +10,7 @@ from edgemake.checkpoint.weights import open_weights
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.recipe.compose import compose
+from plans import publish_plan
 
 
 def _checked(source, overrides):
@@ -30,7 +31,7 @@ def build(tmp_path_factory):
         def run(source, *overrides):
             plan = stages.plan(_checked(source, overrides), engine)
             out = tmp_path_factory.mktemp("built") / "out"
-            return stages.publish_plan(plan, engine.run(plan.tasks), out)
+            return publish_plan(plan, engine.run(plan.wanted), out)
 
         yield run
 

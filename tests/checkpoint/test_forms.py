@@ -10,9 +10,10 @@ import torch
 
 import tiny
 from checkpoint_forms import EXACT, Original
-from edgemake.build import stages
+from edgemake.build import checking, stages
 from edgemake.checkpoint.load import read_checkpoint
 from edgemake.checkpoint.weights import open_weights
+from edgemake.engine.store import Store
 from edgemake.runtime.open import open_runner
 
 
@@ -106,7 +107,7 @@ def test_reading_holds_only_the_rows_asked_for(tmp_path):
 @pytest.fixture(scope="module")
 def smollm2():
     composed = stages.compose("smollm2", [])
-    files = stages.load_model(composed, stages.Store()).fetched.files
+    files = checking.load_model(composed, Store()).fetched.files
     return Original(files["config.json"].path.parent)
 
 

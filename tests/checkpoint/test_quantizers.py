@@ -233,7 +233,7 @@ def test_compressed_tensors_pass_where_they_fit_and_else_warn(copy, scheme, chec
     expected = compress(copy, scheme, **weights)
     assert_same_tensors(weights_of(copy, "quant=none"), weights_of(expected), 1e-7)
     checked = check(copy, f"quant={quant}")
-    assert checked.route == route
+    assert checked.packed == route
     assert ("cannot pass through" in said(checked, "warning")) == (route == "requantize")
 
 

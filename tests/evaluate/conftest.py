@@ -2,12 +2,13 @@ import functools
 
 import pytest
 
-from edgemake.build import stages
+from edgemake.build import checking, stages
 from edgemake.commands import evaluate as measure
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.evaluate.steps import DEFAULT_TEXT
 from edgemake.recipe.compose import compose
+from plans import publish_plan
 
 
 @pytest.fixture(scope="module")
@@ -33,10 +34,10 @@ def build(engine, project):
     @functools.cache
     def run(*overrides):
         composed = compose(None, [f"source.uri={project / 'model'}", *overrides], root=project)
-        checked = stages.check_recipe(composed, stages.load_model(composed, engine.store))
+        checked = checking.check_recipe(composed, checking.load_model(composed, engine.store))
         plan = stages.plan(checked, engine)
         out = project / "artifacts" / str(run.cache_info().misses)
-        return stages.publish_plan(plan, engine.run(plan.tasks), out)
+        return publish_plan(plan, engine.run(plan.wanted), out)
 
     return run
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from edgemake.build import stages
+from edgemake.build import checking, stages
 from edgemake.engine.step import Job, Step
 from edgemake.engine.store import Store
 from edgemake.quant import device, sampling, sensitivity, sequential
@@ -31,9 +31,9 @@ def test_the_stand_in_refuses_what_a_gpu_would():
 def test_each_stage_gives_the_same_on_a_second_device(tiny_llama, tmp_path, monkeypatch):
     overrides = [f"source.uri={tiny_llama}", "quant.method=guided", "quant.calibration.tokens=256"]
     composed = compose(None, overrides)
-    checked = stages.check_recipe(composed, stages.load_model(composed, Store()))
+    checked = checking.check_recipe(composed, checking.load_model(composed, Store()))
     with stages.engine_for(composed, checked.model.store) as engine:
-        quantize = stages.plan(checked, engine).steps.link.inputs["tensors"]
+        quantize = stages.plan(checked, engine).program.steps.link.inputs["tensors"]
         steps = [quantize.inputs["tokens"], quantize.inputs["guides"], quantize]
         done = engine.run(steps)
     # The CPU's choice of kernels goes by the device, and would round differently.

@@ -49,7 +49,7 @@ def float_weights(found):
 
 def steps(found):
     with stages.engine_for(found.composed, found.model.store) as engine:
-        return stages.plan(found, engine).upstream
+        return stages.plan(found, engine).program.upstream
 
 
 def log_probabilities(spec, weights, tokens):

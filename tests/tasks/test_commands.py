@@ -12,7 +12,7 @@ import pytest
 import encoders
 from edgemake import api
 from edgemake.tasks import get_task
-from edgemake.tasks.common.corpus import Corpus
+from edgemake.tasks.common.whole_text import Corpus
 from projects import add_origin, isolated_tools, make_project, run  # noqa: F401
 from system import system_program
 
@@ -45,7 +45,7 @@ def test_the_checkpoint_settles_the_defaults_without_torch(embedder):
     ("word", "said"),
     [
         *((f"backend={name}", f"the {name} backend cannot") for name in ("coreml", "llama2c")),
-        ("quant=best", "cannot calibrate an embedding model"),
+        ("quant.method=gptq", "calibrates only language models"),
         ("quant=4w", "no kernels for quant=4w"),
         ("quant.budget_mb=1", "quant.budget_mb does not apply"),
         ("quant.classifier.bits=8", "quant.classifier.bits does not apply"),
@@ -54,7 +54,7 @@ def test_the_checkpoint_settles_the_defaults_without_torch(embedder):
         ("backend.kv_cache_bits=8", "backend.kv_cache_bits does not apply"),
         ("metadata.eos_ids=[1]", "metadata.eos_ids does not apply"),
         ("eval.tasks=[arc_easy]", "eval.tasks does not apply"),
-        ("eval.examples=absent.jsonl", "cannot read the pairs"),
+        ("eval.examples=absent.jsonl", "cannot read the examples"),
         ("gates.max_kl=1", "kl is not measured on an embedding model"),
         ("gates.min_recall=0.5", "recall is measured on your examples"),
         ("params.pooling=median", "params.pooling is median"),
@@ -104,13 +104,22 @@ def test_run_gives_the_embedding_and_takes_the_checkpoints_prompts(built, edgema
     assert said["embedding"] != list(api.run(built.out, "a fox").embedding)
 
 
+def test_a_session_and_a_list_give_what_single_runs_do(built):
+    texts, session = ["a fox", "the dog"], api.Session(built.out)
+    single = [api.run(built.out, text) for text in texts]
+    assert single == api.run(built.out, texts) == [session.run(text) for text in texts]
+    assert single[0] != single[1] and len(repr(single[0])) < 400 > len(repr(built)) / 4
+
+
 def test_what_is_for_text_models_is_refused(built, tmp_path):
     alone = shutil.copy(built.model, tmp_path)
     for call, said in [
         (lambda: api.run(built.out, "a", temperature=0.5), "--temperature does not apply"),
-        (lambda: api.run(built.out, "a", documents=["b"]), "--document is for a reranker"),
+        (lambda: api.run(built.out, "a", documents=["b"]), "--document does not apply"),
+        (lambda: api.run(built.out, 5), "prompt cannot be of type int"),
+        (lambda: api.run(built.out, "a", colour="red"), "run has no argument colour"),
         (lambda: api.run(built.out, "a", role="title"), "no prompt for the role title"),
-        (lambda: api.Session(built.out), "is no text model"),
+        (lambda: api.Session(built.out).generate("a"), "is no text model"),
         (lambda: api.evaluate(built.out, tasks=["arc_easy"]), "--tasks does not apply"),
         (lambda: api.evaluate(alone), "is no language model"),
     ]:
@@ -132,13 +141,13 @@ def test_the_metrics_on_outputs_whose_answers_are_known():
     corpus = Corpus(list("abcd"), [["q", "x"], ["r", "y"]])
     angles = np.radians([[0, 10, 80, 90, 0, 90, 5, 85], [0, 10, 80, 30, 0, 20, 5, 85]])
     exact, got = np.stack([np.cos(angles), np.sin(angles)], -1)
-    found = get_task("embedding").measure(corpus, 3 * got, exact)
+    found = get_task("embedding").compare(corpus, 3 * got, exact, "cosine")
     wanted = {"cosine": 0.875, "neighbours": 0.75, "recall": 0.5, "float_recall": 1}
     assert {name: found[name] for name in wanted} == pytest.approx(wanted)
 
     exact = np.array([4, 3, 2, 1, 4, 3, 2, 1, 1, 0, 1, 0.0])[:, None]
     got = np.array([4, 1, 2, 1, 4, 3, 2, 1, 1, 0, 1, 2.0])[:, None]
-    found = get_task("reranking").measure(corpus, got, exact)
+    found = get_task("reranking").compare(corpus, got, exact, "cosine")
     wanted = {"score_shift": 0.25, "neighbours": 0.75, "recall": 0.5, "float_recall": 1}
     assert {name: found[name] for name in wanted} == pytest.approx(wanted)
 

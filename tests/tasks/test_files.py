@@ -11,8 +11,7 @@ import encoders
 import tiny
 from edgemake import api
 from edgemake.recipe.compose import compose
-from edgemake.tasks.common.codec import Feed
-from edgemake.tasks.common.program import TaskProgram
+from edgemake.runtime.methods import open_methods
 from link_faults import assert_rejected, halve_a_scale, shift_positions, swap_layers
 
 slow, real = pytest.mark.slow, [pytest.mark.slow, pytest.mark.real_model]
@@ -30,12 +29,12 @@ def test_an_embedder_matches_transformers_at_every_length_and_with_padding(embed
     folder, model = embedder
     built = build(folder, "quant=none")
     assert_embeds_as(built, model)
-    program, ids = TaskProgram(built.model), np.random.default_rng(0).integers(0, 128, 48).tolist()
+    program, ids = open_methods(built.model), np.random.default_rng(0).integers(0, 128, 48).tolist()
     for length in range(1, encoders.LIMIT + 1):
         mask = [1] * length + [0] * (encoders.LIMIT - length)
-        feeds = [Feed({"ids": ids[:n], "mask": mask[:n]}) for n in (length, encoders.LIMIT)]
+        calls = [np.array([[ids[:n]], [mask[:n]]]) for n in (length, encoders.LIMIT)]
         wanted = encoders.embedding_of(model, ids[:length])
-        np.testing.assert_allclose(program.outputs(feeds), [wanted] * 2, atol=1e-5)
+        np.testing.assert_allclose(program("forward", calls), [[[wanted]]] * 2, atol=1e-5)
 
 
 @slow

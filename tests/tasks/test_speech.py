@@ -12,11 +12,13 @@ import torch
 from tokenizers import Tokenizer
 
 from edgemake import api
-from edgemake.evaluate.grading import Answer
 from edgemake.recipe.compose import compose
 from edgemake.tasks import get_task
-from edgemake.tasks.media import audio
-from edgemake.tasks.media.program import longs, open_methods
+from edgemake.tasks.common import audio
+from edgemake.tasks.common.artifact import Artifact
+from edgemake.tasks.common.model import Attempt, Attempts
+from edgemake.tasks.common.whole_text import text_example
+from edgemake.tasks.common.writing import longs
 from link_faults import assert_rejected, halve_a_scale, scaled, shift_positions, swap_layers
 from media_models import POSITIONS, RATE, tones, write_clips, write_wav
 from system import system_program
@@ -69,7 +71,8 @@ def test_so_does_another_form_with_a_stated_language(whisper, build, tmp_path, w
 
 @torch.no_grad()
 def test_each_method_matches_transformers_and_the_clip_is_read_once(exact, whisper):
-    (_, model, extractor), call = whisper, open_methods(exact.model)
+    _, model, extractor = whisper
+    call = Artifact(exact.model, exact.manifest).load(get_task("speech")).call
     for seed, length in enumerate((RATE, 1, 5003)):
         samples = tones(2, seed)[-length:].astype(np.float32)
         features = call("preprocessor", samples)
@@ -145,7 +148,7 @@ def test_options_of_other_tasks_are_refused(exact):
     ("word", "said"),
     [
         ("backend=coreml", "It lacks the operations samples, log_mel"),
-        ("quant=best", "cannot calibrate a speech model"),
+        ("quant.method=gptq", "calibrates only language models"),
         ("export.dtype=fp16", "export.dtype does not apply"),
         ("export.context_length=25", "the model has 24 positions"),
         ("gates.max_kl=1", "kl is not measured on a speech model"),
@@ -197,11 +200,10 @@ def test_check_reads_the_examples_without_torch(whisper, tmp_path):
 
 
 def test_word_error_rates_on_texts_whose_errors_are_known():
-    marked = [
-        Answer(1, "", "It's a red fox, today.", "its a RED box", False, False, "it's a red box"),
-        Answer(2, "", "東京 ok", "東都 ok now", False, False, "東京 OK!"),
-    ]
-    found = get_task("speech").measure(None, marked, False)
+    examples = [text_example(1, "", "It's a red fox, today."), text_example(2, "", "東京 ok")]
+    got = [Attempt(text="its a RED box"), Attempt(text="東都 ok now")]
+    exact = [Attempt(text="it's a red box"), Attempt(text="東京 OK!")]
+    found = get_task("speech").measure(None, Attempts(examples, got, exact, True))
     wanted = {"wer": 4 / 8, "float_wer": 2 / 8, "wer_to_float": 2 / 7}
     assert {name: found[name] for name in wanted} == pytest.approx(wanted, abs=1e-4)
 

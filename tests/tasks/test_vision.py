@@ -15,7 +15,7 @@ from edgemake import api
 from edgemake.families.common.media import Seeing
 from edgemake.recipe.compose import compose
 from edgemake.tasks import get_task
-from edgemake.tasks.media import pictures
+from edgemake.tasks.common import pictures
 from link_faults import assert_rejected, halve_a_scale, scaled, swap_layers
 from media_models import draw, write_pictures
 
@@ -127,7 +127,7 @@ def test_huge_pictures_take_little_memory(tmp_path):
     Image.new("1", (13_000, 13_000)).save(tmp_path / "a.png")
     Image.new("L", (12_000, 9_000), 200).save(tmp_path / "b.jpg")  # a phone's 108 megapixels
     script = (
-        "from pathlib import Path; from edgemake.tasks.media.pictures import read_picture\n"
+        "from pathlib import Path; from edgemake.tasks.common.pictures import read_picture\n"
         "print(read_picture(Path('b.jpg')).getpixel((9, 9))); read_picture(Path('a.png'))"
     )
     limited = [

@@ -13,6 +13,7 @@ from edgemake.errors import VerificationError
 from edgemake.linker import stage as link_stage
 from edgemake.linker import weights as link_weights
 from edgemake.recipe.compose import compose
+from plans import publish_plan
 
 _GIVEN = Stage("given", "given:pass_on", light=True)
 
@@ -61,13 +62,13 @@ def test_a_wrongly_linked_file_fails_and_is_not_published(
         if model == "tiny"
         else compose("smollm2", ["quant=8da4w", *more])
     )
-    checked = stages.check_recipe(composed, stages.load_model(composed, Store()))
+    checked = checking.check_recipe(composed, checking.load_model(composed, Store()))
     with stages.engine_for(composed, checked.model.store) as engine:
         plan = stages.plan(checked, engine)
-        good = engine.run(plan.tasks)
-        before = stages.publish_plan(plan, good, tmp_path / "out").model.read_bytes()
+        good = engine.run(plan.wanted)
+        before = publish_plan(plan, good, tmp_path / "out").model.read_bytes()
 
-        honest, inputs = link_weights.ModelTensors.raw, plan.steps.link.inputs
+        honest, inputs = link_weights.ModelTensors.raw, plan.program.link.inputs
 
         def faulty(self, key, rows=slice(None)):
             values = fault(key, lambda name: honest(self, name))
@@ -76,7 +77,9 @@ def test_a_wrongly_linked_file_fails_and_is_not_published(
         monkeypatch.setattr(link_weights.ModelTensors, "raw", faulty)
         files = {n: {f: x.path for f, x in good[t].files.items()} for n, t in inputs.items()}
         results = {name: good[step].result for name, step in inputs.items()}
-        linked = link_stage.link_model(Job(plan.steps.link.params, files, results, tmp_path, print))
+        linked = link_stage.link_model(
+            Job(plan.program.link.params, files, results, tmp_path, print)
+        )
         broken = Step(
             _GIVEN,
             linked,
@@ -86,7 +89,7 @@ def test_a_wrongly_linked_file_fails_and_is_not_published(
         outputs = {**good, plan.verify: engine.run([verify], keep_going=True)[verify]}
 
     with pytest.raises(VerificationError, match="verification failed") as caught:
-        stages.publish_plan(plan, outputs, tmp_path / "out")
+        publish_plan(plan, outputs, tmp_path / "out")
     assert caught.value.exit_status == 3
     assert (tmp_path / "out/model.pte").read_bytes() == before
 

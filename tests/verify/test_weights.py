@@ -6,7 +6,7 @@ import pkgutil
 import numpy as np
 import pytest
 
-from edgemake.build import stages
+from edgemake.build import checking, stages
 from edgemake.engine.step import Job
 from edgemake.engine.store import Store
 from edgemake.errors import VerificationError
@@ -23,7 +23,7 @@ def check_weights(tiny_llama, tmp_path, monkeypatch):
 
     def run(*overrides, fault=None, recipe=None):
         composed = compose(recipe, [*[f"source.uri={tiny_llama}"] * (not recipe), *overrides])
-        checked = stages.check_recipe(composed, stages.load_model(composed, Store()))
+        checked = checking.check_recipe(composed, checking.load_model(composed, Store()))
         with stages.engine_for(composed, checked.model.store) as engine:
             step = stages.plan(checked, engine).verify.inputs["verify-weights"]
             done = engine.run(t for t in step.inputs.values() if not isinstance(t, dict))

@@ -11,7 +11,6 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NoReturn
 
-from edgemake.build import usage
 from edgemake.engine.disk import read_note
 from edgemake.engine.locks import hold
 from edgemake.engine.step import File
@@ -29,7 +28,7 @@ def artifact_files(out: Path) -> set[str]:
         return {manifest.FILE_NAME, manifest.METRICS_NAME}
     try:
         found = manifest.read_manifest(out)
-        listed, has_usage = list(found["outputs"]), found.get("usage_file") == usage.FILE_NAME
+        listed, has_usage = list(found["outputs"]), found.get("usage_file") == manifest.USAGE_NAME
     except (InputError, IsADirectoryError):
         text = read_note(out / manifest.FILE_NAME)
         if not re.match(r'\{\s*"format": 1,\s*"recipe": \{', text):
@@ -37,7 +36,7 @@ def artifact_files(out: Path) -> set[str]:
         # Ours, but damaged. Building again mends it, and what it still lists.
         listed = re.findall(r'"(\w[\w.-]*)": \{\s*"sha256"', text.partition('"outputs"')[2])
         has_usage = '"usage_file"' in text
-    return {*listed, *[usage.FILE_NAME] * has_usage, manifest.FILE_NAME, manifest.METRICS_NAME}
+    return {*listed, *[manifest.USAGE_NAME] * has_usage, manifest.FILE_NAME, manifest.METRICS_NAME}
 
 
 def with_targets(targets: Iterable[str], owned: Owned = artifact_files) -> Owned:

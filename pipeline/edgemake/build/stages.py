@@ -1,68 +1,29 @@
 """The one place that wires the stages into a build: compose, fetch, check, plan, run, publish."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from edgemake.backends.protocol import Steps
-from edgemake.build import targets, usage
-from edgemake.build.adapters import AdapterPlan, judge_adapters, plan_adapters
-from edgemake.build.checking import Checked, Model, check_recipe, file_size, load_model, located
+from edgemake.build import plan as planning
+from edgemake.build import targets
+from edgemake.build.checking import located
+from edgemake.build.plan import Plan, plan
 from edgemake.build.publish import check_destination, publish, with_targets
 from edgemake.build.targets import Contents
 from edgemake.engine.graph import in_order
 from edgemake.engine.scheduler import Engine
-from edgemake.engine.step import Failure, Input, Output, Step
 from edgemake.engine.store import Store
 from edgemake.errors import Problem, VerificationError
-from edgemake.evaluate.gates import check_gates, size_mb
-from edgemake.evaluate.own_task import OwnTask, cut_short, plan_own_task
-from edgemake.evaluate.steps import score_step, wants_score
 from edgemake.formats import manifest
-from edgemake.graph.layout import Layout
-from edgemake.graph.spec import TEXT_TASK
-from edgemake.linker.target import Upstream
-from edgemake.quant import budget, calibrated, passthrough
-from edgemake.quant.stage import METHODS, rounding_step
 from edgemake.recipe.compose import compose
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.targets import each_target
-from edgemake.tasks.common import planning
-from edgemake.tasks.media import planning as media
-from edgemake.tokenizer.load import ship_step
-from edgemake.verify.app_runtime import min_release, with_app_checks, with_oldest
-from edgemake.verify.steps import proof, reference_step, with_source_checks
+from edgemake.results import Brief
+from edgemake.routes.protocol import Checked, Outputs, output_of
+from edgemake.tasks import get_task, usage_text
 
-__all__ = ["Checked", "Model", "check_recipe", "load_model"]
-
-Outputs = Mapping[Step, Output | Failure]
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Plan:
-    """`tasks` are what a build must run. `earlier` ran during planning, to settle the layout."""
-
-    checked: Checked
-    upstream: Upstream
-    steps: Steps
-    evaluation: Step | None
-    requantizing: Step | None
-    earlier: Outputs
-    own_task: OwnTask = OwnTask()
-    adapters: Mapping[str, AdapterPlan] = field(default_factory=dict)
-
-    @property
-    def verify(self) -> Step | None:
-        return self.steps.verify if self.checked.composed.recipe.verify.enabled else None
-
-    @property
-    def tasks(self) -> tuple[Step, ...]:
-        wanted = (self.steps.link, self.upstream.tokenizer, self.verify, self.evaluation)
-        adapted = (t for each in self.adapters.values() for t in (each.verify, each.evaluation))
-        return tuple(filter(None, (*wanted, self.requantizing, *self.own_task, *adapted)))
 
 
 @dataclass(frozen=True)
@@ -77,7 +38,7 @@ class StageReport:
 
 
 @dataclass(frozen=True)
-class Built:
+class Built(Brief):
     """A dry run has no manifest and no metrics.
 
     With `targets`, the metrics are by target, `stages` are those of all, and `model` is the first.
@@ -94,7 +55,7 @@ class Built:
 
 
 @dataclass(frozen=True)
-class CheckReport:
+class CheckReport(Brief):
     """With `targets`, the other fields are the first one's, and `problems` those of all."""
 
     name: str
@@ -108,228 +69,37 @@ class CheckReport:
     problems: tuple[Problem, ...]
     targets: Mapping[str, "CheckReport"] = field(default_factory=dict)
     why_scheme: str | None = None  # where `quant: auto` chose it
-
-
-def _sources(checked: Checked) -> tuple[Input, Step | None, Step]:
-    """The weights, the tokenizer and the calibration tokens."""
-    checkpoint, files = checked.model.checkpoint, checked.model.fetched.files
-    weights = {name: files[name] for name in checkpoint.weight_files}
-    info, paired = checkpoint.tokenizer, min_release(checked.composed.recipe) == "1.0"
-    tokenizer = ship_step(info, files, paired_merges=paired) if info else None
-    if checkpoint.reading:
-        tokenizer = planning.ship_step(checkpoint, files, checked.target.export.context_length)
-    settings = checked.composed.recipe.quant.calibration
-    text = checked.texts.get("quant.calibration.text")
-    # The checkpoint's own bos id, so that a change of metadata does not calibrate again.
-    tokens = calibrated.calibration_step(
-        checked.target.spec, weights, tokenizer, checkpoint.bos_id, settings, text
-    )
-    return weights, tokenizer, tokens
-
-
-def _allocation(checked: Checked) -> Step | None:
-    """The task that turns `quant.budget_mb` into a layout."""
-    target = checked.target
-    if checked.quant.budget_mb is None:
-        return None
-    weights, _, tokens = _sources(checked)
-    size = file_size(checked.backend, target)
-    return budget.allocate_step(target.spec, target.layout, checked.quant, weights, tokens, size)
-
-
-def _quantized(checked: Checked, layout: Layout, weights: Input, tokens: Step) -> Input:
-    spec, quant = checked.target.spec, checked.quant
-    if checked.route == "pass":
-        return passthrough.pass_step(spec, layout, quant, weights)
-    if not layout:
-        return weights
-    if quant.method in METHODS:
-        return rounding_step(spec, layout, quant.method, weights)
-    return calibrated.quantize_step(spec, layout, quant, weights, tokens)
-
-
-def _done(outputs: Outputs, task: Step) -> Output:
-    output = outputs[task]
-    if isinstance(output, Failure):
-        raise output.error
-    return output
-
-
-def _plan_task(checked: Checked, upstream: Upstream) -> Plan:
-    """Only the link is the backend's, for a model that does not generate text."""
-    target, recipe, evaluation = checked.target, checked.composed.recipe, None
-    steps = planning.steps_of(recipe, target, upstream, checked.backend.plan(target, upstream).link)
-    if upstream.tokenizer and (wants_score(recipe) or recipe.eval.examples):
-        encoding = replace(planning.encoding_of(target, upstream), tokens=recipe.eval.tokens)
-        texts = checked.texts.get("eval.text"), checked.wanted.examples
-        samples = planning.samples_step(encoding, upstream.tokenizer, *texts)
-        evaluation = planning.score_step(steps.link, samples, (target.spec, upstream.weights))
-    return Plan(checked, upstream, steps, evaluation, None, {})
-
-
-def _plan_media(checked: Checked, upstream: Upstream) -> Plan:
-    target, recipe, evaluation = checked.target, checked.composed.recipe, None
-    steps = media.steps_of(recipe, target, upstream, checked.backend.plan(target, upstream).link)
-    if upstream.tokenizer and (wants_score(recipe) or recipe.eval.examples):
-        setup, exact = media.setup_of(target, recipe.eval), (target.spec, upstream.weights)
-        evaluation = media.score_step(setup, steps.link, upstream.tokenizer, checked.wanted, exact)
-    return Plan(checked, upstream, steps, evaluation, None, {})
-
-
-def plan(checked: Checked, engine: Engine) -> Plan:
-    """The graph of a build. The engine runs nothing, unless a size budget must be spent first."""
-    earlier: Outputs = {}
-    if allocation := _allocation(checked):
-        earlier = engine.run([allocation])
-        layout = budget.layout_of(_done(earlier, allocation).result)
-        checked = replace(checked, target=replace(checked.target, layout=layout))
-    target, recipe = checked.target, checked.composed.recipe
-    weights, tokenizer, tokens = _sources(checked)
-    tensors = _quantized(checked, target.layout, weights, tokens)
-    upstream = Upstream(
-        weights, tensors, tokenizer, reference_step(target, tensors, tokenizer), tokens
-    )
-    if target.spec.task != TEXT_TASK:
-        return (_plan_task if checked.model.checkpoint.reading else _plan_media)(checked, upstream)
-    steps, adapters = plan_adapters(checked, upstream, checked.backend.plan(target, upstream))
-    tuned = (
-        isinstance(tensors, Step)
-        and checked.route != "pass"
-        and checked.quant.method not in METHODS
-    )
-    pte = checked.backend.file_name.endswith(".pte")
-    verify = with_source_checks(steps.verify, target, upstream, calibrated=tuned, pte=pte)
-    steps = replace(steps, verify=with_app_checks(verify, recipe))
-    evaluation = cost = None
-    # Requantizing is costed by comparing weights, or by scoring if the method folds them.
-    again = checked.route == "requantize"
-    by_weight = again and passthrough.compares_weights(checked.quant)
-    if wants_score(recipe) or (again and not by_weight and tokenizer):
-        evaluation = score_step(
-            target, upstream, steps, recipe.eval, checked.texts.get("eval.text")
-        )
-    if by_weight and (packing := checked.model.checkpoint.packing):
-        cost = passthrough.cost_step(target.spec, target.layout, packing, weights, tensors)
-    own = OwnTask()
-    if recipe.eval.examples or recipe.eval.tasks:
-        like = score_step(target, upstream, replace(steps, twin=None), recipe.eval, None)
-        context = target.export.context_length
-        own = plan_own_task(like, recipe.eval, checked.wanted, context, target.eos_ids)
-    return Plan(checked, upstream, steps, evaluation, cost, earlier, own, adapters)
-
-
-def _manifest(plan: Plan, outputs: Outputs, files: Mapping[str, Any]) -> dict[str, Any]:
-    checked, target, tokenizer = plan.checked, plan.checked.target, plan.upstream.tokenizer
-    # Only the stages that decide the bytes: the others' figures may differ between CPUs.
-    makers = in_order([*plan.earlier, plan.steps.link, *filter(None, [tokenizer])])
-    stages = {
-        output.key: {
-            "stage": t.stage.name,
-            "label": t.label,
-            "key": output.key,
-            "digest": output.digest,
-        }
-        for t in makers
-        for output in [_done(outputs, t)]
-    }
-    inputs = {**checked.model.fetched.files, **checked.texts}
-    verified = plan.verify and proof(plan.verify, lambda task: _done(outputs, task).result)
-    libraries = {name for task in (*makers, plan.steps.verify) for name in task.stage.libraries}
-
-    of_tokenizer = _done(outputs, tokenizer).result["needs"] if tokenizer else {}
-    model = files[checked.backend.file_name].path
-    runtime = _done(outputs, plan.steps.link).result["runtime"]
-    adapters = {n: each.described(partial(_done, outputs)) for n, each in plan.adapters.items()}
-    for each in adapters.values():
-        path = files[each["model_file"]].path
-        each["runtime"] = with_oldest(each["runtime"], path, of_tokenizer, checked.composed.recipe)
-
-    def listed(named: Mapping[str, Any]) -> dict[str, Any]:
-        return {n: {"sha256": f.digest, "bytes": f.size} for n, f in sorted(named.items())}
-
-    return {
-        "format": manifest.FORMAT,
-        "recipe": checked.resolved_recipe(),
-        **({"task": target.spec.task} if target.spec.task != TEXT_TASK else {}),
-        "model": asdict(target.spec),
-        "metadata": {"bos_id": target.bos_id, "eos_ids": target.eos_ids, "extra": target.extra},
-        "inputs": listed(inputs),
-        "outputs": listed(files),
-        "model_file": checked.backend.file_name,
-        "tokenizer_file": _done(outputs, tokenizer).result["file"] if tokenizer else None,
-        "prompt": _done(outputs, tokenizer).result["prompt"] if tokenizer else None,
-        "usage_file": usage.FILE_NAME,
-        "memory_bytes": checked.estimate.runtime_memory_bytes,
-        "stages": list(stages.values()),
-        "toolchain": manifest.toolchain(libraries),
-        "runtime": with_oldest(runtime, model, of_tokenizer, checked.composed.recipe),
-        "verified": verified,
-        **({"adapters": adapters} if adapters else {}),
-    }
-
-
-def measure_plan(plan: Plan, outputs: Outputs) -> dict[str, Any]:
-    """What goes into metrics.json."""
-    model = _done(outputs, plan.steps.link).files[plan.checked.backend.file_name]
-    metrics: dict[str, Any] = {"size_mb": size_mb(model.path)}
-    for task in filter(None, (plan.evaluation, plan.requantizing)):
-        metrics |= _done(outputs, task).result
-    if plan.adapters:
-        done = partial(_done, outputs)
-        metrics["adapters"] = {name: each.metrics(done) for name, each in plan.adapters.items()}
-    return metrics | plan.own_task.metrics({t: _done(outputs, t) for t in plan.own_task})
+    task: str = ""
+    summary: str = ""
 
 
 def finish_plan(plan: Plan, outputs: Outputs, out: Path) -> tuple[Built, Contents]:
     """Hold the finished plan to its gates, and say what goes into its folder."""
-    checked, outputs = plan.checked, {**plan.earlier, **outputs}
-    files = dict(_done(outputs, plan.upstream.tokenizer).files) if plan.upstream.tokenizer else {}
-    files |= _done(outputs, plan.steps.link).files
-    described, metrics = _manifest(plan, outputs, files), measure_plan(plan, outputs)
-    name, composed = checked.backend.file_name, checked.composed
-    gates = [*map(composed.locate, check_gates(composed.recipe.gates, files[name].path, metrics))]
-    gates += cut_short(metrics) + judge_adapters(checked, plan.adapters, partial(_done, outputs))
-    if (limit := checked.quant.budget_mb) and metrics["size_mb"] > limit:
+    checked, outputs = plan.checked, {**plan.program.earlier, **outputs}
+    described, metrics = planning.describe(plan, outputs), planning.measure(plan, outputs)
+    gates = planning.failed_gates(plan, outputs, metrics) + planning.adapter_problems(plan, outputs)
+    if (limit := checked.composed.recipe.quant.budget_mb) and metrics["size_mb"] > limit:
         message = f"the model has {metrics['size_mb']:g} MB, more than quant.budget_mb={limit:g}"
         fix = "lower the budget by the difference, and report this as a fault in edgemake"
-        gates.append(composed.locate(Problem(message, fix, key="quant.budget_mb")))
+        gates.append(Problem(message, fix, key="quant.budget_mb"))
+    problems = (*map(checked.composed.locate, gates), *planning.warnings(plan, outputs, metrics))
     if any(problem.severity == "error" for problem in gates):
-        raise VerificationError(*gates)
-    texts = {
-        manifest.FILE_NAME: manifest.dump(described),
-        manifest.METRICS_NAME: manifest.dump(metrics),
-        usage.FILE_NAME: usage.usage(described),
-    }
-    unverified = {"warnings": ["verify.enabled is false, so this artifact has never been run"]}
-    warnings = [
-        Problem(text, severity="warning")
-        for text in (described["verified"] or unverified)["warnings"]
-    ]
+        raise VerificationError(*problems)
+    texts = {manifest.FILE_NAME: manifest.dump(described)}
+    described = manifest.parse(texts[manifest.FILE_NAME])
+    texts[manifest.METRICS_NAME] = manifest.dump(metrics)
+    texts[manifest.USAGE_NAME] = usage_text(described)
     reports = {
         output.key: StageReport(
-            t.stage.name, t.label, "cached" if output.cached else "ran", output.seconds
+            step.stage.name, step.label, "cached" if output.cached else "ran", output.seconds
         )
-        for t in in_order([*plan.earlier, *plan.tasks])[::-1]
-        for output in [_done(outputs, t)]
+        for step in in_order([*plan.program.earlier, *plan.wanted])[::-1]
+        for output in [output_of(outputs, step)]
     }
-    stages, problems = tuple(reports.values())[::-1], (*checked.problems, *gates, *warnings)
-    built = Built(
-        composed.name,
-        out,
-        out / name,
-        manifest.parse(texts[manifest.FILE_NAME]),
-        metrics,
-        stages,
-        problems,
-    )
-    return built, {**texts, **files}
-
-
-def publish_plan(plan: Plan, outputs: Outputs, out: Path) -> Built:
-    """Finish the plan and write its folder. A failure writes nothing."""
-    built, contents = finish_plan(plan, outputs, out)
-    publish(plan.checked.model.store, out, contents, with_targets(()))
-    return built
+    stages, problems = tuple(reports.values())[::-1], (*checked.problems, *problems)
+    model = out / checked.file_name
+    built = Built(checked.composed.name, out, model, described, metrics, stages, problems)
+    return built, {**texts, **planning.shipped_files(plan, outputs)}
 
 
 def engine_for(composed: Composed, store: Store) -> Engine:
@@ -345,26 +115,25 @@ def engine_for(composed: Composed, store: Store) -> Engine:
 
 
 def _explain(checked: Checked, engine: Engine) -> tuple[StageReport, ...]:
-    found = engine.explain([*filter(None, [_allocation(checked)])])
+    found = engine.explain(checked.before_planning())
     rest = (
         StageReport("link", "and all that it needs", "waits", 0, ("the budget is not spent yet",)),
     )
     settled = all(each.status == "cached" for each in found)
     if settled:
         planned = plan(checked, engine)
-        found = engine.explain([*planned.earlier, *planned.tasks])
+        found = engine.explain([*planned.program.earlier, *planned.wanted])
     reports = tuple(StageReport(e.stage, e.label, e.status, 0, e.reasons) for e in found)
     return reports if settled else reports + rest
 
 
-def foresee(checked: Checked, engine: Engine, out: Path) -> Built:
-    """A dry run."""
-    model, stages = out / checked.backend.file_name, _explain(checked, engine)
+def _dry_run(checked: Checked, engine: Engine, out: Path) -> Built:
+    model, stages = out / checked.file_name, _explain(checked, engine)
     return Built(checked.composed.name, out, model, None, None, stages, checked.problems)
 
 
 def check_out(checked: Checked, out: Path) -> None:
-    names = (manifest.FILE_NAME, manifest.METRICS_NAME, usage.FILE_NAME, checked.backend.file_name)
+    names = (manifest.FILE_NAME, manifest.METRICS_NAME, manifest.USAGE_NAME, checked.file_name)
     check_destination(out, names, checked.model.fetched.files.values(), with_targets(()))
 
 
@@ -385,7 +154,7 @@ def check(
 ) -> CheckReport:
     """Find every mistake that can be found without building. Errors raise one InputError."""
     composed, _, each = _checked(recipe, overrides, root, store)
-    reports = {name: _report(checked) for name, checked in each.items()}
+    reports = _for_each(each, lambda name: _report(each[name]))
     if not composed.targets:
         return reports[""]
     problems = targets.gathered({name: report.problems for name, report in reports.items()})
@@ -393,18 +162,20 @@ def check(
 
 
 def _report(checked: Checked) -> CheckReport:
-    target, estimate = checked.target, checked.estimate
+    estimate, task = checked.estimate, get_task(checked.model.task)
     return CheckReport(
         checked.composed.name,
-        checked.model.checkpoint.family,
-        asdict(target.spec),
+        checked.model.family,
+        checked.settings,
         checked.resolved_recipe(),
-        target.bos_id,
-        target.eos_ids,
+        checked.bos_id,
+        checked.eos_ids,
         estimate.file_bytes,
         estimate.runtime_memory_bytes,
         checked.problems,
         why_scheme=checked.why_scheme,
+        task=task.NAME,
+        summary=f"{checked.summary}; {task.summary(checked)}",
     )
 
 
@@ -427,10 +198,10 @@ def build(
     check_outs(each, folder)
     with located(composed), engine_for(composed, store) as engine:
         if dry_run:
-            return foresee_each(each, engine, folder)
+            return dry_run_each(each, engine, folder)
         plans = plan_each(each, engine)
-        tasks = [task for planned in plans.values() for task in planned.tasks]
-        return publish_each(plans, engine.run(tasks, keep_going=len(plans) > 1), folder)
+        steps = [step for planned in plans.values() for step in planned.wanted]
+        return publish_each(plans, engine.run(steps, keep_going=len(plans) > 1), folder)
 
 
 def check_outs(each: Mapping[str, Checked], out: Path) -> None:
@@ -440,8 +211,8 @@ def check_outs(each: Mapping[str, Checked], out: Path) -> None:
     check_destination(out, names, owned=with_targets(each))
 
 
-def foresee_each(each: Mapping[str, Checked], engine: Engine, out: Path) -> Built:
-    return _as_one(_for_each(each, lambda name: foresee(each[name], engine, out / name)), out)
+def dry_run_each(each: Mapping[str, Checked], engine: Engine, out: Path) -> Built:
+    return _as_one(_for_each(each, lambda name: _dry_run(each[name], engine, out / name)), out)
 
 
 def plan_each(each: Mapping[str, Checked], engine: Engine) -> dict[str, Plan]:

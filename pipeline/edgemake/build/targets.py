@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from edgemake.build.checking import Checked, check_recipe, load_model
+from edgemake.build.checking import check_recipe, load_model
 from edgemake.engine.step import File
 from edgemake.engine.store import Store
 from edgemake.errors import Problem
 from edgemake.formats import manifest
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.targets import each_target, of_target
+from edgemake.routes.protocol import Checked
 
 Contents = Mapping[str, File | str]
 

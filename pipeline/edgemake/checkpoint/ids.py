@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from edgemake.checkpoint.load import Checkpoint
 from edgemake.errors import InputError, Problem
-from edgemake.graph.spec import TEXT_TASK
 from edgemake.tokenizer.info import TokenizerInfo
 
 _OWNERS = {"Llama 3": range(128000, 128256), "Qwen": range(151643, 151669)}
@@ -16,7 +15,7 @@ def resolve_ids(
     checkpoint: Checkpoint, bos_id: int | None, eos_ids: Sequence[int] | None
 ) -> tuple[int | None, tuple[int, ...], list[Problem]]:
     """The recipe's ids, or else the checkpoint's own, with what is wrong with them."""
-    if checkpoint.spec.task != TEXT_TASK:  # no recipe states them, and its reader has checked them
+    if not checkpoint.spec.continues_text:  # no recipe states them, and its reader has checked them
         return checkpoint.bos_id, checkpoint.eos_ids, []
     tokenizer = checkpoint.tokenizer
     bos = checkpoint.bos_id if bos_id is None else bos_id

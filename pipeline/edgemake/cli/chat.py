@@ -9,10 +9,10 @@ import click
 
 from edgemake.cli.output import prints
 from edgemake.cli.run import generation_options, streaming
-from edgemake.commands.run import conversation
+from edgemake.commands.run import Session
 from edgemake.errors import InputError, Problem
 from edgemake.runtime.native import do_without_torch
-from edgemake.runtime.session import ContextFullError, Generated, Message, Session
+from edgemake.runtime.session import ContextFullError, Generated, Message, conversation
 
 _RESET = "/reset"
 

@@ -8,16 +8,7 @@ from edgemake.engine.disk import format_size
 
 def _show(report: stages.CheckReport) -> None:
     print_problems(report.problems)
-    model, role = report.model, f"bos {report.bos_id}, eos {list(report.eos_ids)}"
-    if model.get("score"):
-        role = f"a reranker, whose score is a {model['score']}"
-    elif "pooling" in model:
-        role = f"embeddings, pooled by {model['pooling']}{' and normalised' * model['normalize']}"
-    click.echo(
-        f"{report.name} can be built\n"
-        f"  model   {report.family}, {model['n_layers']} layers of width {model['dim']}, "
-        f"{model['vocab_size']} tokens; {role}"
-    )
+    click.echo(f"{report.name} can be built\n  model   {report.summary}")
     if adapters := report.recipe["source"]["adapters"]:
         files = ", ".join(f"{name}.pte" for name in adapters)
         click.echo(f"  beside  {files}; the sizes below leave out their LoRA")

@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from edgemake.cli.output import print_problems, prints
-from edgemake.commands.run import Generated, run
+from edgemake.commands.run import run
+from edgemake.results import Result
 from edgemake.runtime.native import do_without_torch
-from edgemake.tasks.common.protocol import Answer
 
 
 def _template_args(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
@@ -63,17 +63,11 @@ def streaming() -> Callable[[str], None]:
     return lambda text: None if quiet else click.echo(text, nl=False)
 
 
-def _show(done: Generated | Answer) -> None:
-    if not isinstance(done, Generated):
-        print_problems(getattr(done, "problems", ()))
-        click.echo("\n".join(done.lines()))
-        if done.cut:
-            click.echo("[the text was cut at its limit]", err=True)
-        return
-    click.echo()
-    speed = f" at {done.decode_tokens_per_s:.0f} a second" if done.decode_tokens_per_s else ""
-    full = "; the context is full" if done.context_full else ""
-    click.echo(f"[{done.new_tokens} tokens{speed}, by {done.runner}{full}]", err=True)
+def _show(done: Result) -> None:
+    print_problems(getattr(done, "problems", ()))
+    click.echo("\n".join(done.lines()))
+    if remark := done.remark():
+        click.echo(f"[{remark}]", err=True)
 
 
 @click.command("run")

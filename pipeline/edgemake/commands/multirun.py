@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.build import stages
-from edgemake.build.checking import Checked, located
+from edgemake.build.checking import located
+from edgemake.build.plan import Plan
 from edgemake.build.targets import check_targets
 from edgemake.commands.sweep.graph import Graph
 from edgemake.commands.sweep.grid import read_grid
@@ -18,6 +19,7 @@ from edgemake.engine.step import Step
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem
 from edgemake.recipe.compose import Composer, RecipeLike, split_arguments
+from edgemake.routes.protocol import Checked
 
 _LONGEST_NAME = 120
 
@@ -52,8 +54,8 @@ def _folder_names(points: Sequence[Point]) -> list[str]:
     return [f"{number},{name}".rstrip(",") for number, name in enumerate(names)]
 
 
-def _tasks(plans: Mapping[str, stages.Plan]) -> list[Step]:
-    return [step for plan in plans.values() for step in plan.tasks]
+def _tasks(plans: Mapping[str, Plan]) -> list[Step]:
+    return [step for plan in plans.values() for step in plan.wanted]
 
 
 def multirun(
@@ -106,7 +108,7 @@ def multirun(
         for index, each in valid.items():
             with failing_alone(index):
                 if dry_run:
-                    built[index] = stages.foresee_each(each, engine, folders[index])
+                    built[index] = stages.dry_run_each(each, engine, folders[index])
                 else:
                     plans[index] = stages.plan_each(each, engine)
                     graph.add(index + 1, _tasks(plans[index]))

@@ -7,34 +7,31 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from edgemake.build import stages
-from edgemake.build.checking import Model, check_recipe, load_model
-from edgemake.checkpoint.reader import read_model
+from edgemake.build.checking import check_recipe, load_model, read_source
 from edgemake.engine.record import DamagedError
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import File, Output, Step
 from edgemake.engine.store import Store
-from edgemake.errors import EdgemakeError, InputError, Problem
-from edgemake.evaluate.subject import Subject
+from edgemake.errors import EdgemakeError, InputError, Problem, raise_errors
 from edgemake.formats.discover import BESIDE_ADAPTER, PREPROCESSORS, adapter_weights
 from edgemake.formats.quantized_file import FILE_NAME
 from edgemake.recipe.compose import compose
 from edgemake.recipe.keys import is_url
 from edgemake.recipe.project import SUFFIXES, find_root, list_recipes
+from edgemake.recipe.schema import Recipe
 from edgemake.recipe.schema.source import Source
+from edgemake.routes.family.model import FamilyModel
+from edgemake.routes.protocol import Model
 from edgemake.sources import fetch
+from edgemake.tasks.common.artifact import Artifact
 
 Manifest = Mapping[str, Any]
-
-
-def weights_of(model: Model) -> dict[str, File]:
-    return {name: model.fetched.files[name] for name in model.checkpoint.weight_files}
 
 
 def _built_from(described: Manifest, files: Mapping[str, File]) -> bool:
     # These decide no weight, and not every manifest lists them.
     beside = {*adapter_weights(files), *(f"adapter/{name}" for name in BESIDE_ADAPTER)}
-    beside |= set() if "task" in described else set(PREPROCESSORS)
+    beside |= set(PREPROCESSORS) - described["inputs"].keys()
     digests = {file.digest for name, file in files.items() if name not in beside}
     return digests <= {f["sha256"] for f in described["inputs"].values()}
 
@@ -43,11 +40,12 @@ def _read(source: Source, root: Path, store: Store, described: Manifest | None) 
     fetched = fetch(source, store, root)
     own = described and _built_from(described, fetched.files)
     params = described["recipe"].get("params", {}) if described and own else {}
-    paths = {name: file.path for name, file in fetched.files.items()}
-    return Model(fetched, read_model(paths, params), store)
+    model = read_source(Recipe(source=source, params=params), fetched, store)
+    raise_errors(model.problems)
+    return model
 
 
-def named_model(reference: str | Path, subject: Subject, store: Store) -> Model:
+def _named_model(reference: str | Path, subject: Artifact, store: Store) -> Model:
     """`reference` is what `source.uri` takes, or a recipe, whose source is then used."""
     text = str(reference)
     if not is_url(text) and (
@@ -58,8 +56,7 @@ def named_model(reference: str | Path, subject: Subject, store: Store) -> Model:
     return _read(Source(uri), find_root(), store, subject.manifest)
 
 
-def own_model(subject: Subject, store: Store) -> Model | str:
-    """The checkpoint that the manifest names, or a sentence on why it cannot be had."""
+def _own_model(subject: Artifact, store: Store) -> Model | str:
     if subject.manifest is None:
         return f"{subject.path.name} has no manifest that names its float model"
     stated = subject.manifest["recipe"].get("source", {})
@@ -78,11 +75,16 @@ def own_model(subject: Subject, store: Store) -> Model | str:
     return reasons[0]
 
 
-def quantized_weights(subject: Subject, model: Model, engine: Engine) -> Mapping[str, File]:
+def float_model(reference: str | Path | None, store: Store, subject: Artifact) -> Model | str:
+    """The `reference`, else the manifest's checkpoint, or a sentence on why that cannot be had."""
+    return _named_model(reference, subject, store) if reference else _own_model(subject, store)
+
+
+def quantized_weights(engine: Engine, subject: Artifact, model: Model) -> Mapping[str, File]:
     """The tensors that were linked into the artifact: from the store, or else made again."""
     described, store = subject.manifest, model.store
-    assert described is not None
-    if not _built_from(described, weights_of(model)):
+    assert described is not None and isinstance(model, FamilyModel)
+    if not _built_from(described, model.weights):
         message = f"{subject.path.name} was not built from this float model"
         raise InputError(Problem(message, "give its own checkpoint as --reference"))
     for stage in described["stages"]:
@@ -93,7 +95,7 @@ def quantized_weights(subject: Subject, model: Model, engine: Engine) -> Mapping
         recipe = folder / "artifact.json"
         recipe.write_text(json.dumps({**described["recipe"], "eval": {}, "gates": {}}))
         composed = compose(recipe, root=find_root(subject.path.parent))
-    tensors = stages.plan(check_recipe(composed, model), engine).upstream.tensors
+    tensors = check_recipe(composed, model).plan(engine).reference.files
     if not isinstance(tensors, Step):
         return tensors
     made = engine.run([tensors])[tensors]

@@ -1,108 +1,137 @@
-"""`run`: generate text from an artifact."""
+"""`run`: give an artifact of any task an input."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
-from edgemake.commands.tasks import find_task_artifact
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, raise_errors
+from edgemake.formats.faults import refuse
 from edgemake.formats.manifest import find_artifact, read_manifest
-from edgemake.runtime.generate import Sampling
-from edgemake.runtime.session import Generated, Message, Session, check_sampling
-from edgemake.tasks.common.protocol import Request
-from edgemake.tokenizer.text import is_chat, read_chat
+from edgemake.results import Result
+from edgemake.runtime.open import running
+from edgemake.runtime.session import Conversation, Message, check_sampling
+from edgemake.tasks import task_in
+from edgemake.tasks.common.artifact import Artifact
+from edgemake.tasks.common.model import Request
+from edgemake.tasks.common.task import Task
 
-__all__ = ["Generated", "conversation", "run"]
-
-
-def conversation(
-    system: str | None, messages: Sequence[Message] | str | Path | None
-) -> list[Message]:
-    """`messages`, or those in the file that it names, after the system prompt."""
-    found: list[Message] = [
-        *(read_chat(Path(messages)) if isinstance(messages, str | Path) else messages or ())
-    ]
-    if system is None:
-        return found
-    if is_chat(found) and found[0]["role"] == "system":
-        raise InputError(
-            Problem("the messages have a system prompt already", "remove one of the two")
-        )
-    return [{"role": "system", "content": system}, *found]
+_FLAGS = {
+    "documents": "document",
+    "images": "image",
+    "template_args": "template-arg",
+    "template": "no-template",
+}
+# The arguments of `run` that a session keeps. The others are those of one call.
+_OF_SESSION = (
+    *("system", "max_new_tokens", "temperature", "top_p", "seed"),
+    *("template_args", "tokenizer"),
+)
 
 
-def run(
-    artifact: str | Path,
-    prompt: str | None = None,
-    *,
-    chat: bool = False,
-    system: str | None = None,
-    messages: Sequence[Message] | str | Path | None = None,
-    max_new_tokens: int = 128,
-    temperature: float = 0.0,
-    top_p: float = 1.0,
-    seed: int | None = None,
-    template_args: Mapping[str, Any] | None = None,
-    tokenizer: str | Path | None = None,
-    on_text: Callable[[str], None] = lambda text: None,
-    documents: Sequence[str] = (),
-    role: str | None = None,
-    audio: str | Path | None = None,
-    images: Sequence[str | Path] | str | Path = (),
-) -> Any:
-    """Continue `prompt`. With `chat`, `system` or `messages`, answer it as the user's next turn.
+def refuse_options(task: Task, given: Iterable[str]) -> None:
+    """`given` are the arguments that the caller set, by their names in Python."""
+    flags = (_FLAGS.get(name, name.replace("_", "-")) for name in given if name not in task.OPTIONS)
+    raise_errors(Problem(f"--{each} does not apply to {task.TITLE}", "remove it") for each in flags)
 
-    `on_text` gets the text as it is written, and the result is a `Generated`. An embedding model
-    gives `Embedded` instead, for a text of that `role`; a reranker `Scored`, for the `documents`;
-    a speech model a `Transcript` of the file `audio`; one that looks `Described`, for `images`.
+
+def _several(name: str, value: Any, *kinds: type) -> tuple[Any, ...]:
+    values = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if wrong := [each for each in values if not isinstance(each, kinds)]:
+        wanted = "a text" if kinds == (str,) else "a file's path"
+        raise refuse(f"{name} cannot be of type {type(wrong[0]).__name__}", f"give {wanted}")
+    return values
+
+
+class Session(Conversation):
+    """An artifact of any task, loaded once. `run` gives it an input.
+
+    A text model's session also holds a conversation, with `say`, `stream` and `generate`.
     """
-    if found := find_task_artifact(artifact):
-        found.refuse_options(
-            chat=chat,
-            system=system is not None,
-            messages=messages is not None,
-            max_new_tokens=max_new_tokens != 128,
-            temperature=bool(temperature),
-            top_p=top_p != 1,
-            seed=seed is not None,
-            template_arg=bool(template_args),
-            tokenizer=tokenizer is not None,
-            prompt=prompt is not None,
-            document=bool(documents),
-            role=role is not None,
-            audio=audio is not None,
-            image=bool(images),
+
+    def __init__(
+        self,
+        artifact: str | Path,
+        *,
+        system: str | None = None,
+        max_new_tokens: int = 128,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        tokenizer: str | Path | None = None,
+    ) -> None:
+        values = system, max_new_tokens, temperature, top_p, seed, template_args or None, tokenizer
+        options: dict[str, Any] = dict(zip(_OF_SESSION, values, strict=True))
+        described = read_manifest(folder := find_artifact(artifact))
+        self._task, self._path = task_in(described), folder / described["model_file"]
+        self._request = self._checked(Request(**options))
+        check_sampling(self._request.sampling, max_new_tokens)
+        self._subject: Any = self
+        if self._task.CONVERSES:
+            super().__init__(artifact, **options)
+        else:
+            self._subject, self.messages = Artifact(self._path, described).load(self._task), []
+
+    def _checked(self, request: Request) -> Request:
+        changed = (f.name for f in fields(request) if _differs(getattr(request, f.name), f.default))
+        refuse_options(self._task, (name for name in changed if name != "on_text"))
+        return request
+
+    def prompt_ids(self, prompt: str | Sequence[Message]) -> list[int]:
+        if not self._task.CONVERSES:
+            message = f"{self._path.parent} is {self._task.TITLE}, and is no text model"
+            raise InputError(Problem(message, "use `edgemake run`, or the session's `run`"))
+        return super().prompt_ids(prompt)
+
+    @overload
+    def run(self, prompt: str | None = None, **inputs: Any) -> Result: ...
+    @overload
+    def run(self, prompt: list[str] | tuple[str, ...], **inputs: Any) -> list[Result]: ...
+    def run(self, prompt: Any = None, **inputs: Any) -> Result | list[Result]:
+        """`inputs` are those of the function `run`. A list of prompts gives a list of results."""
+        if unknown := inputs.keys() - ({each.name for each in fields(Request)} - {*_OF_SESSION}):
+            raise refuse(f"run has no argument {min(unknown)}", "remove it, or give it to Session")
+        if isinstance(prompt, list | tuple):
+            return [self.run(each, **inputs) for each in _several("prompt", prompt, str)]
+        request = replace(self._request, prompt=prompt, **inputs)
+        _several("prompt", () if prompt is None else prompt, str)
+        audio = _several("audio", () if request.audio is None else [request.audio], str, Path)
+        request = replace(
+            request,
+            documents=_several("documents", request.documents, str),
+            images=tuple(map(Path, _several("images", request.images, str, Path))),
+            audio=Path(*audio) if audio else None,
         )
-        texts = (documents,) if isinstance(documents, str) else tuple(documents)
-        files = [images] if isinstance(images, str | Path) else [*images, *filter(None, [audio])]
-        check_sampling(sampling := Sampling(temperature, top_p, seed), max_new_tokens)
-        media, turns = tuple(map(Path, files)), conversation(system, messages)
-        return found.run(Request(prompt, texts, role, media, turns, max_new_tokens, sampling))
-    if audio is not None or images:
-        read_manifest(find_artifact(artifact))  # one that is not there is the first thing to tell
-        kind = "--image is for models of images" if images else "--audio is for speech models"
-        message = f"{kind}, not {artifact}"
-        raise InputError(Problem(message, "remove it, or name such an artifact"))
-    if documents or role:
-        message = f"--document and --role are for rerankers and embedding models, not {artifact}"
-        raise InputError(Problem(message, "remove them, or name such an artifact"))
-    if prompt is None and messages is None:
-        raise InputError(
-            Problem("there is nothing to generate from", "give --prompt or --messages")
-        )
-    asked = conversation(system, messages)
-    asked += [] if prompt is None else [{"role": "user", "content": prompt}]
-    plain = not chat and system is None and messages is None
-    session = Session(
-        artifact,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        seed=seed,
-        template_args=template_args,
-        tokenizer=tokenizer,
-    )
-    for piece in session.stream(prompt or "" if plain else asked):
-        on_text(piece)
-    assert session.last
-    return session.last
+        if self._task.CONVERSES:  # its text is printed while it runs
+            return self._task.run(self._subject, self._checked(request))
+        with running(self._path):
+            return self._task.run(self._subject, self._checked(request))
+
+
+def _differs(value: Any, default: Any) -> bool:
+    return value is not None if default is None else bool(value != default)
+
+
+@overload
+def run(artifact: str | Path, prompt: str | None = None, **options: Any) -> Result: ...
+@overload
+def run(
+    artifact: str | Path, prompt: list[str] | tuple[str, ...], **options: Any
+) -> list[Result]: ...
+def run(artifact: str | Path, prompt: Any = None, **options: Any) -> Result | list[Result]:
+    """Run an artifact on `prompt`, or on each of a list of prompts.
+
+    The options are those of `Session`, and these inputs, each for the tasks that take it:
+
+    - `chat`, `system` or `messages` make the prompt the user's next turn, and `on_text` gets the
+      text as it is written. The result is a `Generated`.
+    - `role` names an embedding model's prompt, and gives `Embedded`.
+    - `documents` are what a reranker scores, and give `Scored`.
+    - `audio` is a file for a speech model, and gives a `Transcript`.
+    - `images` are files for a model that takes pictures.
+    - `inputs` is an .npz file, or its arrays by name, for a model of plain tensors.
+    """
+    kept = {name: options.pop(name) for name in _OF_SESSION if name in options}
+    done: Result | list[Result] = Session(artifact, **kept).run(prompt, **options)
+    return done

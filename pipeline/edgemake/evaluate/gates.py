@@ -11,11 +11,9 @@ from edgemake.evaluate.metrics import (
     CONSTRAINT_FORM,
     COSINE,
     METRICS,
-    RECALL,
     SCORED,
     SIZE,
     TIMED,
-    WER,
     Constraint,
     is_task_metric,
     metric_named,
@@ -48,7 +46,7 @@ def why_unmeasured(name: str, settings: Eval) -> tuple[str, str] | None:
         return None if settings.tasks else (f"{name} is a metric of an lm-eval task", fix)
     if name not in METRICS:
         return f"{name} is not a metric", suggest(name, METRICS)
-    if METRICS[name] in (*ANSWERED, RECALL, WER) and not settings.examples:
+    if METRICS[name].needs_examples and not settings.examples:
         return f"{name} is measured on your examples", "set eval.examples to a JSONL file"
     return None
 

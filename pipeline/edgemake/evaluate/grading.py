@@ -61,7 +61,7 @@ MATCHES: dict[str, Callable[[str, str], bool]] = {
 }
 
 
-def _is_right(match: str, answer: str, wanted: str, *, endless: bool) -> bool:
+def is_right(match: str, answer: str, wanted: str, *, endless: bool) -> bool:
     """`endless` is a chat's reply that had not ended when it was cut. An app would show more."""
     return MATCHES[match](answer, wanted.strip()) and (match == "contains" or not endless)
 
@@ -75,7 +75,7 @@ def grade(job: Job[Grading]) -> dict[str, Any]:
         rows = json.loads(job.files[name]["answers.json"].read_bytes())
         texts = [tokenizer.decode(row["ids"][:-1]).strip() for row in rows]
         right = [
-            _is_right(match, text, each.wanted, endless=each.chat and row["ids"][-1] not in eos_ids)
+            is_right(match, text, each.wanted, endless=each.chat and row["ids"][-1] not in eos_ids)
             for row, text, each in zip(rows, texts, examples, strict=True)
         ]
         return rows, texts, right

@@ -3,7 +3,7 @@
 import math
 import operator
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +27,7 @@ class Metric:
     digits: int
     more_is_better: bool = False
     is_share: bool = False  # of examples, words or tokens, where 1 is all of them
+    needs_examples: bool = False  # with their wanted answers
 
     @property
     def error(self) -> str:
@@ -70,24 +71,53 @@ SIZE = Metric("size_mb", "Size, MB", 2)
 KL = Metric("kl", "KL", 4)
 PERPLEXITY = Metric("perplexity", "Perplexity", 2)
 TOP1 = Metric("top1", "Top-1", 3, True, is_share=True)
-EXACT_MATCH = Metric("exact_match", "Exact match", 3, True, is_share=True)
+EXACT_MATCH = Metric("exact_match", "Exact match", 3, True, is_share=True, needs_examples=True)
 AGREEMENT = Metric("agreement", "Agreement", 3, True, is_share=True)
 ANSWER_KL = Metric("answer_kl", "Answer KL", 4)
 COSINE = Metric("cosine", "Cosine", 5, True)
 SCORE_SHIFT = Metric("score_shift", "Score shift", 4)
 NEIGHBOURS = Metric("neighbours", "Neighbours kept", 3, True, is_share=True)
-RECALL = Metric("recall", "Recall", 3, True, is_share=True)
-WER = Metric("wer", "Word error rate", 3, is_share=True)
+RECALL = Metric("recall", "Recall", 3, True, is_share=True, needs_examples=True)
+WER = Metric("wer", "Word error rate", 3, is_share=True, needs_examples=True)
 WER_TO_FLOAT = Metric("wer_to_float", "WER to float", 3, is_share=True)
 SPEED = Metric("decode_tokens_per_s", "Decode, tok/s", 0, True)
 PREFILL = Metric("prefill_tokens_per_s", "Prefill, tok/s", 0, True)
+LATENCY = Metric("latency_ms", "Latency, ms", 1)
 MEMORY = Metric("peak_memory_mb", "Memory, MB", 0)
 
 SCORED = (KL, PERPLEXITY, TOP1)
 ANSWERED = (EXACT_MATCH, AGREEMENT, ANSWER_KL)
-COMPARED = (COSINE, SCORE_SHIFT, NEIGHBOURS, RECALL, WER, WER_TO_FLOAT)  # of no text model
-TIMED = (SPEED, PREFILL, MEMORY)
+COMPARED = [COSINE, SCORE_SHIFT, NEIGHBOURS, RECALL, WER, WER_TO_FLOAT]  # of no text model
+TIMED = (SPEED, PREFILL, LATENCY, MEMORY)
 METRICS = {metric.name: metric for metric in (SIZE, *ANSWERED, *SCORED, *COMPARED, *TIMED)}
+
+
+def register(*metrics: Metric) -> None:
+    """Lets gates and sweeps name the metrics that a task defines."""
+    for metric in metrics:
+        if metric.name not in METRICS:
+            COMPARED.append(METRICS.setdefault(metric.name, metric))
+
+
+def figure_rows(figures: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each that was measured, as a terminal shows it."""
+    rows = (
+        ("size", SIZE, " MB"),
+        ("exact match", EXACT_MATCH, ""),
+        ("agreement", AGREEMENT, ""),
+        ("answer KL", ANSWER_KL, " nats a token"),
+        *((metric.title.lower().replace("wer", "WER"), metric, "") for metric in COMPARED),
+        ("perplexity", PERPLEXITY, ""),
+        ("KL", KL, " nats a token"),
+        ("top-1 agreement", TOP1, ""),
+        ("load", Metric("load_seconds", "Load", 2), " s"),
+        ("latency", LATENCY, " ms"),
+        ("prefill", PREFILL, " tokens a second"),
+        ("decode", SPEED, " tokens a second"),
+        ("peak memory", MEMORY, " MB"),
+    )
+    found = {name: value for name, value in figures.items() if value is not None}
+    return ((title, m.beside_float(found) + unit) for title, m, unit in rows if m.name in found)
 
 
 def is_task_metric(name: str) -> bool:

@@ -12,7 +12,7 @@ from edgemake.engine.step import Input, Output, Stage, Step
 from edgemake.errors import Problem
 from edgemake.evaluate.examples import Asking
 from edgemake.evaluate.grading import Grading
-from edgemake.evaluate.own_task_checks import Wanted
+from edgemake.evaluate.own_task_checks import EvalInputs
 from edgemake.evaluate.scoring_params import Answering, Harness, Scoring
 from edgemake.recipe.schema.evaluation import Eval
 
@@ -58,18 +58,20 @@ def _flat(output: Output, prefix: str) -> dict[str, Any]:
     return figures if prefix else figures | method
 
 
-def cut_short(metrics: Mapping[str, Any]) -> list[Problem]:
-    if not metrics.get("cut_answers"):
-        return []
-    message = f"{metrics['cut_answers']} of {metrics['examples']} answers had not ended when cut"
-    fix = "check the model's eos ids; for longer answers, raise eval.max_new_tokens"
-    return [Problem(message, fix, severity="note")]
+def warnings_of(metrics: Mapping[str, Any]) -> list[Problem]:
+    """What a user should know of how these figures came about."""
+    found = [Problem(text, severity="warning") for text in metrics.get("warnings", ())]
+    if cut := metrics.get("cut_answers"):
+        message = f"{cut} of {metrics['examples']} answers had not ended when cut"
+        fix = "check the model's eos ids; for longer answers, raise eval.max_new_tokens"
+        found.append(Problem(message, fix, severity="note"))
+    return found
 
 
 def plan_own_task(
     like: Step,
     settings: Eval,
-    wanted: Wanted,
+    wanted: EvalInputs,
     context_length: int,
     eos_ids: tuple[int, ...],
     unicode_form: str | None = None,

@@ -22,10 +22,11 @@ _CHARACTERS_A_TOKEN = 8  # at most, on average
 
 
 @dataclass(frozen=True)
-class Wanted:
+class EvalInputs:
     examples: File | None = None
     suite: Suite | None = None
     media: Mapping[str, File] = field(default_factory=dict)  # that the examples name, in order
+    listed: tuple[Example, ...] = ()  # the examples, where `check` has read them for the stages
 
     @property
     def files(self) -> dict[str, File]:
@@ -53,7 +54,7 @@ def _check_examples(recipe: Recipe, tokenizer: Tokenizer) -> list[Problem]:
 
 def check_own_task(
     recipe: Recipe, root: Path, tokenizer: Mapping[str, Path] | None, store: Store
-) -> tuple[Wanted, list[Problem]]:
+) -> tuple[EvalInputs, list[Problem]]:
     """What the recipe asks to be measured on, and all that would stop that."""
     settings, problems = recipe.eval, check_limits(recipe.gates, recipe.eval)
     examples = suite = None
@@ -73,7 +74,7 @@ def check_own_task(
                 examples = store.file(Path(settings.examples or ""))
         except InputError as error:
             problems += [replace(each, key=f"eval.{key}") for each in error.problems]
-    return Wanted(examples, suite), problems
+    return EvalInputs(examples, suite), problems
 
 
 def _foresee_overlap(examples: list[Example], text: Path, tokens: int) -> list[Problem]:

@@ -49,6 +49,8 @@ class Speed:
     peak_memory_mb: float | None = None  # what loading and running add to the process
     prompt: str | None = None
     sample: str | None = None
+    latency_ms: float | None = None  # of one input, for a model that does not continue a text
+    latency_ms_error: float | None = None
     busy_cores: float | None = None  # that other programs used meanwhile
 
 

@@ -44,7 +44,8 @@ class Subject:
         return {"model.pte": self.path} | ({"model.ptd": data} if data else {})
 
 
-def _locate(given: str | Path) -> tuple[Path, Mapping[str, Any] | None]:
+def locate(given: str | Path) -> tuple[Path, Mapping[str, Any] | None]:
+    """The model file that a folder, a file or a recipe's name means, and its manifest."""
     path = Path(given)
     if path.is_file():
         try:
@@ -65,7 +66,7 @@ def _ids(value: Any) -> tuple[int, ...]:
 
 def find_subject(given: str | Path) -> Subject:
     """`given` is a folder, a model file or a recipe's name. Nothing is loaded or run."""
-    path, described = _locate(given)
+    path, described = locate(given)
     after = None
     if is_pte(path):
         outline = read_outline(path)

@@ -14,6 +14,7 @@ FORMAT = 1
 TARGETS_FORMAT = 2  # of the manifest above a recipe's targets, which only names their folders
 FILE_NAME = "manifest.json"
 METRICS_NAME = "metrics.json"
+USAGE_NAME = "USAGE.md"
 _SHAPE = {
     "recipe": dict,
     "model": dict,

@@ -58,6 +58,11 @@ class ModelSpec:
         return {"forward": Signature(self.inputs)}
 
     @property
+    def continues_text(self) -> bool:
+        """Whether `forward` takes a position, and so gives the logits of the next token."""
+        return "forward" in self.methods and "input_pos" in self.methods["forward"].inputs
+
+    @property
     def shortest(self) -> int:
         """The least context that holds an input, and some text."""
         return 8

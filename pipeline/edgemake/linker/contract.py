@@ -5,7 +5,6 @@ from typing import Any
 from edgemake.engine.versions import library_version
 from edgemake.errors import Problem
 from edgemake.formats.pte.program import Program, Tree
-from edgemake.graph.spec import TEXT_TASK
 from edgemake.graph.state import states
 from edgemake.linker.one_call import TASK, one_call_methods
 from edgemake.linker.target import Target
@@ -46,7 +45,7 @@ def constant_methods(
     kept = states(target.spec.parts, context, most_tokens(export) if rings else context)
     dynamic = min(each.chunk or most_tokens(export) for each in target.spec.methods.values()) > 1
     methods = {
-        TASK: None if target.spec.task == TEXT_TASK else target.spec.task,
+        TASK: None if target.spec.continues_text else target.spec.task,
         "get_bos_id": target.bos_id,
         "get_eos_ids": list(target.eos_ids) or None,
         # Below the context length, the runner no longer stops at the cache's end by itself.

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.checkpoint.load import Checkpoint
-from edgemake.graph.spec import TEXT_TASK
 from edgemake.recipe.compose import compose
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.schema.quant import Quant, Rule, Table
@@ -65,7 +64,7 @@ def _choice(
         return NARROW, "a file with 8-bit weights would fail the size gate"
     shapes = spec.shapes()
     weights = sum(math.prod(shapes[n]) for n in shapes if not (spec.tied and n == "classifier"))
-    if spec.task == TEXT_TASK and weights >= _MANY_WEIGHTS:
+    if spec.continues_text and weights >= _MANY_WEIGHTS:
         return NARROW, f"the model has {weights / 1e9:.1f} billion weights"
     return WIDE, "it loses far less than 4 bits, and nothing asks for a smaller file"
 

@@ -34,11 +34,9 @@ def _logits(runtime: Any, request: dict[str, Any]) -> Any:
         arrays, modules = np.load(request["arrays"]), {request["model"]: module}
         for path, method, names in request["script"]:
             modules[path] = modules.get(path) or runtime._load_for_executorch(path)
-            (output,) = modules[path].run_method(method, [tensor(arrays[name]) for name in names])
-            rows.append(np.from_dlpack(output).flatten())
+            outputs = modules[path].run_method(method, [tensor(arrays[name]) for name in names])
+            rows += [np.from_dlpack(output).flatten() for output in outputs]
         return np.concatenate(rows)
-    for inputs in request.get("feeds", ()):  # of a model that reads a whole text in one call
-        rows.append(np.from_dlpack(module.forward([tensor([row]) for row in inputs])[0])[0].copy())
     for tokens, position in request.get("calls", ()):
         for at in range(0, len(tokens), request["chunk"]):
             piece = tokens[at : at + request["chunk"]]

@@ -11,17 +11,18 @@ from typing import Any
 
 from edgemake.errors import InputError, Problem
 from edgemake.formats.manifest import find_artifact, of_file, read_manifest
+from edgemake.results import Result
 from edgemake.runtime.generate import Sampling, decode, rate
 from edgemake.runtime.open import describe_runner, open_runner, running
 from edgemake.runtime.runner import Runner
 from edgemake.tokenizer.load import load_tokenizer
-from edgemake.tokenizer.text import is_chat
+from edgemake.tokenizer.text import is_chat, read_chat
 
 Message = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Generated:
+class Generated(Result):
     """`stop` is "eos" or "length", and `context_full` says that the context set that length.
 
     `prompt_ids` are all that the model had before it wrote. It had `cached_tokens` of them from
@@ -37,6 +38,15 @@ class Generated:
     prompt_ids: tuple[int, ...]
     cached_tokens: int
     context_full: bool
+
+    def lines(self) -> Iterator[str]:
+        """The text was printed as it came."""
+        yield ""
+
+    def remark(self) -> str:
+        speed = f" at {self.decode_tokens_per_s:.0f} a second" if self.decode_tokens_per_s else ""
+        full = "; the context is full" if self.context_full else ""
+        return f"{self.new_tokens} tokens{speed}, by {self.runner}{full}"
 
 
 class ContextFullError(InputError):
@@ -58,7 +68,23 @@ def check_sampling(sampling: Sampling, max_new_tokens: int) -> None:
         raise InputError(Problem(f"the seed is {sampling.seed}", "give one from 0 up"))
 
 
-class Session:
+def conversation(
+    system: str | None, messages: Sequence[Message] | str | Path | None
+) -> list[Message]:
+    """`messages`, or those in the file that it names, after the system prompt."""
+    found: list[Message] = [
+        *(read_chat(Path(messages)) if isinstance(messages, str | Path) else messages or ())
+    ]
+    if system is None:
+        return found
+    if is_chat(found) and found[0]["role"] == "system":
+        raise InputError(
+            Problem("the messages have a system prompt already", "remove one of the two")
+        )
+    return [{"role": "system", "content": system}, *found]
+
+
+class Conversation:
     """Keeps the model's cache from call to call, and prefills only what a prompt adds to it.
 
     `say` and `stream` yield text in whole characters. When they end, `last` describes the call.
@@ -80,9 +106,6 @@ class Session:
         check_sampling(sampling := Sampling(temperature, top_p, seed), max_new_tokens)
         folder = find_artifact(artifact)
         described, named = read_manifest(folder), Path(artifact)
-        if "task" in described:
-            message = f"{folder} is for {described['task']}, and is no text model"
-            raise InputError(Problem(message, "use `edgemake run`"))
         if named.is_file():
             described = of_file(described, named.name) or described
         self._manifest = described

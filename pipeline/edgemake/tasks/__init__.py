@@ -1,19 +1,28 @@
-"""One module a task, behind one protocol. Generating text is what the other packages do."""
+"""One module a task. No code outside this package asks which task a model has."""
 
-import importlib
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Any
 
 from edgemake.errors import InputError, Problem
+from edgemake.graph.spec import TEXT_TASK
+from edgemake.plugins.registry import Registry
+from edgemake.tasks.common.task import Task
 
-if TYPE_CHECKING:
-    from edgemake.tasks.common.protocol import MediaTask, ReadingTask
-
-NAMES = ("embedding", "reranking", "speech", "vision")
+TASKS = Registry[Task]("task", Task, __name__)
 
 
-def get_task(name: str) -> "ReadingTask | MediaTask":
-    """The task that a model's `task`, or a manifest's, names."""
-    if name not in NAMES:
-        raise InputError(Problem(f"this edgemake lacks the task {name!r}", "upgrade edgemake"))
-    task: ReadingTask | MediaTask = importlib.import_module(f"{__name__}.{name}").TASK
-    return task
+def get_task(name: str) -> Task:
+    if name not in TASKS:
+        fix = f"use one of {', '.join(TASKS)}; or add its plugin, or upgrade edgemake"
+        raise InputError(Problem(f"this edgemake lacks the task {name!r}", fix, key="task"))
+    return TASKS[name]
+
+
+def task_in(manifest: Mapping[str, Any] | None) -> Task:
+    """A file without a manifest is taken for a language model's."""
+    return get_task((manifest or {}).get("task", TEXT_TASK))
+
+
+def usage_text(manifest: Mapping[str, Any]) -> str:
+    """USAGE.md."""
+    return "\n\n".join(["# How to use it", *task_in(manifest).usage(manifest)]) + "\n"

@@ -1,27 +1,29 @@
 """Reranking: a query and a document, read together, get one score."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from edgemake.evaluate.metrics import NEIGHBOURS, RECALL, SCORE_SHIFT, Metric
+from edgemake.evaluate.metrics import NEIGHBOURS, RECALL, SCORE_SHIFT
 from edgemake.formats.faults import refuse
 from edgemake.graph.spec import Floats
-from edgemake.tasks.common.codec import Codec, Feed
-from edgemake.tasks.common.corpus import Corpus
+from edgemake.results import Result
+from edgemake.routes.protocol import Checked
+from edgemake.runtime.methods import RUNNER
 from edgemake.tasks.common.figures import best_kept, figure, recall
-from edgemake.tasks.common.probes import PAIRS
-from edgemake.tasks.common.protocol import READING_KEYS, READING_OPTIONS, Request
+from edgemake.tasks.common.model import Encoded, LoadedModel, Request
+from edgemake.tasks.common.usage import Quoted
+from edgemake.tasks.common.whole_text import PROBES, Corpus, SearchTask
 
 _CANDIDATES, _BEST = 10, 3  # to a query; and how many of the best should be kept
 _QUERY_EVERY = 3  # sentences
 
 
 @dataclass(frozen=True)
-class Scored:
+class Scored(Result):
     """`scores` has one for each document, and `score` is the first. So are `prompt_ids`.
 
     `cut` says that a pair was longer than the model's limit, so some of it was left out.
@@ -56,36 +58,28 @@ def _of_pairs(corpus: Corpus) -> list[list[tuple[str, str]]]:
     return groups
 
 
-@dataclass(frozen=True)
-class Reranking:
-    TITLE: ClassVar[str] = "a reranker"
-    HUB_TAG: ClassVar[str] = "text-ranking"
-    SCHEME: ClassVar[str] = "8da8w"
-    METRICS: ClassVar[tuple[Metric, ...]] = (SCORE_SHIFT, NEIGHBOURS, RECALL)
-    SLACK: ClassVar[float] = 2.5  # a probe gives one number, so chance has more room
-    KEYS: ClassVar[tuple[str, ...]] = READING_KEYS
-    OPTIONS: ClassVar[tuple[str, ...]] = READING_OPTIONS
+class Reranking(SearchTask):
+    NAME, TITLE, HUB_TAG = "reranking", "a reranker", "text-ranking"
+    METRICS = (SCORE_SHIFT, NEIGHBOURS, RECALL)
+    OPTIONS = (*SearchTask.OPTIONS, "documents")
+    SLACK = 2.5  # a probe gives one number, so chance has more room
 
-    def feeds(self, codec: Codec, request: Request) -> list[Feed]:
-        if request.role:
-            raise refuse("--role is for an embedding model, not a reranker", "leave it out")
+    def run(self, model: LoadedModel, request: Request) -> Scored:
         if not request.documents:
             message = "a reranker scores documents for the query in --prompt, and there are none"
             raise refuse(message, "give each with --document")
-        return [codec.pair(request.text, document) for document in request.documents]
+        pairs = [model.encode(request.text, document) for document in request.documents]
+        scores = tuple(float(row[0]) for row in model.forward(pair.inputs for pair in pairs))
+        return Scored(scores[0], scores, pairs[0].ids, any(pair.cut for pair in pairs), RUNNER)
 
-    def answer(self, feeds: Sequence[Feed], outputs: Floats, runner: str) -> Scored:
-        scores, cut = tuple(outputs[:, 0].tolist()), any(feed.cut for feed in feeds)
-        return Scored(scores[0], scores, tuple(feeds[0].tokens), cut, runner)
+    def probes(self, model: LoadedModel) -> list[Encoded]:
+        return [model.encode(query, document) for query, _ in PROBES for _, document in PROBES]
 
-    def probes(self, codec: Codec) -> list[Feed]:
-        return [codec.pair(query, document) for query, _ in PAIRS for _, document in PAIRS]
-
-    def samples(self, codec: Codec, corpus: Corpus) -> list[Feed]:
+    def samples(self, model: LoadedModel, corpus: Corpus) -> list[Encoded]:
         groups = (*_of_text(corpus), *_of_pairs(corpus))
-        return [codec.pair(*pair) for group in groups for pair in group]
+        return [model.encode(*pair) for group in groups for pair in group]
 
-    def measure(self, corpus: Corpus, got: Floats, exact: Floats | None) -> dict[str, float]:
+    def compare(self, corpus: Corpus, got: Any, exact: Any, similarity: str) -> dict[str, float]:
         count, figures = len(_of_text(corpus)), {}
         ends = np.cumsum([len(group) for group in (*_of_text(corpus), *_of_pairs(corpus))])
 
@@ -101,14 +95,15 @@ class Reranking:
             figures |= figure(NEIGHBOURS, [k for each in both for k in best_kept(*each, _BEST)])
         return figures | recall(firsts, got, exact)
 
-    def usage(self, manifest: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
-        return (
-            f"float32 [1, 1]: the pair's score, as a {manifest['model']['score']}; more is better",
-            {
-                "texts": "prompt + 'Why is the sky blue?', 'Air scatters blue light the most.'",
-                "inputs": "ids, attention_mask, type_ids",
-            },
-        )
+    def summary(self, checked: Checked) -> str:
+        return f"a reranker, whose score is a {checked.settings['score']}"
 
-
-TASK = Reranking()
+    def usage_facts(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
+        inputs, kind = "ids, attention_mask, type_ids", manifest["model"]["score"]
+        returns = f"float32 [1, 1]: the pair's score, as a {kind}; more is better"
+        return self.signature(manifest, inputs, returns), {
+            "texts": "prompt + 'Why is the sky blue?', 'Air scatters blue light the most.'",
+            "inputs": inputs,
+            "prompt": Quoted(manifest["prompt"]["prompts"].get("", "")),
+            "no_tsx": True,
+        }

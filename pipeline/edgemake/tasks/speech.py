@@ -2,29 +2,29 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from edgemake.errors import Problem
 from edgemake.evaluate.examples import Example, read_examples
-from edgemake.evaluate.grading import Answer as Marked
 from edgemake.evaluate.metrics import SPEED, WER, WER_TO_FLOAT, Metric
 from edgemake.families.common.media import Listening
 from edgemake.formats.faults import refuse
 from edgemake.graph.spec import DECODER, PREPROCESSOR, Floats
+from edgemake.results import Result
+from edgemake.runtime.methods import RUNNER
+from edgemake.tasks.common import audio
 from edgemake.tasks.common.figures import share
-from edgemake.tasks.common.program import RUNNER
-from edgemake.tasks.common.protocol import Attempt, Call, Request, Setup, Started
+from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Request, Started
 from edgemake.tasks.common.verify import fail
-from edgemake.tasks.media import audio
-from edgemake.tasks.media.program import follow, longs, write
-from edgemake.tokenizer.load import Tokenizer, load_tokenizer
+from edgemake.tasks.common.writing import TOO_LONG, WritingTask, follow, longs, stopping_rows, write
+from edgemake.tokenizer.load import Tokenizer
 
-_OWN = Path(__file__).with_name("media") / "clips" / "clips.jsonl"
+_OWN = Path(__file__).with_name("common") / "clips" / "clips.jsonl"
 _CLIP_KEYS = ("audio", "audio_filepath", "file_name", "path")
 _TEXT_KEYS = ("text", "transcript", "transcription", "sentence")
 _FORM = 'write one JSON object a line, with the path of its "audio" and the "text" that is spoken'
@@ -47,7 +47,7 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Transcript:
+class Transcript(Result):
     """`cut` says that a window's text had not ended when the context did."""
 
     text: str
@@ -76,19 +76,20 @@ def _error_rate(metric: Metric, pairs: Sequence[tuple[str, str]]) -> dict[str, f
     return share(metric, errors, [len(wanted) for _, wanted in split])
 
 
-def _start(call: Call, setup: Setup, encoded: Floats) -> Started:
+def _start(model: LoadedModel, encoded: Floats) -> Started:
     def feed(token: int, position: int) -> Floats:
-        return call(DECODER, longs([token]), encoded, longs(position))
+        return model.call(DECODER, longs([token]), encoded, longs(position))
 
-    assert setup.bos_id is not None
-    return Started(feed(setup.bos_id, 0), 1, encoded.shape[1], feed)
-
-
-def _encode(call: Call, samples: Floats) -> Floats:
-    return call("encoder", call(PREPROCESSOR, samples))
+    assert model.setup.bos_id is not None
+    return Started(encoded.shape[1], feed(model.setup.bos_id, 0), 1, feed)
 
 
-def _probe_samples(heard: Listening) -> Floats:
+def _encode(model: LoadedModel, samples: Floats) -> Floats:
+    return model.call("encoder", model.call(PREPROCESSOR, samples))
+
+
+def _probe_samples(model: LoadedModel) -> Floats:
+    heard = Listening(**model.settings["preprocessing"])
     return audio.read_audio(_OWN.with_name("1.ogg"), heard.sampling_rate)[: heard.n_samples]
 
 
@@ -98,12 +99,13 @@ def _text(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     return _TIMESTAMP.sub("", plain).strip()
 
 
-def _transcribe(call: Call, setup: Setup, tokenizer: Tokenizer, path: Path) -> Transcript:
-    rate, segments, problems = setup.preprocessing.sampling_rate, [], list[Problem]()
+def _transcribe(model: LoadedModel, path: Path) -> Transcript:
+    heard, tokenizer = Listening(**model.settings["preprocessing"]), model.tokenizer
+    rate, segments, problems = heard.sampling_rate, [], list[Problem]()
     samples = audio.read_audio(path, rate, problems)
-    for start, end in audio.windows(samples, rate, setup.preprocessing.n_samples):
-        started = _start(call, setup, _encode(call, samples[start:end]))
-        ids, cut = write(started, setup, setup.context)
+    for start, end in audio.windows(samples, rate, heard.n_samples):
+        started = _start(model, _encode(model, samples[start:end]))
+        ids, cut = write(started, model.setup, model.setup.context)
         text = _text(tokenizer, ids)
         code = re.fullmatch(r"<\|([a-z]{2,3})\|>", tokenizer.added.get(ids[0], "") if ids else "")
         segments.append(Segment(start / rate, end / rate, text, code[1] if code else None, cut))
@@ -123,80 +125,68 @@ def _example(line: int, record: Mapping[str, Any]) -> Example:
     return Example(line, [], text, True, {}, (clip,))
 
 
-@dataclass(frozen=True)
-class Speech:
-    TITLE: ClassVar[str] = "a speech model"
-    HUB_TAG: ClassVar[str] = "automatic-speech-recognition"
-    SCHEME: ClassVar[str] = "8da8w"
-    METRICS: ClassVar[tuple[Metric, ...]] = (WER_TO_FLOAT, WER, SPEED)
-    SLACK: ClassVar[float] = 1.5
-    KEYS: ClassVar[tuple[str, ...]] = ("quant.classifier",)
-    OPTIONS: ClassVar[tuple[str, ...]] = ("audio",)
-    SETTINGS: ClassVar[type] = Listening
+class Speech(WritingTask):
+    NAME, TITLE, HUB_TAG = "speech", "a speech model", "automatic-speech-recognition"
+    METRICS = (WER_TO_FLOAT, WER, SPEED)
+    KEYS, OPTIONS = ("quant.classifier",), ("audio",)
+    BUNDLED, USAGE = _OWN, _OWN.parent.with_name("templates") / "speech.md"
 
-    def run(self, call: Call, setup: Setup, tokenizer: Tokenizer, request: Request) -> Transcript:
-        if not request.media:
+    def run(self, model: LoadedModel, request: Request) -> Transcript:
+        if not request.audio:
             raise refuse("there is nothing to listen to", "give --audio FILE")
-        return _transcribe(call, setup, tokenizer, *request.media)
+        return _transcribe(model, request.audio)
 
-    def probe(self, call: Call, setup: Setup, tokenizer: Tokenizer) -> Started:
-        return _start(call, setup, _encode(call, _probe_samples(setup.preprocessing)))
+    def workload(self, model: LoadedModel) -> Started:
+        return _start(model, _encode(model, _probe_samples(model)))
 
-    def exercise(self, call: Call, setup: Setup, tokenizer: Tokenizer) -> None:
-        samples = _probe_samples(setup.preprocessing)
-        for length in (1, setup.preprocessing.n_samples):
-            call(PREPROCESSOR, np.resize(samples[np.abs(samples).argmax() :], length))
-        encoded = _encode(call, samples)
-        ids, _ = write(_start(call, setup, encoded), setup, _PROBED)
+    def probe(self, model: LoadedModel) -> None:
+        samples = _probe_samples(model)
+        for length in (1, Listening(**model.settings["preprocessing"]).n_samples):
+            model.call(PREPROCESSOR, np.resize(samples[np.abs(samples).argmax() :], length))
+        encoded = _encode(model, samples)
+        ids, _ = write(_start(model, encoded), model.setup, _PROBED)
         # In place of a second clip's rows, which would take as long again.
-        other = _start(call, setup, np.roll(encoded, 1, 2))
-        follow(other, setup, [*ids[:3], *tokenizer.encode(_SPOKEN)[:4]])
+        other = _start(model, np.roll(encoded, 1, 2))
+        follow(other, model.setup, [*ids[:3], *model.tokenizer.encode(_SPOKEN)[:4]])
 
-    def on_runner(
-        self, call: Call, setup: Setup, model: Path, tokenizer: Path
+    def check_file(
+        self, model: LoadedModel, path: Path, limit: float
     ) -> tuple[list[str], list[str]]:
         from edgemake.verify.ids import NATIVE
 
-        native, own = NATIVE["huggingface"](), load_tokenizer(tokenizer)
-        native.load(str(tokenizer))
-        ids = [setup.bos_id or 0, *own.encode(_SPOKEN.encode("ascii", "ignore").decode())]
+        native, own = NATIVE["huggingface"](), model.tokenizer
+        native.load(str(model.files["tokenizer"]["tokenizer.json"]))
+        ids = [model.setup.bos_id or 0, *own.encode(_SPOKEN.encode("ascii", "ignore").decode())]
         if (text := "".join(map(native.decode, ids))) != own.decode(ids):
             fail(f"ExecuTorch's tokenizer writes {text!r}, not {own.decode(ids)!r}")
-        return (
-            ["the C++ tokenizer loads the tokenizer, and writes the same text"],
-            ["ExecuTorch's C++ speech runner, which its wheel lacks; the calls are that runner's"],
-        )
+        return ["the C++ tokenizer loads the tokenizer, and writes the same text"], [
+            TOO_LONG,
+            "ExecuTorch's C++ speech runner, which its wheel lacks; the calls are that runner's",
+        ]
 
     def read_examples(self, path: Path, match: str) -> list[Example]:
         return read_examples(path, parse=_example, form=_FORM)
 
-    def own_examples(self) -> Path:
-        return _OWN
-
-    def check_example(
-        self, setup: Setup, tokenizer: Callable[[], Tokenizer], example: Example, media: list[Path]
-    ) -> None:
-        with audio.opened(*media):
+    def check_example(self, model: LoadedModel, example: Example) -> None:
+        with audio.opened(Path(example.media[0])):
             pass
 
-    def attempt(
-        self, call: Call, setup: Setup, tokenizer: Tokenizer, example: Example, media: list[Path]
-    ) -> Attempt:
-        found = _transcribe(call, setup, tokenizer, *media)
-        return Attempt(found.text, found.cut, problems=found.problems)
+    def attempt(self, model: LoadedModel, example: Example) -> Attempt:
+        found = _transcribe(model, Path(example.media[0]))
+        right = words(found.text) == words(example.wanted) and not found.cut
+        return Attempt(
+            None, found.text, right, found.cut, [each.message for each in found.problems]
+        )
 
-    def is_right(self, setup: Setup, text: str, wanted: str) -> bool:
-        return words(text) == words(wanted)
-
-    def measure(self, setup: Setup, marked: Sequence[Marked], is_own: bool) -> dict[str, float]:
-        floats = [(each, each.float_answer) for each in marked if each.float_answer is not None]
-        found = _error_rate(WER_TO_FLOAT, [(each.answer, exact) for each, exact in floats])
-        if not is_own:
-            found |= _error_rate(WER, [(each.answer, each.wanted) for each in marked])
-            found |= _error_rate(WER.of_float, [(exact, each.wanted) for each, exact in floats])
+    def measure(self, model: LoadedModel, done: Attempts) -> dict[str, float]:
+        got, exact = ([each.text or "" for each in some or ()] for some in (done.got, done.exact))
+        found = _error_rate(WER_TO_FLOAT, list(zip(got, exact, strict=False)))
+        wanted = [each.wanted for each in done.examples] * done.are_users
+        for metric, texts in ((WER, got), (WER.of_float, exact)):
+            found |= _error_rate(metric, list(zip(texts, wanted, strict=False)))
         return found
 
-    def usage(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
+    def usage_facts(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
         model, context = manifest["model"], manifest["recipe"]["export"]["context_length"]
         heard, rows = Listening(**model["preprocessing"]), model["encoder"]["rows"]
         features, encoded = f"[1, {heard.feature_size}, {2 * rows}]", f"[1, {rows}, {model['dim']}]"
@@ -210,7 +200,7 @@ class Speech:
             "Start id": str(manifest["metadata"]["bos_id"]),
         }
         values = {"rate": heard.sampling_rate, "start": manifest["metadata"]["bos_id"]}
-        return table, values | {"context": context, "samples": heard.n_samples}
-
-
-TASK = Speech()
+        values |= {"context": context, "samples": heard.n_samples}
+        return table | stopping_rows(manifest), values | {
+            "stops": [*manifest["metadata"]["eos_ids"]]
+        }

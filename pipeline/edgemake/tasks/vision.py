@@ -2,33 +2,34 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from edgemake.evaluate.examples import Example, chat_example, read_examples
-from edgemake.evaluate.grading import MATCHES
-from edgemake.evaluate.grading import Answer as Marked
-from edgemake.evaluate.metrics import AGREEMENT, ANSWER_KL, EXACT_MATCH, SPEED, Metric
+from edgemake.evaluate.grading import MATCHES, is_right
+from edgemake.evaluate.metrics import AGREEMENT, ANSWER_KL, EXACT_MATCH, SPEED
 from edgemake.families.common.media import Seeing
 from edgemake.formats.faults import refuse
 from edgemake.graph.spec import DECODER, Floats
+from edgemake.results import Result
 from edgemake.runtime.generate import multimodal_text
-from edgemake.tasks.common.figures import figure
-from edgemake.tasks.common.program import RUNNER
-from edgemake.tasks.common.protocol import Attempt, Call, Request, Setup, Started
+from edgemake.runtime.methods import RUNNER
+from edgemake.runtime.session import conversation
+from edgemake.tasks.common import pictures
+from edgemake.tasks.common.figures import figure, share, share_right
+from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Request, Started
+from edgemake.tasks.common.pictures import Piece
+from edgemake.tasks.common.usage import Quoted
 from edgemake.tasks.common.verify import fail
-from edgemake.tasks.media import pictures
-from edgemake.tasks.media.pictures import Piece
-from edgemake.tasks.media.program import follow, longs, write
-from edgemake.tokenizer.load import Tokenizer, load_tokenizer
+from edgemake.tasks.common.writing import TOO_LONG, WritingTask, follow, longs, stopping_rows, write
 
 Turns = Sequence[Mapping[str, Any]]
 
-_OWN = Path(__file__).with_name("media") / "shapes" / "shapes.jsonl"
+_OWN = Path(__file__).with_name("common") / "shapes" / "shapes.jsonl"
 _MARK = "<image>"  # a picture's place in a message
 _FORM = 'write one JSON object a line, with the path of an "image", a "prompt" and a "completion"'
 _QUESTION, _SECOND = "What is in this picture?", "The old bridge was closed."
@@ -36,7 +37,7 @@ _PROBED = 8  # tokens
 
 
 @dataclass(frozen=True)
-class Described:
+class Described(Result):
     """In `prompt_ids`, the image token stands for each row of a tile. `cut` says that the text had
     not ended at its limit."""
 
@@ -68,10 +69,14 @@ def _typed(turns: Turns, count: int) -> list[dict[str, Any]]:
     return [{**turn, "content": parts(text)} for turn, text in zip(turns, texts, strict=True)]
 
 
-def _pieces(setup: Setup, tokenizer: Tokenizer, turns: Turns, images: Sequence[Any]) -> list[Piece]:
-    """Texts and tiles in turn."""
-    how: Seeing = setup.preprocessing
-    first, *after = tokenizer.chat(_typed(turns, len(images)), True).split(how.image_token)
+def _seeing(model: LoadedModel) -> Seeing:
+    return Seeing(**model.settings["preprocessing"])
+
+
+def _pieces(model: LoadedModel, turns: Turns, paths: Sequence[Any], **other: Any) -> list[Piece]:
+    """Texts and tiles in turn. `other` replaces some of the model's settings."""
+    how, images = replace(_seeing(model), **other), [pictures.read_picture(Path(p)) for p in paths]
+    first, *after = model.tokenizer.chat(_typed(turns, len(images)), True).split(how.image_token)
     if len(after) != len(images):
         message = f"the chat template writes {len(after)} of the {len(images)} pictures"
         raise refuse(message, "give pictures only in the user's turns")
@@ -84,10 +89,12 @@ def _pieces(setup: Setup, tokenizer: Tokenizer, turns: Turns, images: Sequence[A
     ]
 
 
-def _ids(setup: Setup, tokenizer: Tokenizer, pieces: Sequence[Piece], room: int = 0) -> list[int]:
+def _ids(model: LoadedModel, pieces: Sequence[Piece], room: int = 0) -> list[int]:
     """Raises InputError unless the context holds them, and `room` more."""
-    tile = setup.preprocessing.image_token * setup.preprocessing.tile_tokens
-    ids = tokenizer.encode("".join(each if isinstance(each, str) else tile for each in pieces))
+    tile, setup = _seeing(model).image_token * _seeing(model).tile_tokens, model.setup
+    ids = model.tokenizer.encode(
+        "".join(each if isinstance(each, str) else tile for each in pieces)
+    )
     if (length := len(ids) + room) > setup.context:
         message = (
             f"the text and its pictures have {length} tokens, over the context's {setup.context}"
@@ -96,8 +103,9 @@ def _ids(setup: Setup, tokenizer: Tokenizer, pieces: Sequence[Piece], room: int 
     return ids
 
 
-def _start(call: Call, tokenizer: Tokenizer, pieces: Sequence[Piece]) -> Started:
+def _start(model: LoadedModel, pieces: Sequence[Piece]) -> Started:
     """A call of the decoder for each piece, as the runner makes."""
+    call, tokenizer = model.call, model.tokenizer
 
     def feed(token: int, position: int) -> Floats:
         return call(DECODER, call("token_embedding", longs([token])), longs(position))
@@ -109,18 +117,12 @@ def _start(call: Call, tokenizer: Tokenizer, pieces: Sequence[Piece]) -> Started
         else:
             rows = call("vision_encoder", piece)
         logits, position = call(DECODER, rows, longs(position)), position + rows.shape[1]
-    return Started(logits, position, position, feed)
+    return Started(position, logits, position, feed)
 
 
-def _probe(setup: Setup, tokenizer: Tokenizer) -> list[Piece]:
-    whole = replace(setup, preprocessing=replace(setup.preprocessing, do_image_splitting=False))
+def _probe(model: LoadedModel) -> list[Piece]:
     turns, image = [{"role": "user", "content": _QUESTION}], _OWN.with_name("1.png")
-    _ids(
-        whole,
-        tokenizer,
-        found := _pieces(whole, tokenizer, turns, [pictures.read_picture(image)]),
-        3,
-    )
+    _ids(model, found := _pieces(model, turns, [image], do_image_splitting=False), 3)
     return found
 
 
@@ -156,108 +158,102 @@ def _example(line: int, record: Mapping[str, Any]) -> Example:
     return replace(found, media=tuple(paths))
 
 
-def _asked(
-    setup: Setup, tokenizer: Tokenizer, example: Example, media: list[Path]
-) -> tuple[list[Piece], list[int]]:
+def _asked(model: LoadedModel, example: Example) -> tuple[list[Piece], list[int]]:
     """The prompt, and the wanted answer's ids as training would have put them after it."""
-    wanted, turns = example.wanted.strip(), _typed(example.turns, len(media))
+    tokenizer, wanted = model.tokenizer, example.wanted.strip()
+    turns = _typed(example.turns, len(example.media))
     answered = [*turns, {"role": "assistant", "content": [{"type": "text", "text": wanted}]}]
     rest = tokenizer.chat(answered, False)[len(tokenizer.chat(turns, True)) :]
     answer = tokenizer.encode(rest[: len(rest) - len(rest.lstrip())] + wanted)
-    pieces = _pieces(setup, tokenizer, example.turns, [*map(pictures.read_picture, media)])
-    _ids(setup, tokenizer, pieces, len(answer))
+    pieces = _pieces(model, example.turns, example.media)
+    _ids(model, pieces, len(answer))
     return pieces, answer
 
 
-@dataclass(frozen=True)
-class Vision:
-    TITLE: ClassVar[str] = "a model of images and text"
-    HUB_TAG: ClassVar[str] = "image-text-to-text"
-    SCHEME: ClassVar[str] = "8da8w"
-    METRICS: ClassVar[tuple[Metric, ...]] = (ANSWER_KL, AGREEMENT, EXACT_MATCH, SPEED)
-    SLACK: ClassVar[float] = 1.5
-    KEYS: ClassVar[tuple[str, ...]] = ("quant.classifier", "eval.match", "eval.max_new_tokens")
-    OPTIONS: ClassVar[tuple[str, ...]] = (
-        *("prompt", "image", "chat", "system", "messages", "match"),
+def _log_softmax(rows: Any) -> Any:
+    rows = rows.astype(np.float64) - rows.max(1, keepdims=True)
+    return rows - np.log(np.exp(rows).sum(1, keepdims=True))
+
+
+def _divergence(got: Any, exact: Any) -> float:
+    """Summed over rows of logits."""
+    got, exact = _log_softmax(got), _log_softmax(exact)
+    return float((np.exp(exact) * (exact - got)).sum())
+
+
+class Vision(WritingTask):
+    NAME, TITLE, HUB_TAG = "vision", "a model of images and text", "image-text-to-text"
+    METRICS = (ANSWER_KL, AGREEMENT, EXACT_MATCH, SPEED)
+    KEYS = ("quant.classifier", "eval.match", "eval.max_new_tokens")
+    OPTIONS = (
+        *("prompt", "images", "chat", "system", "messages", "match"),
         *("max_new_tokens", "temperature", "top_p", "seed"),
     )
-    SETTINGS: ClassVar[type] = Seeing
+    BUNDLED, USAGE = _OWN, _OWN.parent.with_name("templates") / "vision.md"
+    RUNNER_ENCODES = True
 
-    def run(self, call: Call, setup: Setup, tokenizer: Tokenizer, request: Request) -> Described:
-        turns = [*request.turns]
+    def run(self, model: LoadedModel, request: Request) -> Described:
+        turns = conversation(request.system, request.messages)
         if request.prompt is not None or not turns or turns[-1].get("role") != "user":
             text = request.text.encode(errors="replace").decode()
             turns.append({"role": "user", "content": text})
-        pieces = _pieces(setup, tokenizer, turns, [*map(pictures.read_picture, request.media)])
-        prompt, choose = _ids(setup, tokenizer, pieces), request.sampling.chooser()
-        ids, cut = write(_start(call, tokenizer, pieces), setup, request.max_new_tokens, choose)
-        return Described(tokenizer.decode(ids).strip(), tuple(prompt), len(ids), cut, RUNNER)
+        prompt = _ids(model, pieces := _pieces(model, turns, request.images))
+        choose = request.sampling.chooser()
+        ids, cut = write(_start(model, pieces), model.setup, request.max_new_tokens, choose)
+        return Described(model.tokenizer.decode(ids).strip(), tuple(prompt), len(ids), cut, RUNNER)
 
-    def probe(self, call: Call, setup: Setup, tokenizer: Tokenizer) -> Started:
-        return _start(call, tokenizer, _probe(setup, tokenizer))
+    def workload(self, model: LoadedModel) -> Started:
+        return _start(model, _probe(model))
 
-    def exercise(self, call: Call, setup: Setup, tokenizer: Tokenizer) -> None:
-        follow(self.probe(call, setup, tokenizer), setup, tokenizer.encode(_SECOND)[:3])
-        follow(_start(call, tokenizer, [_SECOND]), setup, tokenizer.encode(_QUESTION)[:1])
+    def probe(self, model: LoadedModel) -> None:
+        follow(self.workload(model), model.setup, model.tokenizer.encode(_SECOND)[:3])
+        follow(_start(model, [_SECOND]), model.setup, model.tokenizer.encode(_QUESTION)[:1])
 
-    def on_runner(
-        self, call: Call, setup: Setup, model: Path, tokenizer: Path
+    def check_file(
+        self, model: LoadedModel, path: Path, limit: float
     ) -> tuple[list[str], list[str]]:
-        own = load_tokenizer(tokenizer)
-        started = _start(call, own, pieces := _probe(setup, own))
-        most = min(_PROBED, setup.context - started.position)
-        wanted = own.decode(write(started, setup, most)[0])
-        text, count = multimodal_text(model, tokenizer, pieces, most)
+        started = _start(model, pieces := _probe(model))
+        most = min(_PROBED, model.setup.context - started.position)
+        wanted = model.tokenizer.decode(write(started, model.setup, most)[0])
+        tokenizer = model.files["tokenizer"]["tokenizer.json"]
+        text, count = multimodal_text(path, tokenizer, pieces, most)
         if count != started.position:
             fail(f"the multimodal runner reads {count} tokens, not {started.position}")
         # It prints an eos token too, and leaves out a byte that is no whole character.
         got, expected = (re.sub("[^!-~]", "", each) for each in (text, wanted))
         if not got.startswith(expected):
             fail(f"the multimodal runner writes {text!r}, not {wanted!r}")
-        return [
-            "the C++ multimodal runner reads a picture and a prompt, and writes the same text"
-        ], []
+        checked = "the C++ multimodal runner reads a picture and a prompt, and writes the same text"
+        return [checked], [TOO_LONG]
 
     def read_examples(self, path: Path, match: str) -> list[Example]:
         return read_examples(path, match, parse=_example, form=_FORM)
 
-    def own_examples(self) -> Path:
-        return _OWN
-
-    def check_example(
-        self, setup: Setup, tokenizer: Callable[[], Tokenizer], example: Example, media: list[Path]
-    ) -> None:
-        for path in media:
-            with pictures.opened(path):
+    def check_example(self, model: LoadedModel, example: Example) -> None:
+        for path in example.media:
+            with pictures.opened(Path(path)):
                 pass
         # The least that it can take: each picture as one tile.
-        text = tokenizer().chat(_typed(example.turns, len(media)), True) + example.wanted
-        _ids(setup, tokenizer(), [text], len(media) * setup.preprocessing.tile_tokens)
+        text = model.tokenizer.chat(_typed(example.turns, len(example.media)), True)
+        _ids(model, [text + example.wanted], len(example.media) * _seeing(model).tile_tokens)
 
-    def attempt(
-        self, call: Call, setup: Setup, tokenizer: Tokenizer, example: Example, media: list[Path]
-    ) -> Attempt:
-        pieces, answer = _asked(setup, tokenizer, example, media)
-        started = _start(call, tokenizer, pieces)
-        rows = np.concatenate(follow(started, setup, answer)).astype(np.float64)
-        rows -= rows.max(1, keepdims=True)
-        rows -= np.log(np.exp(rows).sum(1, keepdims=True))
+    def attempt(self, model: LoadedModel, example: Example) -> Attempt:
+        """Its values are the logits along the wanted answer."""
+        (pieces, answer), setup = _asked(model, example), model.setup
+        started = _start(model, pieces)
+        rows = np.concatenate(follow(started, setup, answer))
         ids, cut = write(started, setup, setup.max_new_tokens or 2 * len(answer) + 32)
-        return Attempt(tokenizer.decode(ids).strip(), cut, rows)
+        text = model.tokenizer.decode(ids).strip()
+        return Attempt(rows, text, is_right(setup.match, text, example.wanted, endless=cut), cut)
 
-    def is_right(self, setup: Setup, text: str, wanted: str) -> bool:
-        return MATCHES[setup.match](text, wanted.strip())
+    def measure(self, model: LoadedModel, done: Attempts) -> dict[str, float]:
+        agrees = MATCHES["json" if model.setup.match == "json" else "exact"]
+        found = figure(AGREEMENT, [agrees(a.text or "", b.text or "") for a, b in done.pairs])
+        sums = [_divergence(got.values, exact.values) for got, exact in done.pairs]
+        found |= share(ANSWER_KL, sums, [len(got.values) for got, _ in done.pairs])
+        return found | share_right(EXACT_MATCH, done)
 
-    def measure(self, setup: Setup, marked: Sequence[Marked], is_own: bool) -> dict[str, float]:
-        agrees = MATCHES["json" if setup.match == "json" else "exact"]
-        floats = [(each, each.float_answer) for each in marked if each.float_answer is not None]
-        found = figure(AGREEMENT, [agrees(each.answer, exact) for each, exact in floats])
-        if not is_own:
-            found |= figure(EXACT_MATCH, [each.right for each in marked])
-            found |= figure(EXACT_MATCH.of_float, [bool(each.float_right) for each, _ in floats])
-        return found
-
-    def usage(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
+    def usage_facts(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
         model, how = manifest["model"], Seeing(**manifest["model"]["preprocessing"])
         before, _, after = how.chat_format.partition(how.image_token)
         edge, dim, after = how.tile_edge, model["dim"], how.after_whole + after
@@ -279,7 +275,5 @@ class Vision:
         values = {"before": before + how.before_whole, "after": after.replace("{user}", _QUESTION)}
         sizes = {"edge": edge, "longest": how.longest_edge, "filter": how.resample}
         scaling = {"scale": how.rescale_factor, "mean": [*how.image_mean], "std": [*how.image_std]}
-        return table, {**values, **sizes, **scaling}
-
-
-TASK = Vision()
+        texts = {name: Quoted(text) for name, text in values.items()}
+        return table | stopping_rows(manifest), {**texts, **sizes, **scaling}

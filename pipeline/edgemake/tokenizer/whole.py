@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgemake.engine.step import Job
+from edgemake.engine.step import File, Job, Stage, Step
 from edgemake.errors import InputError, Problem
 from edgemake.formats.discover import Files, bare, role_files
 from edgemake.formats.faults import damaged, refuse
@@ -65,6 +65,18 @@ class WholeShipment:
     longest: int
     lower_case: bool
     prompts: Mapping[str, str]
+
+
+def ship_step(
+    info: TokenizerInfo,
+    files: Mapping[str, File],
+    longest: int,
+    lower_case: bool = False,
+    prompts: Mapping[str, str] | None = None,
+) -> Step:
+    stage = Stage("tokenizer", f"{__name__}:ship", ("tokenizers",), light=True)
+    params = WholeShipment(info.main_file, longest, lower_case, prompts or {})
+    return Step(stage, params, {"tokenizer": {name: files[name] for name in info.files}})
 
 
 def ship(job: Job[WholeShipment]) -> dict[str, Any]:

@@ -158,23 +158,22 @@ def split_by_inputs(verify: Step, target: Target) -> Step:
     return replace(verify, stage=_FILE, inputs={**verify.inputs, "logits": logits})
 
 
-def with_source_checks(
-    verify: Step, target: Target, upstream: Upstream, *, calibrated: bool, pte: bool
-) -> Step:
-    """`verify`, which now waits for the weights and the tokenizer to be held to their source."""
-    spec, shipped, checks = target.spec, upstream.tokenizer, {}
-    inputs = {"weights": upstream.weights, "tensors": upstream.tensors}
+def weight_checks(target: Target, upstream: Upstream, *, calibrated: bool) -> dict[str, Step]:
+    """The step, if any, that holds the quantized weights to the checkpoint's."""
+    spec, inputs = target.spec, {"weights": upstream.weights, "tensors": upstream.tensors}
     if calibrated:
         params = Quantization(spec, target.layout, int8_inputs(target))
-        inputs |= {"tokenizer": shipped} if shipped else {}
+        inputs |= {"tokenizer": upstream.tokenizer} if upstream.tokenizer else {}
         memory = _RUNTIME + 3 * _layer_memory(spec)
-        checks[_CALIBRATED.name] = Step(_CALIBRATED, params, inputs, memory=memory)
-    elif target.layout:
-        checks[_ROUNDED.name] = Step(_ROUNDED, Quantization(spec, target.layout), inputs)
-    if shipped and pte:
-        inputs = {"source": shipped.inputs["tokenizer"], "shipped": shipped}
-        checks[_IDS.name] = Step(_IDS, shipped.params, inputs, memory=300 << 20)
-    return replace(verify, inputs={**verify.inputs, **checks})
+        return {_CALIBRATED.name: Step(_CALIBRATED, params, inputs, memory=memory)}
+    step = Step(_ROUNDED, Quantization(spec, target.layout), inputs)
+    return {_ROUNDED.name: step} if target.layout else {}
+
+
+def ids_check(shipped: Step) -> dict[str, Step]:
+    """The step that holds the shipped tokenizer, in ExecuTorch's C++, to the checkpoint's."""
+    inputs = {"source": shipped.inputs["tokenizer"], "shipped": shipped}
+    return {_IDS.name: Step(_IDS, shipped.params, inputs, memory=300 << 20)}
 
 
 def proof(verify: Step, result: Callable[[Step], Mapping[str, Any]]) -> dict[str, Any]:

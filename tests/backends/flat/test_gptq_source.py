@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 import flat_models
-from edgemake.build import stages
+from edgemake.build import checking, stages
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.errors import InputError
 from edgemake.formats.flat.reader import FlatFile
 from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile
 from edgemake.recipe.compose import compose
+from plans import publish_plan
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 
@@ -91,12 +92,12 @@ def test_a_4_bit_file_is_a_source_that_builds_the_same_bytes(build, tmp_path):
 def test_symmetric_groups_pass_through_to_a_pte(tmp_path):
     expected = flat_models.save_packed(tmp_path / "model", sym=True)
     composed = compose(None, [f"source.uri={tmp_path / 'model'}", "quant=8da4w"], root=tmp_path)
-    checked = stages.check_recipe(composed, stages.load_model(composed, Store()))
+    checked = checking.check_recipe(composed, checking.load_model(composed, Store()))
     with Engine(checked.model.store, workers=1) as engine:
         plan = stages.plan(checked, engine)
-        outputs = engine.run(plan.tasks)
-    assert stages.publish_plan(plan, outputs, tmp_path / "out").manifest["verified"]["ran_on"]
-    tensors = QuantizedFile(outputs[plan.upstream.tensors].files[FILE_NAME].path)
+        outputs = engine.run(plan.wanted)
+    assert publish_plan(plan, outputs, tmp_path / "out").manifest["verified"]["ran_on"]
+    tensors = QuantizedFile(outputs[plan.program.upstream.tensors].files[FILE_NAME].path)
     for name, weight in expected.items():  # only the scales are rounded, to bf16
         np.testing.assert_allclose(tensors.read(name), weight, rtol=2**-8)
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from edgemake.build import stages
+from edgemake.build import checking, stages
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.evaluate.steps import score_step
@@ -84,21 +84,21 @@ def test_a_repeat_runs_nothing_imports_no_torch_and_writes_the_same_files(swept)
 
 def test_the_twin_scores_as_the_shipped_file_does(swept):
     composed, store = compose("tiny", ["eval=quick", "eval.tokens=256"], root=swept.root), Store()
-    checked = stages.check_recipe(composed, stages.load_model(composed, store))
+    checked = checking.check_recipe(composed, checking.load_model(composed, store))
     with Engine(store, workers=1) as engine:
         plan = stages.plan(checked, engine)
-        steps = replace(plan.steps, twin=None)
-        slow = score_step(checked.target, plan.upstream, steps, composed.recipe.eval, None)
-        assert plan.evaluation.inputs["model"] is plan.steps.twin
-        assert slow.inputs["model"] is plan.steps.link
-        outputs = engine.run([plan.evaluation, slow])
-    twin, shipped = outputs[plan.evaluation], outputs[slow]
+        steps = replace(plan.program.steps, twin=None)
+        slow = score_step(checked.target, plan.program.upstream, steps, composed.recipe.eval, None)
+        assert plan.steps.evaluation.inputs["model"] is plan.program.steps.twin
+        assert slow.inputs["model"] is plan.program.link
+        outputs = engine.run([plan.steps.evaluation, slow])
+    twin, shipped = outputs[plan.steps.evaluation], outputs[slow]
     for name in ("kl", "perplexity"):
         assert twin.result[name] == pytest.approx(shipped.result[name], rel=2e-3)
     one, other = (np.load(output.files["kl.npy"].path) for output in (twin, shipped))
     assert np.median(np.abs(one - other) / other) < 1e-2
 
-    links = (plan.steps.twin, plan.steps.link)
+    links = (plan.program.steps.twin, plan.program.link)
     every, last = (open_runner(outputs[task].files["model.pte"].path) for task in links)
     for length in (1, 7, 128):
         tokens = list(range(3, 3 + length))

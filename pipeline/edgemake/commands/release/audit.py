@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from edgemake.build import stages
-from edgemake.build.checking import Checked
 from edgemake.build.targets import check_targets
 from edgemake.commands.release import dvc_file
 from edgemake.commands.release.changes import changes
@@ -17,6 +16,7 @@ from edgemake.errors import InputError, Problem, VerificationError
 from edgemake.formats.manifest import FILE_NAME, METRICS_NAME, read_manifest, read_targets
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.targets import each_target
+from edgemake.routes.protocol import Checked
 from edgemake.sources.records import read_record
 from edgemake.version import code_in
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from edgemake.build.usage import usage
 from edgemake.commands.release.registry import by_target
 from edgemake.evaluate.metrics import METRICS, metric_named, of_own_task
+from edgemake.tasks import usage_text
 
 SIGNATURE = "Built with edgemake."
 
@@ -88,7 +88,7 @@ def _card(record: Mapping[str, Any], target: str) -> str:
             f"### {_text(name)}.pte, with model.ptd\n\n{_metrics(metrics, recipe['eval'])}"
             for name, metrics in record["metrics"].get("adapters", {}).items()
         ),
-        re.sub(r"(?m)^#+ ", r"#\g<0>", usage(record["manifest"]).rstrip()),
+        re.sub(r"(?m)^#+ ", r"#\g<0>", usage_text(record["manifest"]).rstrip()),
         "## Verification",
         _verification(manifest["verified"]),
         *(

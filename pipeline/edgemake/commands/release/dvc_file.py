@@ -6,16 +6,20 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from edgemake.build.checking import located, read_source
+from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem
 from edgemake.evaluate.task_files import task_paths
 from edgemake.quant.auto import files_read
 from edgemake.recipe.composed import OUTSIDE_THE_ARTIFACT, Composed
 from edgemake.recipe.keys import entry_at, plain
+from edgemake.recipe.schema import Recipe
 from edgemake.recipe.yaml_file import load_yaml
 from edgemake.sources import Fetched, pins
 from edgemake.sources.address import addresses
 from edgemake.sources.records import write_text
-from edgemake.tasks.media.examples import named_media
+from edgemake.tasks import get_task
+from edgemake.tasks.common.examples import media_of
 
 _MODEL_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_-]*[A-Za-z0-9])?")
 
@@ -73,6 +77,15 @@ def local_sources(composed: Composed, fetched: Fetched) -> list[Path]:
     return [path for path in dict.fromkeys(paths) if not set(path.parents) & set(folders)]
 
 
+def _named_media(composed: Composed, recipe: Recipe, fetched: Fetched) -> list[Path]:
+    """The files that a recipe's examples name. A folder of examples is a dependency already."""
+    if not recipe.eval.examples or (path := Path(recipe.eval.examples)).is_dir():
+        return []
+    with located(composed):
+        task = get_task(read_source(recipe, fetched, Store()).task)
+        return list(media_of(path, task.read_examples(path, recipe.eval.match)).values())
+
+
 def _entries(composed: Composed, fetched: Fetched) -> dict[str, Any]:
     root, name = composed.root, composed.name
 
@@ -86,7 +99,6 @@ def _entries(composed: Composed, fetched: Fetched) -> dict[str, Any]:
     params = sorted((path for path in configs if load_yaml(path)), key=lambda p: p != composed.file)
     package = root / "pipeline" / "edgemake"  # in edgemake's own repository, its code counts too
     recipes = [each.recipe for each in composed.by_target.values()]
-    files = {name: file.path for name, file in fetched.files.items()}
     deps = [
         root / pins.LOCK_NAME,
         *([package] if package.is_dir() else []),
@@ -98,7 +110,7 @@ def _entries(composed: Composed, fetched: Fetched) -> dict[str, Any]:
         ),
         *local_sources(composed, fetched),
         *(path for each in composed.by_target.values() for path in other_files(each).values()),
-        *(path for each in recipes for path in named_media(each, files)),
+        *(path for each in recipes for path in _named_media(composed, each, fetched)),
         *sorted(task_paths([t for each in recipes for t in each.eval.tasks], root)),
     ]
     return {

@@ -16,7 +16,7 @@ from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem
 from edgemake.formats.faults import some
 from edgemake.formats.manifest import FILE_NAME as MANIFEST
-from edgemake.tasks import get_task
+from edgemake.tasks import task_in
 
 _REPOSITORY = re.compile(r"hf://(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
 _DESTINATION = re.compile(rf"{_REPOSITORY.pattern}(?:(?<=/)(?P<folder>\w[\w-]*)/?)?", re.ASCII)
@@ -46,8 +46,8 @@ def _base_model(record: Mapping[str, Any]) -> str | None:
     return found[1] if found else None
 
 
-def _pipeline_tag(manifest: Mapping[str, Any]) -> str:
-    return get_task(manifest["task"]).HUB_TAG if "task" in manifest else "text-generation"
+def _pipeline_tag(manifest: Mapping[str, Any]) -> str | None:
+    return task_in(manifest).HUB_TAG
 
 
 def _results(record: Mapping[str, Any]) -> Iterator[Any]:

@@ -22,11 +22,9 @@ from edgemake.evaluate.metrics import (
     parse_constraint,
 )
 from edgemake.evaluate.steps import wants_score
-from edgemake.graph.spec import TEXT_TASK
 from edgemake.recipe.compose import Composed
 from edgemake.recipe.keys import suggest
 from edgemake.tasks import get_task
-from edgemake.tasks.common.recipes import why_not_measured
 
 
 @dataclass(frozen=True)
@@ -84,13 +82,15 @@ def _fault(name: str, base: Composed) -> tuple[str, str] | None:
 
 def for_task(goal: Goal, candidates: Sequence[Candidate], *, is_stated: bool) -> Goal:
     """Only the checkpoints tell the task, whose first metric takes the place of the default, kl."""
-    first, *others = dict.fromkeys(c.checked.target.spec.task for c in candidates if c.checked)
+    valid = [each.checked for each in candidates if each.checked]
+    first, *others = dict.fromkeys(each.model.task for each in valid)
     if others:
         message = f"the points are of several tasks, {first} and {others[0]}, with no common metric"
         raise InputError(Problem(message, "sweep each task by itself"))
-    if first != TEXT_TASK and not is_stated:
-        goal = Goal(get_task(first).METRICS[0], goal.where)
-    faults = (why_not_measured(name, first) for name in dict.fromkeys(goal.names))
+    task, settings = get_task(first), valid[0].composed.recipe.eval
+    if not is_stated:
+        goal = Goal(task.METRICS[0], goal.where)
+    faults = (task.why_not_measured(name, settings) for name in dict.fromkeys(goal.names))
     raise_errors(Problem(*fault) for fault in faults if fault)
     return goal
 

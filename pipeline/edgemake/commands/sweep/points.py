@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from edgemake.build.checking import Checked, Model, check_recipe, load_model
+from edgemake.build.checking import check_recipe, load_model
 from edgemake.commands.sweep.grid import Grid
 from edgemake.commands.sweep.results import Point
 from edgemake.engine.store import Store
@@ -16,6 +16,7 @@ from edgemake.recipe.composed import OUTSIDE_THE_ARTIFACT
 from edgemake.recipe.keys import entry_at
 from edgemake.recipe.overrides import Word
 from edgemake.recipe.schema.source import without_secrets
+from edgemake.routes.protocol import Checked, Model
 
 
 @dataclass(frozen=True)

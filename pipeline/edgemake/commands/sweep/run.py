@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from edgemake.build import stages
-from edgemake.build.checking import Checked, located
+from edgemake.build.checking import located
+from edgemake.build.plan import Plan, plan
 from edgemake.commands.sweep.compare import compare, probing_order
 from edgemake.commands.sweep.goal import for_task, read_goal
 from edgemake.commands.sweep.graph import Forecast, Graph
@@ -30,6 +31,7 @@ from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, Problem, VerificationError
 from edgemake.recipe.compose import Composer, RecipeLike, split_arguments
+from edgemake.routes.protocol import Checked
 from edgemake.sources.records import write_text
 
 
@@ -56,11 +58,9 @@ def _gathered(points: Iterable[Point]) -> tuple[Problem, ...]:
     )
 
 
-def _plan(checked: Checked, engine: Engine, dry_run: bool) -> stages.Plan:
-    if dry_run:  # spending a budget is work, so such a point is estimated without it
-        checked = replace(checked, quant=replace(checked.quant, budget_mb=None))
-    with located(checked.composed):
-        return stages.plan(checked, engine)
+def _plan(checked: Checked, engine: Engine, dry_run: bool) -> Plan:
+    with located(checked.composed):  # spending a budget is work, which a dry run leaves out
+        return plan(checked, None if dry_run else engine)
 
 
 def _announce(candidates: Sequence[Candidate], forecast: Forecast) -> None:

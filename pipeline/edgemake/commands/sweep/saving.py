@@ -5,11 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from edgemake.build.checking import Checked
 from edgemake.errors import InputError
 from edgemake.recipe.compose import Composed, Composer
 from edgemake.recipe.composed import OUTSIDE_THE_ARTIFACT
 from edgemake.recipe.project import list_recipes
+from edgemake.routes.protocol import Checked
 
 
 def _differing(values: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:

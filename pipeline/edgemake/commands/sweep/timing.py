@@ -4,37 +4,15 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-from edgemake.build.stages import Plan
 from edgemake.commands.sweep.results import Point, named
-from edgemake.engine.step import Step
 from edgemake.errors import Problem
-from edgemake.evaluate.metrics import PREFILL, SPEED, Metric
-from edgemake.evaluate.steps import speed_step
-from edgemake.graph.spec import TEXT_TASK
-from edgemake.tasks.common.planning import as_timing
-from edgemake.tasks.media import planning as media
+from edgemake.evaluate.metrics import LATENCY, PREFILL, SPEED, Metric
 
-Timing = Mapping[str, Any]  # the result of a speed task
+Timing = Mapping[str, Any]  # the result of a speed step
 
 _BUSY_CORES = 0.25
-
-
-def timing_step(plan: Plan, run: int) -> Step:
-    task = speed_step(plan.steps.link, plan.upstream.tokenizer)
-    task = replace(task, params=(task.params, run)) if run else task
-    if plan.checked.model.checkpoint.reading:
-        return as_timing(task)
-    target = plan.checked.target
-    return task if target.spec.task == TEXT_TASK else media.as_timing(task, media.setup_of(target))
-
-
-def kernels(plan: Plan) -> str:
-    """Equal for points that differ only in the values of their weights, and so not in speed."""
-    target = plan.checked.target
-    return repr((target.spec, target.scheme, target.layout, target.export, target.options))
 
 
 def _spread(groups: Sequence[set[float]]) -> float:
@@ -59,7 +37,7 @@ def combine(runs: Mapping[int, Sequence[Timing]], kinds: Mapping[int, str]) -> d
     for number, own in runs.items():
         if loads := [run["busy_cores"] for run in own if "busy_cores" in run]:
             combined[number]["busy_cores"] = statistics.median_high(loads)
-    for metric in (SPEED, PREFILL):
+    for metric in (SPEED, PREFILL, LATENCY):
         groups: defaultdict[str, set[float]] = defaultdict(set)  # equal files share their runs
         for number, own in runs.items():
             groups[kinds[number]].update(_rates(own, metric))

@@ -1,57 +1,147 @@
-"""The stages that score a task's file, and time it."""
+"""The stages that score a file on its task's examples, and time it."""
 
+import json
+import math
 import time
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
 from edgemake.engine.step import Job
 from edgemake.errors import Problem, VerificationError
+from edgemake.evaluate.examples import Example
+from edgemake.evaluate.grading import Answer, write_answers
+from edgemake.evaluate.metrics import LATENCY, PREFILL, SPEED
 from edgemake.evaluate.speed import Speed, memory_growth, rate_and_error, watching_load
 from edgemake.evaluate.statistics import rounded
-from edgemake.formats.pte.outline import read_outline
+from edgemake.runtime.methods import RUNNER, Arrays, open_methods
 from edgemake.runtime.native import do_without_torch, runtime_for
 from edgemake.runtime.open import running
-from edgemake.tasks.common.codec import Feed
-from edgemake.tasks.common.inputs import read_corpus, read_feeds
-from edgemake.tasks.common.program import RUNNER, TaskProgram
-from edgemake.tasks.common.protocol import ReadingTask
+from edgemake.tasks.common.examples import with_paths
+from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Setup
+from edgemake.tasks.common.planning import ScoreParams
 
-_TIMED_TOKENS, _MOST_RUNS, _SECONDS = 128, 20, 1.0
+_INDEX, _VALUES = "attempts.json", "values.bin"
+_MOST_RUNS, _SECONDS, _STEPS = 20, 1.0, 32
 
 
-def score(job: Job[ReadingTask]) -> dict[str, Any]:
-    path, files = job.files["model"]["model.pte"], job.files["feeds"]
-    with running(path):
+def _save(folder: Path, attempts: Iterable[Attempt]) -> None:
+    """On disk, as the logits of many answers may not fit in memory."""
+    index = []
+    with (folder / _VALUES).open("wb") as file:
+        file.write(bytes(4))  # an empty file cannot be mapped
+        for each in attempts:
+            values = np.asarray(() if each.values is None else each.values, np.float32)
+            if np.isnan(values).any():
+                message = "the model's outputs hold NaN"
+                raise VerificationError(Problem(message, "build it with export.dtype=fp32"))
+            rest = each.text, bool(each.right), each.cut, each.warnings
+            index.append([file.tell() // 4, values.shape, *rest])
+            file.write(values.tobytes())
+    (folder / _INDEX).write_text(json.dumps(index))
+
+
+def _load(files: Mapping[str, Path]) -> list[Attempt]:
+    values = np.asarray(np.memmap(files[_VALUES], np.float32, "r"))
+    return [
+        Attempt(values[start : start + math.prod(shape)].reshape(shape), *rest)
+        for start, shape, *rest in json.loads(files[_INDEX].read_bytes())
+    ]
+
+
+def _attempt_all(
+    job: Job[Any], params: ScoreParams, model: LoadedModel, out: Path
+) -> list[Example]:
+    task = params.setup.task
+    examples = with_paths(params.examples, job.files.get("media", {})) or task.own_examples(model)
+
+    def counted() -> Iterable[Attempt]:
+        for done, attempt in enumerate(task.attempts(model, examples), 1):
+            job.progress(done, max(done, len(examples)))
+            yield attempt
+
+    _save(out, counted())
+    return examples
+
+
+def float_attempts(job: Job[ScoreParams]) -> dict[str, Any]:
+    assert job.params.exact
+    model = LoadedModel(job.params.setup, job.params.exact.open(job.files["weights"]), job.files)
+    _attempt_all(job, job.params, model, job.out)
+    return {}
+
+
+def _answers(given: Sequence[Example], names: Sequence[str], done: Attempts) -> Iterable[Answer]:
+    for at, (each, got) in enumerate(zip(given, done.got, strict=False)):
+        if got.text is not None:
+            subject = " ".join(names[int(number)] for number in each.media) or each.question
+            of_float: Any = (done.exact[at].text, done.exact[at].right) if done.exact else ()
+            yield Answer(each.line, subject, each.wanted, got.text, got.right, got.cut, *of_float)
+
+
+def score(job: Job[tuple[ScoreParams, Sequence[str]]]) -> dict[str, Any]:
+    """The params end with the names that the user's examples give their media."""
+    (params, names), path = job.params, job.files["model"]["model.pte"]
+    with TemporaryDirectory(dir=job.out) as folder, running(path):
         do_without_torch()
-        got = TaskProgram(path).outputs(read_feeds(files))
-    if not np.isfinite(got).all():
-        message = "the file's outputs hold NaN or infinity"
-        raise VerificationError(Problem(message, "build it with export.dtype=fp32"))
-    exact = np.load(job.files["float"]["exact.npy"]) if "float" in job.files else None
-    figures = job.params.measure(read_corpus(files), got, exact)
-    return {**figures, **job.results["feeds"], "scored_on": RUNNER}
+        model = LoadedModel(params.setup, open_methods(path), job.files)
+        examples = _attempt_all(job, params, model, Path(folder))
+        got = _load({each.name: each for each in Path(folder).iterdir()})
+        exact = _load(job.files["float"]) if "float" in job.files else None
+        done = Attempts(examples, got, exact, bool(params.examples))
+        figures = params.setup.task.measure(model, done)
+    write_answers(job.out, list(_answers(params.examples, names, done)))
+    warnings = [
+        f"line {example.line} of eval.examples: {text.replace(example.media[0], 'its file')}"
+        for example, attempt in zip(examples, got, strict=False)
+        for text in attempt.warnings
+    ]
+    return {
+        **figures,
+        **({"examples": len(examples)} if examples else {}),
+        **({"warnings": warnings} if warnings else {}),
+        "cut_texts": sum(each.cut for each in got),
+        "scored_on": RUNNER + ", with the bundled examples" * bool(examples and not done.are_users),
+    }
 
 
 @watching_load
-def speed(job: Job[Any]) -> dict[str, Any]:
-    """Reading one text is reported as a prefill. The params only tell runs apart."""
-    path = job.files["model"]["model.pte"]
-    forward = read_outline(path).method("forward")
-    assert forward
-    length = min(_TIMED_TOKENS, forward.inputs[0].shape[1])
-    feed = Feed({str(at): [int(at < 2)] * length for at in range(len(forward.inputs))})
+def speed(job: Job[tuple[Setup, Any, int]]) -> dict[str, Any]:
+    """Reading the task's workload is reported as a prefill. Only the runtime's time counts."""
+    setup, path, seconds = job.params[0], job.files["model"]["model.pte"], [0.0]
+
+    def timed(method: str, calls: Sequence[Arrays]) -> list[Arrays]:
+        start = time.perf_counter()
+        outputs = methods(method, calls)
+        seconds[-1] += time.perf_counter() - start
+        return outputs
+
     with running(path):
+        do_without_torch()
         runtime_for(path)  # or its libraries would count as the model's memory and load time
+        methods, model = open_methods(path), LoadedModel(setup, timed, job.files)
         with memory_growth() as memory:
-            start = time.perf_counter()
-            (program := TaskProgram(path)).outputs([feed])
-            load = time.perf_counter() - start
-        runs: list[float] = []
-        while len(runs) < 2 or (len(runs) < _MOST_RUNS and sum(runs) < _SECONDS):
-            start = time.perf_counter()
-            program.outputs([feed])
-            runs.append(time.perf_counter() - start)
-    rates, peak = rate_and_error(length, runs), rounded(max(memory) / 1e6, 4)
-    return asdict(Speed(RUNNER, rounded(load, 3), *rates, peak_memory_mb=peak))
+            setup.task.workload(model)
+        while len(seconds) < 3 or (len(seconds) <= _MOST_RUNS and sum(seconds[1:]) < _SECONDS):
+            seconds.append(0)
+            started = setup.task.workload(model)
+        (load, *readings), logits = seconds, started.logits
+        for position in range(started.position, min(started.position + _STEPS, setup.context)):
+            if started.feed:
+                seconds.append(0)
+                logits = started.feed(int(logits.argmax()), position)
+    steps, (rate, error) = seconds[1 + len(readings) :], rate_and_error(1, readings)
+    found = {
+        "load_seconds": rounded(load, 3),
+        "peak_memory_mb": rounded(max(memory) / 1e6, 4),
+        LATENCY.name: rounded(1e3 / rate, 4),
+        LATENCY.error: rounded(1e3 * error / rate**2, 2),
+    }
+    for metric, count, runs in ((PREFILL, started.read, readings), (SPEED, 1, steps)):
+        if count and runs[1:]:
+            found[metric.name], found[metric.error] = rate_and_error(count, runs)
+    return asdict(Speed(RUNNER)) | found

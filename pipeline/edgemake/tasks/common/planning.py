@@ -1,105 +1,173 @@
-"""The engine's tasks for a model that reads whole texts. Planning them imports no torch."""
+"""The steps that verify, score and time a model by making its task's calls."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any
 
-from edgemake.backends.protocol import Steps
-from edgemake.checkpoint.load import Checkpoint
 from edgemake.engine.step import File, Input, Stage, Step
-from edgemake.evaluate.steps import default_text, int8_layers
-from edgemake.graph.spec import ModelSpec
-from edgemake.linker.one_call import one_call_methods
-from edgemake.linker.target import Target, Upstream
-from edgemake.recipe.schema import Recipe
-from edgemake.tasks import get_task
-from edgemake.tasks.common.inputs import Encoding
-from edgemake.tasks.common.protocol import MediaTask
-from edgemake.tasks.common.verify import Proving
+from edgemake.evaluate.examples import Example
+from edgemake.evaluate.gates import limits
+from edgemake.evaluate.own_task import OwnTask
+from edgemake.evaluate.own_task_checks import EvalInputs
+from edgemake.evaluate.steps import default_text, speed_step
+from edgemake.recipe.schema.evaluation import Eval
+from edgemake.routes.protocol import Checked, Opener, Program, Reference
+from edgemake.tasks.common.model import Setup
 from edgemake.tokenizer.text import is_jsonl
-from edgemake.tokenizer.whole import WholeShipment
 from edgemake.verify.app_runtime import with_app_checks
-from edgemake.verify.steps import with_source_checks
+from edgemake.verify.steps import ids_check
+
+if TYPE_CHECKING:
+    from edgemake.tasks.common.task import Task
 
 _HERE = "edgemake.tasks.common"
-_RUNTIME = ("executorch", "torch", "numpy")
-_SHIP = Stage("tokenizer", "edgemake.tokenizer.whole:ship", ("tokenizers",), light=True)
-_PROBES = Stage("probes", f"{_HERE}.inputs:probes", ("tokenizers",), light=True)
-_SAMPLES = Stage("eval-text", f"{_HERE}.inputs:samples", ("tokenizers",), light=True)
-_REFERENCE = Stage("reference", f"{_HERE}.reference:compute", ("torch", "numpy"))
-_VERIFY = Stage("verify", f"{_HERE}.verify:verify", _RUNTIME)
-_ELSEWHERE = f"{_HERE}.verify:on_other_build"
+_READERS = ("numpy", "tokenizers", "jinja2")
+_RUNTIME = ("executorch", "torch", *_READERS)
+_RECORD = Stage("reference", f"{_HERE}.verify:record", ("torch", *_READERS), wide=True)
+_VERIFY = Stage("verify", f"{_HERE}.verify:verify", (*_RUNTIME, "pytorch-tokenizers"))
+_FLOAT = replace(_RECORD, name="eval-float", run=f"{_HERE}.measure:float_attempts")
 _SCORE = Stage("eval", f"{_HERE}.measure:score", _RUNTIME)
 _SPEED = Stage("speed", f"{_HERE}.measure:speed", _RUNTIME, exclusive=True)
-_LONGEST_PROBE = 2048
-_LIBRARIES = 600 << 20  # what torch and the runtime take
+_LIBRARIES = 700 << 20  # what torch and the runtime take
 
 
-def ship_step(checkpoint: Checkpoint, files: Mapping[str, File], longest: int) -> Step:
-    info, reading = checkpoint.tokenizer, checkpoint.reading
-    assert info and reading
-    params = WholeShipment(info.main_file, longest, reading.lower_case, reading.prompts)
-    return Step(_SHIP, params, {"tokenizer": {name: files[name] for name in info.files}})
+@dataclass(frozen=True)
+class TaskSteps:
+    """A task's share of a build. `sensitivity` is run only by a sweep.
+
+    The files of `answers` have the graded answers to the user's examples.
+    """
+
+    verify: Step
+    evaluation: Step | None = None
+    answers: Step | None = None
+    own_task: OwnTask = OwnTask()
+    sensitivity: Step | None = None
 
 
-def _computing(
-    name: str, spec: ModelSpec, tensors: Input, feeds: Step, rounded: tuple[str, ...] = ()
-) -> Step:
-    inputs, memory = {"tensors": tensors, "feeds": feeds}, _LIBRARIES + 6 * spec.block_weights
-    return Step(replace(_REFERENCE, name=name), (spec, rounded), inputs, memory=memory)
+@dataclass(frozen=True)
+class RecordParams:
+    setup: Setup
+    exact: Opener
+    rounded: Opener | None
 
 
-def encoding_of(target: Target, upstream: Upstream) -> Encoding:
-    assert upstream.tokenizer
-    shipment: WholeShipment = upstream.tokenizer.params
-    task = get_task(target.spec.task)
-    assert not isinstance(task, MediaTask)
-    return Encoding(task, shipment.longest, shipment.prompts)
+@dataclass(frozen=True)
+class VerifyParams:
+    setup: Setup
+    constants: Mapping[str, Any]
+    precision: float
+    reference_title: str
 
 
-def with_other_builds(verify: Step, recipe: Recipe, run: str) -> Step:
-    """`verify`, which now waits for `run` to pass on the app's release and processor."""
+@dataclass(frozen=True)
+class ScoreParams:
+    """The examples' `media` are numbers: the names of their files in the input "media"."""
+
+    setup: Setup
+    examples: tuple[Example, ...]
+    exact: Opener | None = None
+
+
+def setup_of(task: "Task", checked: Checked) -> Setup:
+    """Equal to the one that the artifact's manifest will give."""
+    settings, context = json.loads(json.dumps(checked.settings)), checked.composed.recipe.export
+    ids = checked.bos_id, checked.eos_ids
+    return Setup(task, settings, context.context_length, *ids, dict(checked.prompts))
+
+
+def own_inputs(
+    task: "Task", tokenizer: Input | None, samples: Mapping[str, File]
+) -> dict[str, Input]:
+    """What a `LoadedModel` reads. Stages find bundled examples in the package; as an input, those
+    enter their keys."""
+    paths = sorted(task.BUNDLED.parent.iterdir()) if task.BUNDLED else []
+    data = {path: path.read_bytes() for path in paths}
+    bundled = {p.name: File(p, sha256(b).hexdigest(), len(b)) for p, b in data.items()}
+    found = {"tokenizer": tokenizer, "bundled": bundled, "samples": samples}
+    return {name: each for name, each in found.items() if each}
+
+
+def _size(model: Input) -> int:
+    return model.disk if isinstance(model, Step) else sum(file.size for file in model.values())
+
+
+def _verify_step(setup: Setup, checked: Checked, program: Program) -> Step:
+    if program.unrun:
+        return program.unrun
+    own, reference = (
+        own_inputs(setup.task, program.tokenizer, checked.model.samples),
+        program.reference,
+    )
+    recording = RecordParams(setup, reference.exact, reference.rounded)
+    calls = Step(_RECORD, recording, own | {"weights": reference.files}, memory=reference.memory)
+    precision = max(setup.task.PRECISION, program.precision)
+    params = VerifyParams(setup, program.constants, precision, reference.title)
+    inputs = own | {"model": program.link, "reference": calls}
+    verify = Step(_VERIFY, params, inputs, memory=_LIBRARIES + 4 * program.link.disk)
     elsewhere = {
-        name: replace(task, stage=replace(task.stage, run=run), inputs=verify.inputs)
-        for name, task in with_app_checks(verify, recipe).inputs.items()
-        if name not in verify.inputs and isinstance(task, Step)
+        name: replace(
+            step, stage=replace(step.stage, run=f"{_HERE}.verify:on_other_build"), inputs=inputs
+        )
+        for name, step in with_app_checks(verify, checked.composed.recipe).inputs.items()
+        if name not in inputs and isinstance(step, Step)
     }
-    return replace(verify, inputs={**verify.inputs, **elsewhere})
+    return replace(verify, inputs=inputs | elsewhere)
 
 
-def steps_of(recipe: Recipe, target: Target, upstream: Upstream, link: Step) -> Steps:
-    spec, encoding = target.spec, encoding_of(target, upstream)
-    assert upstream.tokenizer
-    short = replace(encoding, longest=min(encoding.longest, _LONGEST_PROBE))
-    feeds = Step(_PROBES, short, {"tokenizer": upstream.tokenizer})
-    rounded = int8_layers(target.scheme, target.layout)
-    reference = _computing("reference", spec, upstream.tensors, feeds, rounded)
-    constants = one_call_methods(spec, encoding.longest)
-    params = Proving(encoding.task.SLACK, target.export.dtype, encoding.longest, constants)
-    inputs = {"model": link, "feeds": feeds, "reference": reference}
-    verify = Step(_VERIFY, params, inputs, memory=_LIBRARIES + 2 * link.disk)
-    verify = with_other_builds(verify, recipe, _ELSEWHERE)
-    return Steps(link, with_source_checks(verify, target, upstream, calibrated=False, pte=False))
+def with_checks(task: "Task", verify: Step, checked: Checked, program: Program) -> Step:
+    """`verify`, which now waits for the weights and the tokenizer to be held to their source."""
+    encodes = task.RUNNER_ENCODES and checked.file_name.endswith(".pte")
+    of_ids = ids_check(program.tokenizer) if program.tokenizer and encodes else {}
+    return replace(verify, inputs={**program.checks, **of_ids, **verify.inputs})
 
 
-def samples_step(
-    encoding: Encoding, tokenizer: Input, text: File | None, pairs: File | None
+def score_step(
+    setup: Setup,
+    model: Input,
+    own: Mapping[str, Input],
+    settings: Eval,
+    text: File | None,
+    wanted: EvalInputs,
+    exact: Reference | None,
 ) -> Step:
-    text = text or default_text()
-    inputs = {
-        "tokenizer": tokenizer,
-        "text": {f"text.{'jsonl' if is_jsonl(text.path) else 'txt'}": text},
-    }
-    return Step(_SAMPLES, encoding, inputs | ({"pairs": {"pairs.jsonl": pairs}} if pairs else {}))
+    """`own` are the `own_inputs`. Every build of a float model shares that model's attempts."""
+    asking = {name: getattr(settings, name) for name in ("match", "max_new_tokens", "tokens")}
+    numbers = {name: str(at) for at, name in enumerate(wanted.media)}
+    given = (replace(e, media=tuple(numbers[name] for name in e.media)) for e in wanted.listed)
+    params, reads = ScoreParams(replace(setup, **asking), tuple(given)), dict(own)
+    if "eval.text" in (setup.task.KEYS or ()):
+        text = text or default_text()
+        reads["text"] = {f"text.{'jsonl' if is_jsonl(text.path) else 'txt'}": text}
+    if wanted.media:
+        reads["media"] = {numbers[name]: file for name, file in wanted.media.items()}
+    inputs = {"model": model, **reads}
+    if exact:
+        of_float, weights = replace(params, exact=exact.exact), {"weights": exact.files}
+        inputs["float"] = Step(_FLOAT, of_float, reads | weights, memory=exact.memory)
+    return Step(_SCORE, (params, tuple(wanted.media)), inputs, memory=_LIBRARIES + 2 * _size(model))
 
 
-def score_step(model: Input, samples: Step, exact: tuple[ModelSpec, Input] | None) -> Step:
-    """`exact` is the float model and its weights, whose outputs every build of it shares."""
-    inputs = {"model": model, "feeds": samples}
-    inputs |= {"float": _computing("eval-float", *exact, samples)} if exact else {}
-    size = model.disk if isinstance(model, Step) else sum(file.size for file in model.values())
-    return Step(_SCORE, samples.params.task, inputs, memory=_LIBRARIES + 2 * size)
+def plan(task: "Task", checked: Checked, program: Program) -> TaskSteps:
+    setup, recipe, model = setup_of(task, checked), checked.composed.recipe, checked.model
+    verify = with_checks(task, _verify_step(setup, checked, program), checked, program)
+    gated = {each.metric for _, each in limits(recipe.gates)} & {m.name for m in task.METRICS}
+    if not (recipe.eval.enabled or recipe.eval.examples or gated):
+        return TaskSteps(verify)
+    own, text = own_inputs(task, program.tokenizer, model.samples), checked.texts.get("eval.text")
+    exact = model.float_reference(setup.context)
+    score = score_step(setup, program.link, own, recipe.eval, text, checked.wanted, exact)
+    return TaskSteps(verify, score, score if recipe.eval.examples else None)
 
 
-def as_timing(of_text: Step) -> Step:
-    """In place of the task that would time a text model's file."""
-    return replace(of_text, stage=_SPEED, inputs={"model": of_text.inputs["model"]})
+def as_timing(of_text: Step, setup: Setup, own: Mapping[str, Input], run: int = 0) -> Step:
+    """In place of the step that would time a language model's file."""
+    inputs = {"model": of_text.inputs["model"], **own}
+    return replace(of_text, stage=_SPEED, params=(setup, of_text.params, run), inputs=inputs)
+
+
+def timing(task: "Task", checked: Checked, program: Program, run: int) -> Step:
+    own = own_inputs(task, program.tokenizer, checked.model.samples)
+    return as_timing(speed_step(program.link, None), setup_of(task, checked), own, run)

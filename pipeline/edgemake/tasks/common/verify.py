@@ -1,94 +1,133 @@
-"""The verify stage of a task: the real runtime is held to the same weights in PyTorch."""
+"""Verify records a task's calls on the reference, and replays them on the file.
 
-from collections.abc import Iterator, Mapping
+Each call gets the inputs that it had in PyTorch, so one method's rounding cannot hide another's
+fault.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edgemake.engine.step import Job
 from edgemake.errors import Problem, VerificationError
-from edgemake.formats.discover import Files
 from edgemake.formats.pte.outline import read_outline
-from edgemake.graph.spec import Floats
 from edgemake.runtime import other_builds, releases
+from edgemake.runtime.methods import Arrays, open_methods, place_of
 from edgemake.runtime.native import data_file, do_without_torch, native_output
-from edgemake.tasks.common.inputs import read_feeds
-from edgemake.tasks.common.probes import PADDED
-from edgemake.tasks.common.program import TaskProgram
+from edgemake.tasks.common.model import LoadedModel
+from edgemake.tasks.common.planning import RecordParams, VerifyParams
 from edgemake.verify.app_runtime import ARM_CPUS
 
 _REPORT = "report this as a fault in edgemake, with the recipe"
-# Relative error of the outputs that arithmetic in each type may cause.
-_PRECISION = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
+_ARRAYS, _CALLS = "arrays.npz", "calls.json"
 _WORST = 4.0
 
 
 @dataclass(frozen=True)
-class Proving:
-    slack: float
-    dtype: str
-    longest: int
-    constants: dict[str, Any]
+class Call:
+    """`rounded` are the outputs with the runtime's rounding of activations."""
+
+    method: str
+    inputs: Arrays
+    exact: Arrays
+    rounded: Arrays
 
 
 def fail(message: str, fix: str = _REPORT, detail: str | None = None) -> NoReturn:
     raise VerificationError(Problem(f"verification failed: {message}", fix, detail))
 
 
-def rms(values: Floats, axis: int | None = None) -> Any:
-    return np.sqrt(np.square(values, dtype=np.float64).mean(axis))
+def rms(values: Any) -> float:
+    return float(np.sqrt(np.square(values, dtype=np.float64).mean())) if np.size(values) else 0.0
 
 
-def check_form(got: Floats, exact: Floats, where: str, fix: str = _REPORT) -> None:
-    if not np.isfinite(exact).all():
+def _probed(job: Job[RecordParams]) -> list[tuple[str, Sequence[Arrays], list[Arrays]]]:
+    """The task's calls on the reference, batch by batch, with their outputs."""
+    exact, batches = job.params.exact.open(job.files["weights"]), []
+
+    def recording(method: str, calls: Sequence[Arrays]) -> list[Arrays]:
+        batches.append((method, calls, outputs := exact(method, calls)))
+        return outputs
+
+    job.params.setup.task.probe(LoadedModel(job.params.setup, recording, job.files))
+    return batches
+
+
+def record(job: Job[RecordParams]) -> dict[str, Any]:
+    params, batches = job.params, _probed(job)
+    again = params.rounded and params.rounded.open(job.files["weights"])
+    arrays: dict[int, tuple[str, Any]] = {}  # one that many calls take is stored once
+
+    def named(given: Arrays) -> list[str]:
+        return [arrays.setdefault(id(each), (str(len(arrays)), each))[0] for each in given]
+
+    rows = [
+        [method, *map(named, call)]
+        for method, calls, outputs in batches
+        for call in zip(calls, outputs, again(method, calls) if again else outputs, strict=True)
+    ]
+    np.savez(job.out / _ARRAYS, **dict(arrays.values()))
+    (job.out / _CALLS).write_text(json.dumps(rows))
+    return {}
+
+
+def _read_calls(files: Mapping[str, Path]) -> list[Call]:
+    with np.load(files[_ARRAYS]) as stored:
+        arrays = dict(stored)
+    return [
+        Call(method, *([arrays[name] for name in names] for names in named))
+        for method, *named in json.loads(files[_CALLS].read_bytes())
+    ]
+
+
+def _check_form(got: Arrays, exact: Arrays, where: str, fix: str) -> None:
+    if not all(np.isfinite(each).all() for each in exact):
         fail("these weights overflow even in float32", "check the checkpoint and its params")
-    if got.shape != exact.shape or got.dtype != exact.dtype:
-        fail(f"the outputs are {got.dtype} {got.shape}, not {exact.dtype} {exact.shape}")
-    if not np.isfinite(got).all():
+    found, wanted = (", ".join(f"{x.dtype} {x.shape}" for x in each) for each in (got, exact))
+    if found != wanted:
+        fail(f"the outputs of {where} are {found}, not {wanted}")
+    if not all(np.isfinite(each).all() for each in got):
         fail(f"the outputs of {where} hold NaN or infinity", fix)
 
 
-def within_rounding(
-    errors: Floats, noise: Floats, *, slack: float, precision: float, where: str, fix: str = _REPORT
+def _compare(
+    params: VerifyParams, calls: Sequence[Call], outputs: Sequence[Arrays], runtime: str
 ) -> dict[str, float]:
-    """Each call's relative error in the runtime, and what rounding makes it in PyTorch."""
-    found = {
-        "typical": (rms(errors), slack * rms(noise) + precision),
-        "worst": (errors.max(), _WORST * (noise.max() + precision)),
-    }
-    for kind, (error, limit) in found.items():
-        if error > limit:
-            detail = f"The {kind} relative error is {error:.3g}; rounding explains {limit:.3g}."
-            fail(
-                f"the outputs of {where} are not those of the same weights in PyTorch", fix, detail
-            )
-    return {
-        f"{kind}_{name}": float(value)
-        for kind, pair in found.items()
-        for name, value in zip(("error", "limit"), pair, strict=True)
-    }
-
-
-def _compare(params: Proving, files: Files, got: Floats, where: str) -> dict[str, float]:
-    """`files` are the reference stage's."""
-    exact, precision = np.load(files["exact.npy"]), _PRECISION[params.dtype]
-    rounded = np.load(files.get("rounded.npy", files["exact.npy"]))
-    fix = _REPORT if params.dtype == "fp32" else "use export.dtype=fp32"
-    check_form(got, exact, where, fix)
-    size = max(rms(exact), 1e-20)
-    errors, noise = (rms(each - exact, 1) / size for each in (got, rounded))
-    figures = within_rounding(
-        errors, noise, slack=params.slack, precision=precision, where=where, fix=fix
-    )
-    if (moved := rms(got[-PADDED:] - got[:PADDED], 1).max() / size) > figures["worst_limit"]:
-        fail("padding changes the output", detail=f"It moves by {moved:.3g} of its size.")
+    """Each output's relative error in the runtime is held to what rounding makes it in PyTorch."""
+    task, precision, title = params.setup.task, params.precision, params.reference_title
+    fix = _REPORT if precision == task.PRECISION else "use export.dtype=fp32"
+    measured: dict[tuple[str, int], list[list[float]]] = {}
+    for call, got in zip(calls, outputs, strict=True):
+        _check_form(got, call.exact, f"{call.method} in {runtime}", fix)
+        for at, three in enumerate(zip(got, call.exact, call.rounded, strict=True)):
+            ours, exact, rounded = (each.astype(np.float64) for each in three)
+            counts = (exact > task.RULED_OUT) | (ours > task.RULED_OUT)
+            sizes = [rms(each * counts) for each in (exact, ours - exact, rounded - exact)]
+            measured.setdefault((call.method, at), []).append(sizes)
+    figures: dict[str, float] = {}
+    for (method, at), rows in measured.items():
+        sizes, errors, noise = np.transpose(rows) / max(rms([row[0] for row in rows]), 1e-20)
+        found = {
+            "typical": (rms(errors), task.SLACK * rms(noise) + precision),
+            "worst": (errors.max(), _WORST * (noise.max() + precision)),
+        }
+        for kind, (error, limit) in found.items():
+            if error > limit:
+                message = f"the outputs of {method} in {runtime} are not those of {title}"
+                detail = f"The {kind} relative error is {error:.3g}; rounding explains {limit:.3g}."
+                fail(message, fix, detail)
+            name = f"{method}_{at}_{kind}" if at else f"{method}_{kind}"
+            figures |= {f"{name}_error": float(error), f"{name}_limit": float(limit)}
     return figures
 
 
-def check_constants(path: Path, constants: Mapping[str, Any]) -> None:
+def _check_constants(path: Path, constants: Mapping[str, Any]) -> None:
     found = read_outline(path).metadata
     for name, expected in constants.items():
         if np.ravel(found.get(name, ())).tolist() != np.ravel(expected).tolist():
@@ -96,7 +135,7 @@ def check_constants(path: Path, constants: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def in_the_runtime() -> Iterator[None]:
+def _in_the_runtime() -> Iterator[None]:
     try:
         with native_output():
             yield
@@ -105,7 +144,7 @@ def in_the_runtime() -> Iterator[None]:
         fail("ExecuTorch cannot run the file", detail="\n".join([str(error), *printed]))
 
 
-def other_build(which: str) -> tuple[other_builds.Build, str]:
+def _other_build(which: str) -> tuple[other_builds.Build, str]:
     """A release, an emulated processor or this one, and its name in a sentence."""
     if which in releases.OLDER:
         where = f"ExecuTorch {releases.OLDER[which].executorch}'s own wheel"
@@ -117,40 +156,42 @@ def other_build(which: str) -> tuple[other_builds.Build, str]:
 
 
 def on_other_build(job: Job[Any]) -> dict[str, Any]:
-    """The params are an `OtherBuild`, whose verification is a `Proving`."""
-    path, (build, where) = job.files["model"]["model.pte"], other_build(job.params.which)
-    feeds = [list(feed.inputs.values()) for feed in read_feeds(job.files["feeds"])]
+    """The params are an `OtherBuild`, whose verification is a `VerifyParams`."""
+    path, files = job.files["model"]["model.pte"], job.files["reference"]
+    (build, where), calls = _other_build(job.params.which), _read_calls(files)
+    named = json.loads(files[_CALLS].read_bytes())
+    script = [[*place_of(path, method), inputs] for method, inputs, *_ in named]
     try:
-        got = build.run(model=path, data=data_file(path), feeds=feeds)["logits"]
+        flat = build.run(model=path, data=data_file(path), script=script, arrays=files[_ARRAYS])
     except RuntimeError as error:
         fail(f"{where} cannot run the file", detail=str(error))
-    figures = _compare(job.params.verification, job.files["reference"], got, where)
+    ends = np.cumsum([each.size for call in calls for each in call.exact])
+    pieces: Iterator[NDArray[Any]] = iter(np.split(flat["logits"], ends[:-1]))
+    outputs = [[next(pieces).astype(x.dtype).reshape(x.shape) for x in c.exact] for c in calls]
+    figures = _compare(job.params.verification, calls, outputs, where)
     return {"checks": [f"on {where}, the outputs match too"], "figures": figures}
 
 
-def verify(job: Job[Proving]) -> dict[str, Any]:
-    path, feeds = job.files["model"]["model.pte"], read_feeds(job.files["feeds"])
-    with in_the_runtime():
+def verify(job: Job[VerifyParams]) -> dict[str, Any]:
+    params, path = job.params, job.files["model"]["model.pte"]
+    calls = _read_calls(job.files["reference"])
+    _check_constants(path, params.constants)
+    with _in_the_runtime():
         do_without_torch()
-        got = TaskProgram(path).outputs([*feeds, feeds[0]])
-    figures = _compare(job.params, job.files["reference"], got[:-1], "the runtime")
-    if rms(got[-1] - got[0]) > _PRECISION["fp32"] * rms(got):
-        fail("a text's output depends on the texts before it")
-    check_constants(path, job.params.constants)
-    reached = max(len(feed.tokens) for feed in feeds)
+        model = LoadedModel(params.setup, open_methods(path), job.files)
+        outputs = [model.outputs(each.method, *each.inputs) for each in calls]
+        figures = _compare(params, calls, outputs, "the runtime")
+        limit = max(value for name, value in figures.items() if name.endswith("worst_limit"))
+        checks, not_checked = params.setup.task.check_file(model, path, limit)
+    methods = ", ".join(dict.fromkeys(each.method for each in calls))
     return {
         "ran_on": "ExecuTorch's runtime, on the build machine's CPU",
         "checks": [
-            f"the outputs for {len(feeds)} inputs of 1 to {reached} tokens match the same weights "
-            "in PyTorch",
-            "neither masked padding nor an earlier text changes an output",
-            "the file returns its task, its limit and the schema of its inputs",
+            f"{len(calls)} calls of {methods} match {params.reference_title}",
+            *["the file returns its task and its other constants"] * bool(params.constants),
+            *checks,
         ],
-        "not_checked": [
-            "running on a phone",
-            "the ids that the app's own tokenizer gives",
-            *[f"texts past {reached} tokens, which take too long"] * (reached < job.params.longest),
-        ],
+        "not_checked": ["running on a phone", *not_checked],
         "warnings": [],
         "figures": figures,
     }

@@ -1,43 +1,21 @@
 """Plans a NAME.pte for each of `source.adapters`. Each is verified and scored as model.pte is."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from edgemake.backends.protocol import Steps
-from edgemake.build.adapter_checks import about
-from edgemake.build.checking import Checked
-from edgemake.engine.step import Output, Stage, Step
-from edgemake.errors import Problem
-from edgemake.evaluate.gates import check_gates, size_mb
+from edgemake.engine.step import Stage, Step
 from edgemake.evaluate.steps import score_step, wants_score
 from edgemake.linker.adapters import link_together
 from edgemake.linker.target import Upstream
+from edgemake.routes.protocol import AdapterPlan
 from edgemake.verify.app_runtime import with_app_checks
-from edgemake.verify.steps import proof, reference_step
+from edgemake.verify.steps import reference_step
+
+if TYPE_CHECKING:
+    from edgemake.routes.family.plan import FamilyChecked
 
 _UPDATES = Stage("adapter", "edgemake.checkpoint.unmerged:write_updates", ("numpy",), light=True)
-Done = Callable[[Step], Output]
-
-
-@dataclass(frozen=True)
-class AdapterPlan:
-    file: str
-    link: Step  # of all the files
-    verify: Step | None
-    evaluation: Step | None
-
-    def described(self, done: Done) -> dict[str, Any]:
-        """For the manifest."""
-        return {
-            "model_file": self.file,
-            "runtime": done(self.link).result["adapters"][self.file]["runtime"],
-            "verified": self.verify and proof(self.verify, lambda step: done(step).result),
-        }
-
-    def metrics(self, done: Done) -> dict[str, Any]:
-        scores = done(self.evaluation).result if self.evaluation else {}
-        return {"size_mb": size_mb(done(self.link).files[self.file].path), **scores}
 
 
 def _given(step: Step, **inputs: Step) -> Step:
@@ -49,7 +27,7 @@ def _on(step: Step, file: str) -> Step:
 
 
 def plan_adapters(
-    checked: Checked, upstream: Upstream, base: Steps
+    checked: "FamilyChecked", upstream: Upstream, base: Steps
 ) -> tuple[Steps, dict[str, AdapterPlan]]:
     """The base model's steps, whose link now writes every file, and each adapter's."""
     adapters, backend, recipe = checked.model.adapters, checked.backend, checked.composed.recipe
@@ -81,14 +59,3 @@ def plan_adapters(
             evaluation = _on(score_step(checked.target, merged, steps, recipe.eval, text), file)
         plans[name] = AdapterPlan(file, link, verify, evaluation)
     return steps, plans
-
-
-def judge_adapters(checked: Checked, plans: Mapping[str, AdapterPlan], done: Done) -> list[Problem]:
-    """The gates that an adapter's file fails, and what verifying it warned of."""
-    found = []
-    for name, plan in plans.items():
-        path, verified = done(plan.link).files[plan.file].path, plan.described(done)["verified"]
-        own = check_gates(checked.composed.recipe.gates, path, plan.metrics(done))
-        own += [Problem(text, severity="warning") for text in (verified or {}).get("warnings", ())]
-        found += [checked.composed.locate(about(name, problem)) for problem in own]
-    return found

@@ -1,35 +1,33 @@
-"""A file of several methods in the real runtime, and the loop that writes with one."""
+"""What the tasks share whose model writes a text about a clip or about pictures."""
 
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgemake.errors import Problem, VerificationError
-from edgemake.graph.spec import PREPROCESSOR, Floats
-from edgemake.runtime.native import load_program
-from edgemake.tasks.common.protocol import Call, Setup, Started
+from edgemake.graph.ops import PADDED
+from edgemake.graph.spec import Floats
+from edgemake.tasks.common.model import Setup, Started
+from edgemake.tasks.common.task import Task
+from edgemake.tasks.common.usage import code
+
+TOO_LONG = "texts as long as the context"
 
 
-def place_of(model: Path, method: str) -> tuple[Path, str]:
-    """The file that has a method, and its name there."""
-    return (model.with_stem(method), "forward") if method == PREPROCESSOR else (model, method)
+class WritingTask(Task):
+    """It calls the methods that one of ExecuTorch's runners calls."""
+
+    PRECISION, RULED_OUT = 1e-3, PADDED / 2
 
 
-def open_methods(model: Path) -> Call:
-    """The result raises RuntimeError where the runtime fails."""
-    modules: dict[Path, Any] = {}
-
-    def call(method: str, *inputs: NDArray[Any]) -> Floats:
-        path, name = place_of(model, method)
-        if path not in modules:
-            modules[path] = load_program(path)
-        (output,) = modules[path].run_method(name, [*map(np.ascontiguousarray, inputs)])
-        return np.array(np.from_dlpack(output), np.float32)
-
-    return call
+def stopping_rows(manifest: Mapping[str, Any]) -> dict[str, str]:
+    """For the table of USAGE.md."""
+    return {
+        "Stop ids": code(list(manifest["metadata"]["eos_ids"])),
+        "Context": f"{manifest['recipe']['export']['context_length']} tokens",
+    }
 
 
 def longs(*values: Any) -> NDArray[np.int64]:

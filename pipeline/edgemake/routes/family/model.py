@@ -1,0 +1,249 @@
+"""Checks a recipe against a family's checkpoint, and chooses the format of each matrix."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from edgemake.backends import get_backend
+from edgemake.backends.baked.graph import OPERATIONS
+from edgemake.backends.protocol import Estimate
+from edgemake.checkpoint.ids import resolve_ids
+from edgemake.checkpoint.load import Checkpoint
+from edgemake.checkpoint.reader import read_model
+from edgemake.engine.machine import total_memory
+from edgemake.engine.step import File
+from edgemake.engine.store import Store
+from edgemake.errors import Problem
+from edgemake.evaluate.gates import limits
+from edgemake.graph.ops import operations
+from edgemake.graph.spec import ModelSpec
+from edgemake.linker.one_call import SCHEMA, TASK
+from edgemake.linker.target import Target
+from edgemake.quant import budget, calibrated, passthrough
+from edgemake.quant.auto import NARROW, WIDE, choose_scheme
+from edgemake.quant.defaults import share_table, widen_first_block
+from edgemake.quant.schemes import plan_layout
+from edgemake.quant.stage import METHODS
+from edgemake.recipe.composed import Composed
+from edgemake.recipe.schema import Recipe
+from edgemake.recipe.schema.backend import CpuOptions
+from edgemake.recipe.schema.quant import Quant
+from edgemake.routes.family.adapter_checks import Adapter, check_adapters, read_adapters
+from edgemake.routes.family.plan import FamilyChecked, file_size, in_pytorch
+from edgemake.routes.protocol import Model, Reference
+from edgemake.sources import Fetched
+from edgemake.verify.app_runtime import check_min_runtime
+
+_WHOLE_FILE_GB = 5
+_ROOM = 256  # tokens that a default context leaves beside the shortest
+
+
+@dataclass(frozen=True, kw_only=True)
+class FamilyModel(Model):
+    checkpoint: Checkpoint
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)
+
+    @property
+    def weights(self) -> dict[str, File]:
+        return {name: self.fetched.files[name] for name in self.checkpoint.weight_files}
+
+    def float_reference(self, context: int) -> Reference:
+        return in_pytorch(self.checkpoint.spec.for_context(context), context, self.weights)
+
+    def fits(self, settings: Mapping[str, Any], context: int) -> bool:
+        spec = self.checkpoint.spec
+        sizes = settings.get("dim"), settings.get("vocab_size")
+        return (spec.dim, spec.vocab_size) == sizes and spec.longest >= context
+
+    def refusals(self, recipe: Recipe) -> Iterator[Problem]:
+        return _needs_a_language_model(recipe, self.checkpoint.spec)
+
+    def check(self, composed: Composed) -> FamilyChecked:
+        composed = _with_defaults(composed, self.checkpoint)
+        over_gate = partial(_over_size_gate, composed.recipe, self.checkpoint)
+        composed, why_scheme = choose_scheme(composed, self.checkpoint, over_gate)
+        return replace(_check(composed, self), why_scheme=why_scheme)
+
+
+def read_family(recipe: Recipe, fetched: Fetched, store: Store) -> FamilyModel:
+    paths = {name: file.path for name, file in fetched.files.items()}
+    checkpoint = read_model(paths, recipe.params, carry_on=True)
+    adapters, problems = dict[str, Adapter](), list[Problem]()
+    if checkpoint.spec.continues_text:
+        adapters, problems = read_adapters(recipe, fetched.files, checkpoint)
+    return FamilyModel(
+        fetched=fetched,
+        store=store,
+        task=checkpoint.spec.task,
+        family=checkpoint.family,
+        problems=(*checkpoint.problems, *problems),
+        checkpoint=checkpoint,
+        adapters=adapters,
+    )
+
+
+def _with_defaults(composed: Composed, checkpoint: Checkpoint) -> Composed:
+    quant, export, groups = composed.recipe.quant, composed.recipe.export, composed.groups
+    # An older project's conf/config.yaml names 4 bits, and means them for language models only.
+    is_inherited = quant.scheme == NARROW and not composed.stated("quant.scheme")
+    if is_inherited and not checkpoint.spec.continues_text:
+        eight_bits: dict[str, Any] = {"scheme": WIDE, "group_size": None, "method": "rtn"}
+        unstated = {k: v for k, v in eight_bits.items() if not composed.stated(f"quant.{k}")}
+        quant, groups = replace(quant, **unstated), {**groups, "quant": WIDE}
+    if not composed.stated("export.context_length"):
+        usual = max(export.context_length, 1 << (checkpoint.spec.shortest + _ROOM).bit_length())
+        usual = export.context_length if checkpoint.spec.continues_text else usual
+        export = replace(export, context_length=min(checkpoint.max_context or usual, usual))
+    recipe = replace(composed.recipe, quant=quant, export=export)
+    return replace(composed, recipe=recipe, groups=groups)
+
+
+def _needs_a_language_model(recipe: Recipe, spec: ModelSpec) -> Iterator[Problem]:
+    if spec.continues_text:
+        return
+    if not isinstance(recipe.backend, CpuOptions):
+        message = f"the {recipe.backend.name} backend cannot build a model that continues no text"
+        own = (name for name in operations(spec.parts) if name not in OPERATIONS)
+        detail = f"It lacks the operations {', '.join(own)}."
+        yield Problem(message, "use backend=xnnpack or backend=portable", detail, "backend.name")
+    elif recipe.quant.method not in METHODS:
+        message = f"quant.method is {recipe.quant.method}, which calibrates only language models"
+        yield Problem(message, f"use {' or '.join(METHODS)}", key="quant.method")
+    for name in sorted(recipe.metadata.extra.keys() & {TASK, SCHEMA, *spec.methods} - {"forward"}):
+        key = f"metadata.extra.{name}"
+        yield Problem(f"{key} is a method that edgemake writes itself", "remove it", key=key)
+
+
+def _check_export(composed: Composed, checkpoint: Checkpoint) -> Iterator[Problem]:
+    export, key = composed.recipe.export, "export.context_length"
+    context, chunk = export.context_length, export.prefill_chunk
+    trained, spec = checkpoint.max_context, checkpoint.spec
+    nodes = [node for part in spec.for_context(context).parts for node in part.graph.nodes]
+    if rope := next((node.rope for node in nodes if node.rope and node.rope.long), None):
+        yield Problem(
+            f"export.context_length is {context}, so RoPE's long factors apply at every position",
+            f"set it to {rope.original_context} or less to match transformers on short texts",
+            key=key,
+            severity="warning",
+        )
+    if context < spec.shortest and not spec.continues_text:
+        message = f"{key} leaves no room for a text"
+        yield Problem(message, f"set it to {spec.shortest} or more", key=key)
+    if context > spec.longest:
+        message = f"export.context_length is {context}, but the model has {spec.longest} positions"
+        yield Problem(message, f"set it to {spec.longest} or less", key=key)
+    elif trained and context > trained:
+        yield Problem(
+            f"export.context_length is {context}, but the model was trained on {trained} positions",
+            f"set it to {trained} or less; past that, expect gibberish",
+            key=key,
+            severity="warning",
+        )
+    elif checkpoint.reading and context < (trained or 0) and not composed.stated(key):
+        message = f"texts are cut at {context} tokens, though the model reads {trained}"
+        yield Problem(message, f"set {key}={trained}", key=key, severity="warning")
+    if chunk and chunk > context:
+        message = f"export.prefill_chunk is {chunk}, more than the context of {context}"
+        yield Problem(message, f"set it to {context} or less", key="export.prefill_chunk")
+    if chunk and chunk > 1 and not export.dynamic_shape:
+        message = "export.prefill_chunk has no effect, as export.dynamic_shape is false"
+        yield Problem(message, "remove one of the two", key="export.prefill_chunk")
+
+
+def _memory_for_a_run(recipe: Recipe) -> int:
+    """Never the machine's own figure, since it decides what verify does, and so the manifest."""
+    return int((recipe.launcher.memory_gb or _WHOLE_FILE_GB) * 1e9)
+
+
+def _check_memory(recipe: Recipe, estimate: Estimate) -> Iterator[Problem]:
+    needed, has = estimate.runtime_memory_bytes, total_memory()
+    if recipe.verify.enabled and has * 2 // 3 < needed <= _memory_for_a_run(recipe):
+        yield Problem(
+            f"verify takes {needed / 1e9:.1f} GB of this machine's {has / 1e9:.1f}",
+            f"set launcher.memory_gb={has / 2e9:.1f} to run it part by part",
+            key="launcher.memory_gb",
+            severity="warning",
+        )
+
+
+def _over_size_gate(recipe: Recipe, checkpoint: Checkpoint, quant: Quant) -> bool:
+    gates = (limit for _, limit in limits(recipe.gates))
+    ceilings = [g.limit for g in gates if g.metric == "size_mb" and g.relation.startswith("<")]
+    if not ceilings:
+        return False
+    spec = checkpoint.spec.for_context(recipe.export.context_length)
+    layout, problems = plan_layout(spec, quant)
+    target = Target(spec, quant.scheme, layout, recipe.export, recipe.backend, None, (), {}, None)
+    backend = get_backend(recipe.backend.name)
+    if any(problem.severity == "error" for problem in (*problems, *backend.check(target))):
+        return False
+    return backend.estimate(target).file_bytes > min(ceilings) * 1e6
+
+
+def _check(composed: Composed, model: FamilyModel) -> FamilyChecked:
+    recipe, checkpoint = composed.recipe, model.checkpoint
+    spec, packing = checkpoint.spec.for_context(recipe.export.context_length), checkpoint.packing
+    problems = list[Problem]()
+    bos_id, eos_ids, of_ids = resolve_ids(
+        checkpoint, recipe.metadata.bos_id, recipe.metadata.eos_ids
+    )
+    quant = passthrough.adopt_formats(spec, recipe.quant, packing, composed.stated)
+    layout, of_layout = plan_layout(spec, quant)
+    packed, of_packed = passthrough.choose_route(
+        spec, layout, quant, packing, adapter=bool(recipe.source.adapter)
+    )
+    problems += (of_adapters := list(check_adapters(recipe, model.adapters, checkpoint)))
+    shares = bool(model.adapters) and not of_adapters
+    kind = checkpoint.tokenizer.kind if checkpoint.tokenizer else None
+    target = Target(
+        spec,
+        quant.scheme,
+        layout,
+        replace(recipe.export, external_weights=True) if shares else recipe.export,
+        recipe.backend,
+        bos_id,
+        eos_ids,
+        recipe.metadata.extra,
+        kind,
+        _memory_for_a_run(recipe),
+    )
+    backend = get_backend(recipe.backend.name)
+    of_backend = backend.check(target)
+    fits = not any(problem.severity == "error" for problem in (*of_layout, *of_backend))
+    if fits and not (packing and packing.covers("classifier")):
+        free = not (packing or quant.rules or composed.stated("quant.rules"))
+        for default in (share_table, widen_first_block) if free else (share_table,):
+            if (chosen := default(spec, quant, layout, file_size(backend, target))) != quant:
+                quant, layout = chosen, plan_layout(spec, chosen)[0]
+                target = replace(target, layout=layout)
+    problems += [*of_ids, *of_layout, *of_packed, *of_backend]
+    if fits:
+        problems += budget.check_budget(
+            spec,
+            layout,
+            quant,
+            file_size(backend, target),
+            lambda other: backend.check(replace(target, layout=other)),
+        )
+        problems += _check_memory(recipe, backend.estimate(target))
+    problems += calibrated.check_calibration(spec, quant, packed)
+    problems += _check_export(composed, checkpoint)
+    for_runner = None if checkpoint.reading else checkpoint.tokenizer
+    problems += check_min_runtime(recipe, spec, for_runner, model.paths)
+    sizes = f"{spec.n_layers} layers of width {spec.dim}, {spec.vocab_size} tokens"
+    return FamilyChecked(
+        composed=composed,
+        model=model,
+        problems=tuple(problems),
+        summary=f"{checkpoint.family}, {sizes}",
+        has_tokenizer=checkpoint.tokenizer is not None,
+        file_name=backend.file_name,
+        bos_id=bos_id,
+        eos_ids=eos_ids,
+        prompts=checkpoint.reading.prompts if checkpoint.reading else {},
+        target=target,
+        backend=backend,
+        quant=quant,
+        packed=packed,
+    )

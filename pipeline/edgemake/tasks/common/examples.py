@@ -1,0 +1,86 @@
+"""The user's examples, which may name files that lie beside them."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from edgemake.engine.store import Store
+from edgemake.errors import InputError, Problem
+from edgemake.evaluate.examples import Example
+from edgemake.evaluate.gates import check_limits
+from edgemake.evaluate.own_task_checks import EvalInputs
+from edgemake.formats.faults import collect
+from edgemake.routes.protocol import Checked
+from edgemake.tasks.common.model import LoadedModel, Setup
+from edgemake.tasks.common.planning import setup_of
+
+if TYPE_CHECKING:
+    from edgemake.tasks.common.task import Task
+
+_MOST_PROBLEMS = 10
+
+
+def media_of(path: Path, examples: Sequence[Example]) -> dict[str, Path]:
+    """Each file once, by the name that the examples at `path` give it."""
+    folder = path if path.is_dir() else path.parent
+    return {name: Path(os.path.normpath(folder / name)) for e in examples for name in e.media}
+
+
+def with_paths(examples: Sequence[Example], media: Mapping[str, Path]) -> list[Example]:
+    return [replace(each, media=tuple(str(media[n]) for n in each.media)) for each in examples]
+
+
+def bundled(task: "Task") -> list[Example]:
+    if not task.BUNDLED:
+        return []
+    found = task.read_examples(task.BUNDLED, "exact")
+    return with_paths(found, media_of(task.BUNDLED, found))
+
+
+@contextmanager
+def on_line(path: str | Path, example: Example) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        where = f"{path}:{example.line}"
+        raise InputError(
+            *(replace(p, key="eval.examples", where=where) for p in error.problems)
+        ) from None
+
+
+def _not_loaded(*_: object) -> NoReturn:
+    raise TypeError("check_example runs before the model is built, and cannot call it")
+
+
+def check_examples(
+    setup: Setup, path: Path, tokenizer: Mapping[str, Path], store: Store
+) -> EvalInputs:
+    """Raises InputError with each example that could not be attempted, up to ten."""
+    examples, problems = setup.task.read_examples(path, setup.match), list[Problem]()
+    media, model = (
+        media_of(path, examples),
+        LoadedModel(setup, _not_loaded, {"tokenizer": tokenizer}),
+    )
+    for each in with_paths(examples, media):
+        if len(problems) < _MOST_PROBLEMS:
+            with collect(problems), on_line(path, each):
+                setup.task.check_example(model, each)
+    if problems:
+        raise InputError(*problems)
+    files = {name: store.file(each) for name, each in media.items()}
+    listing = None if path.is_dir() else store.file(path)
+    return EvalInputs(listing, media=files, listed=tuple(examples))
+
+
+def check_measuring(task: "Task", checked: Checked) -> tuple[EvalInputs, list[Problem]]:
+    recipe, model, of_file = checked.composed.recipe, checked.model, list[Problem]()
+    of_gates = check_limits(recipe.gates, recipe.eval)
+    if recipe.eval.examples:
+        with collect(of_file):
+            setup = replace(setup_of(task, checked), match=recipe.eval.match)
+            path = Path(recipe.eval.examples)
+            return check_examples(setup, path, model.paths, model.store), of_gates
+    return EvalInputs(), [*of_gates, *(replace(each, key="eval.examples") for each in of_file)]

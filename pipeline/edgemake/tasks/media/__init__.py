@@ -1,1 +1,0 @@
-"""What the tasks that listen or look have in common."""

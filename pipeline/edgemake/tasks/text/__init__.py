@@ -1,0 +1,111 @@
+"""Text generation. A backend verifies its logits, position by position, and eval scores a text."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from edgemake.engine.scheduler import Engine
+from edgemake.engine.step import Stage, Step
+from edgemake.errors import InputError, Problem
+from edgemake.evaluate.examples import Example, read_examples
+from edgemake.evaluate.metrics import (
+    ANSWERED,
+    LATENCY,
+    METRICS,
+    SCORED,
+    SPEED,
+    is_task_metric,
+    metric_named,
+)
+from edgemake.evaluate.own_task import OwnTask, plan_own_task
+from edgemake.evaluate.own_task_checks import EvalInputs, check_own_task
+from edgemake.evaluate.steps import score_step, speed_step, wants_score
+from edgemake.graph.spec import TEXT_TASK
+from edgemake.recipe.schema.evaluation import Eval
+from edgemake.routes.family.plan import FamilyChecked, FamilyProgram
+from edgemake.routes.protocol import Checked, Program
+from edgemake.runtime.session import Generated, conversation
+from edgemake.tasks.common.artifact import Artifact, EvalRequest
+from edgemake.tasks.common.model import Request
+from edgemake.tasks.common.planning import TaskSteps, with_checks
+from edgemake.tasks.common.task import Task
+from edgemake.tasks.text import usage
+from edgemake.tasks.text.evaluate import Evaluated, evaluate_text
+from edgemake.verify.app_runtime import with_app_checks
+
+_SENSITIVITY = Stage("sensitivity", f"{__name__}.sensitivity:measure", ("torch", "numpy"))
+
+
+class TextGeneration(Task):
+    NAME, TITLE, HUB_TAG = TEXT_TASK, "a text model", "text-generation"
+    METRICS = (*SCORED, *ANSWERED, SPEED)
+    OPTIONS = (
+        *("prompt", "chat", "system", "messages", "template_args", "tokenizer"),
+        *("max_new_tokens", "temperature", "top_p", "seed"),
+        *("text", "tokens", "window", "tasks", "limit", "match", "template"),
+    )
+    KEYS, TAKES = None, "text"
+    CONVERSES = RUNNER_ENCODES = True
+
+    def run(self, session: Any, request: Request) -> Generated:
+        prompt = request.prompt
+        if prompt is None and request.messages is None:
+            message = "there is nothing to generate from"
+            raise InputError(Problem(message, "give --prompt or --messages"))
+        asked = conversation(request.system, request.messages)
+        asked += [] if prompt is None else [{"role": "user", "content": prompt}]
+        plain = not request.chat and request.system is None and request.messages is None
+        for piece in session.stream(prompt or "" if plain else asked):
+            request.on_text(piece)
+        done: Generated = session.last
+        return done
+
+    def read_examples(self, path: Path, match: str) -> list[Example]:
+        return read_examples(path, match)
+
+    def why_not_measured(self, metric: str, settings: Eval) -> tuple[str, str] | None:
+        if metric_named(metric) in ANSWERED and not settings.examples:
+            return f"{metric} is measured on your examples", "set eval.examples to a JSONL file"
+        if metric_named(metric) == LATENCY:
+            return f"{metric} is not measured on {self.TITLE}", f"use {SPEED.name}"
+        is_own = metric in METRICS and not is_task_metric(metric)
+        return super().why_not_measured(metric, settings) if is_own else None
+
+    def summary(self, checked: Checked) -> str:
+        return f"bos {checked.bos_id}, eos {list(checked.eos_ids)}"
+
+    def check(self, checked: Checked) -> tuple[EvalInputs, list[Problem]]:
+        composed, model = checked.composed, checked.model
+        tokenizer = model.paths if checked.has_tokenizer else None
+        return check_own_task(composed.recipe, composed.root, tokenizer, model.store)
+
+    def plan(self, checked: Checked, program: Program) -> TaskSteps:
+        assert isinstance(checked, FamilyChecked) and isinstance(program, FamilyProgram)
+        recipe, target, steps = checked.composed.recipe, program.target, program.steps
+        upstream, context = program.upstream, target.export.context_length
+        verify = with_app_checks(with_checks(self, steps.verify, checked, program), recipe)
+        evaluation, sensitivity, own = None, None, OwnTask()
+        # A method that folds the weights leaves only scoring to tell what requantizing costs.
+        costed = checked.packed == "requantize" and not program.costs and program.tokenizer
+        if wants_score(recipe) or costed:
+            text = checked.texts.get("eval.text")
+            evaluation = score_step(target, upstream, steps, recipe.eval, text)
+        if evaluation and target.layout:
+            inputs = {"weights": upstream.weights, "tensors": upstream.tensors}
+            inputs["tokens"], memory = evaluation.inputs["tokens"], evaluation.memory
+            sensitivity = Step(_SENSITIVITY, (target.spec, context), inputs, memory=memory)
+        if recipe.eval.examples or recipe.eval.tasks:
+            like = score_step(target, upstream, replace(steps, twin=None), recipe.eval, None)
+            own = plan_own_task(like, recipe.eval, checked.wanted, context, target.eos_ids)
+        return TaskSteps(verify, evaluation, own.graded, own, sensitivity)
+
+    def timing(self, checked: Checked, program: Program, run: int) -> Step:
+        step = speed_step(program.link, program.tokenizer)
+        return replace(step, params=(step.params, run)) if run else step
+
+    def evaluate(self, found: Artifact, request: EvalRequest, engine: Engine) -> Evaluated:
+        return evaluate_text(found, request, engine)
+
+    def usage(self, manifest: Mapping[str, Any]) -> Iterator[str]:
+        return usage.sections(manifest)
