@@ -52,6 +52,13 @@ def _template(start, end, *, first="", answer="{{ m.content }}", opening=""):
     return first + body + "{% if add_generation_prompt %}" + ask + "{% endif %}"
 
 
+def tool_template(call):
+    """ChatML with tools. `call` writes one call, whose function is `f`."""
+    listed = "{% for t in tools or () %}{{ t.function.name }};{% endfor %}"
+    calls = "{% for c in m.tool_calls or () %}{% set f = c.function %}" + call + "{% endfor %}"
+    return _template(*_CHATML, first=listed, answer="{{ m.content }}" + calls)
+
+
 def _words(pattern, behavior="isolated"):
     cut = pre.Split(Regex(pattern), behavior, invert=behavior == "removed")
     return pre.Sequence([cut, pre.ByteLevel(False, use_regex=False)])
@@ -196,7 +203,7 @@ def ship(folder, out, model_type="llama"):
     files = {path.name: path for path in folder.iterdir()}
     info = read_tokenizer(files, model_type)
     source = {name: files[name] for name in info.files}
-    params = Shipment(info.main_file, None, info.prepend)
+    params = Shipment(info.main_file, None, info.built_by)
     out.mkdir(exist_ok=True)
     result = ship_stage(Job(params, {"tokenizer": source}, {}, out, print))
     return Shipped(source, params, out, result)

@@ -79,7 +79,11 @@ def save_chain(folder, following):
     from tokenizers import Tokenizer
 
     model = save_model(folder)
-    token_id = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id
+    save_tokenizer(folder, VOCAB - len(following))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    token_id = tokenizer.token_to_id
+    tokenizer.add_tokens([token for token in following if token_id(token) is None])
+    tokenizer.save(str(folder / "tokenizer.json"))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.mul_(1e-3 if re.search("o_proj|down_proj|lm_head", name) else 1)

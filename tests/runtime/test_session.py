@@ -32,7 +32,8 @@ def source(tmp_path_factory):
     """A model that answers a colon with SAYS and its eos. Its template and tokenizer add a BOS."""
     folder = tmp_path_factory.mktemp("parrot")
     tiny.save_tokenizer(folder)
-    config = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
+    PreTrainedTokenizerFast.from_pretrained(folder, add_bos_token=True).save_pretrained(folder)
+    config = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": False}
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": TEMPLATE}))
     chain, model = load_tokenizer(folder).encode(f":{SAYS}</s>"), tiny.make_model()
     with torch.no_grad():
@@ -98,9 +99,19 @@ def test_a_session_whose_history_changes_answers_as_a_new_one(tiny_llama, tmp_pa
     assert session.last.cached_tokens == session.last.prompt_tokens - 1
 
 
+def test_a_stream_that_a_later_call_has_overtaken_raises_and_harms_nothing(built):
+    session, first = api.Session(built.out, max_new_tokens=12), "The quick brown fox jumps"
+    wanted, stale = api.run(built.out, first, max_new_tokens=12).text, session.stream(first)
+    next(stale)
+    other = session.generate("Once upon a time there was a girl")
+    with pytest.raises(api.InputError, match="this stream is stale"):
+        list(stale)
+    assert session.last == other and session.generate(first).text == wanted
+
+
 def test_there_is_one_bos_and_the_manifest_says_who_adds_it(built, their_ids):
     assert built.manifest["prompt"]["num_bos"] == {"plain": 1, "chat": 0}
-    assert any("add_bos_token is true, but" in problem.message for problem in built.problems)
+    assert any("add_bos_token is false, but" in problem.message for problem in built.problems)
     plain, chat = api.run(built.out, "Say:"), api.run(built.out, "Why?", chat=True)
     assert plain.prompt_ids == api.run(built.out, "<s>Say:").prompt_ids
     assert plain.prompt_ids.count(1) == chat.prompt_ids.count(1) == 1
@@ -164,7 +175,7 @@ def test_top_p_samples_among_the_fewest_tokens_that_make_it_up(top_p, shares):
         ({"messages": [USER], "template_args": {"think": 1}}, "(?s)no argument think.*enable_thi"),
         ({"messages": [SYSTEM, USER], "system": "a"}, "have a system prompt already"),
         ({"messages": [USER, USER | {"role": "assistant"}]}, "nothing to answer"),
-        ({"messages": ["Why?"], "system": "a"}, "nothing to answer"),
+        ({"messages": ["Why?"], "system": "a"}, "lacks a role"),
         ({"messages": "gone.json"}, "(?s)cannot read.*gone.json"),
     ],
 )
@@ -186,3 +197,73 @@ def test_chat_takes_a_turn_a_line_and_says_when_the_context_is_full(source, tmp_
     done = chat("Why?\nWhy not?\nAnd then?\n")
     assert done.stdout.startswith(f"{SAYS}\n") and done.returncode == 2
     assert "error: the context is full" in done.stderr
+
+
+WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {}}}
+OSLO = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+
+
+@pytest.fixture(scope="module")
+def caller(tmp_path_factory):
+    """It answers anything with a call of weather for Oslo, which is one token."""
+    folder = tmp_path_factory.mktemp("caller")
+    call = f"<call>{json.dumps(OSLO['function'])}</call>"
+    tiny.save_chain(folder, {"Ċ": call, call: "</s>"})
+    template = shapes.tool_template("<call>{{ f | tojson }}</call>").replace("<|im_end|>", "</s>")
+    (folder / "chat_template.jinja").write_text(template)
+    (folder / "tools.json").write_text(json.dumps([WEATHER], indent=1), "utf-8-sig")
+    words = [f"source.uri={folder}", "backend=llama2c", "verify.enabled=false"]
+    return folder, words, api.build(None, words, out=folder / "out").out
+
+
+def test_run_gives_the_template_the_tools_and_parses_the_call(caller, edgemake, tmp_path):
+    folder, _, out = caller
+    theirs = PreTrainedTokenizerFast.from_pretrained(folder)
+    wanted = theirs.apply_chat_template([USER], [WEATHER], add_generation_prompt=True)["input_ids"]
+    options = ["--tools", folder / "tools.json", "--prompt", "Why?", "--json"]
+    done = json.loads(edgemake("run", out, *options).stdout)
+    assert done["prompt_ids"] == wanted and done["tool_calls"] == [{"id": "call00001", **OSLO}]
+    record = {"messages": [USER], "tools": json.dumps([WEATHER])}
+    (path := tmp_path / "chat.json").write_text(json.dumps(record))
+    assert list(api.run(out, messages=path).prompt_ids) == wanted
+    assert api.run(out, "Why?", chat=True).tool_calls is None
+
+
+def test_a_tools_reply_continues_the_conversation(caller):
+    folder, _, out = caller
+    session = api.Session(out, tools=[WEATHER])
+    list(session.say("Why?"))
+    with pytest.raises(api.InputError, match="open: 1; replies to them: 2"):
+        session.reply("a", "b")
+    list(session.reply({"rain": True}))
+    called = {"role": "assistant", "content": "", "tool_calls": [OSLO]}
+    chat = [USER, called, {"role": "tool", "content": '{"rain": true}'}]
+    theirs = PreTrainedTokenizerFast.from_pretrained(folder)
+    wanted = theirs.apply_chat_template(chat, [WEATHER], add_generation_prompt=True)["input_ids"]
+    assert list(session.last.prompt_ids) == wanted
+    words = ["chat", out, "--tools", folder / "tools.json", "--json"]
+    lines = b'Why?\n/tool {"rain": true}\n'
+    done = subprocess.check_output([sys.executable, "-m", "edgemake", *words], input=lines)
+    assert json.loads(done)["turns"][1]["prompt_ids"] == wanted
+
+
+@pytest.mark.parametrize(("key", "right"), [("city", True), ("town", False)])
+def test_a_gate_on_tool_calls_fails_a_model_that_names_the_wrong_argument(
+    caller, tmp_path, key, right
+):
+    call = {"function": {"arguments": f'{{ "{key}":"Oslo" }}', "name": "weather"}}
+    answered = {"role": "assistant", "content": None, "tool_calls": [call]}
+    rows = [{"messages": [USER, answered], "tools": [WEATHER]}] * 3
+    rows += [{"messages": [USER, {"role": "assistant", "content": "Oslo"}], "tools": [WEATHER]}]
+    (path := tmp_path / "dev.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    words = [
+        *caller[1],
+        f"eval.examples={path}",
+        "eval.match=contains",
+        "gates.min_exact_match=0.7",
+    ]
+    if right:
+        assert api.build(None, words, out=tmp_path / "out").metrics["exact_match"] == 0.75
+    else:
+        with pytest.raises(api.VerificationError, match="exact_match is 0, under"):
+            api.build(None, words, out=tmp_path / "out")

@@ -221,6 +221,9 @@ def test_added_tokens_past_the_model_are_not_shipped(copy, check, ship):
     native = CppHFTokenizer()
     native.load(str(path := ship(copy)))
     assert native.vocab_size() == load_tokenizer(path).size == 384
+    (copy / "chat_template.jinja").write_text("{{ '<extra' ~ 385 ~ '>' }}" + CHATML)
+    with pytest.raises(InputError, match="template uses <extra385>, past the model's 384 tokens"):
+        check(copy)
 
 
 def test_a_tokenizer_larger_than_the_model_is_refused(tmp_path, check):
@@ -243,12 +246,19 @@ def test_ids_are_checked_against_the_model_and_the_tokenizer(tiny_llama, copy, c
         check(copy)
 
 
-def test_a_missing_end_of_turn_id_gets_a_warning(copy, check, edit):
-    edit(copy / "tokenizer_config.json", chat_template=CHATML)
-    (warning,) = check(copy).problems
+@pytest.mark.parametrize(
+    "template", [CHATML, "{% for m in messages %}<unk>{{ m.role }}\n{{ m.content }}\n{% endfor %}"]
+)
+def test_any_token_that_ends_a_turn_is_an_eos_id_unless_the_recipe_lists_them(
+    copy, check, edit, template
+):
+    edit(copy / "tokenizer_config.json", chat_template=template)
+    checked = check(copy)
+    (note,) = checked.problems
+    assert checked.target.eos_ids == (2, 0) and note.severity == "note"
+    (warning,) = check(copy, "metadata.eos_ids=[2]").problems
     assert "ends a turn with <unk> (0), which is not an eos id" in warning.message
     assert warning.fix == "set metadata.eos_ids to [2, 0]"
-    assert not check(copy, "metadata.eos_ids=[2,0]").problems
 
 
 @pytest.mark.parametrize("name", [name for name, shape in shapes.SHAPES.items() if shape.template])
@@ -307,6 +317,21 @@ def test_the_chat_template_ships_and_renders_as_in_transformers(copy, ship, edit
         CHAT, tokenize=False, add_generation_prompt=True
     )
     assert load_tokenizer(shipped).chat(CHAT) == expected
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_the_template_for_tools_ships_and_is_used_with_tools(copy, ship, tmp_path, in_files):
+    theirs, tools = PreTrainedTokenizerFast.from_pretrained(copy), [{"name": "weather"}]
+    for_tools = "  {% macro f(t) %}{{ t.name }}{% endmacro %}\n{{ f(tools[0]) }}" + CHATML + "\n"
+    theirs.chat_template = {"default": "\n{{ bos_token }}" + CHATML + " ", "tool_use": for_tools}
+    theirs.save_pretrained(copy, save_jinja_files=in_files)
+    shipped = shutil.copytree(ship(copy).parent, tmp_path / "shipped")
+    for given in ({}, {"tools": tools}):
+        options = {"tokenize": False, "add_generation_prompt": True, **given}
+        expected = theirs.apply_chat_template(CHAT, **options)
+        assert load_tokenizer(shipped).chat(CHAT, arguments=given) == expected
+        again = PreTrainedTokenizerFast.from_pretrained(shipped)
+        assert again.apply_chat_template(CHAT, **options) == expected
 
 
 @pytest.mark.parametrize(

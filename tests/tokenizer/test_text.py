@@ -91,8 +91,8 @@ def test_reading_a_part_gives_the_tokens_of_the_whole(folder, count):
         ("binary.txt", b"a\0b", "not text"),
         ("cut.jsonl", b'{"text": "a"}\n{"text": "b', r"(?s)not JSON.*cut\.jsonl:2"),
         ("cut.json", b'[\n{"text": "a"},\n{"text" "b"}]', r"(?s)not JSON.*cut\.json:3"),
-        ("keys.json", b'[{"text": "a"}, {"body": "a"}]', "record 2 has neither"),
-        ("keys.jsonl", b'{"body": "a"}', 'neither a "text"'),
+        ("keys.json", b'[{"text": "a"}, {"body": "a"}]', r"(?s)neither.*keys\.json:1"),
+        ("keys.jsonl", b'{"body": "a"}', '(?s)neither.*"text"'),
     ],
 )
 def test_a_bad_text_is_named(folder, name, data, cause):

@@ -7,7 +7,7 @@ from edgemake.checkpoint.config import read_statements
 from edgemake.errors import Problem
 from edgemake.families.common.decoder import Decoder
 from edgemake.families.common.stated import Stated, Statement
-from edgemake.formats.discover import Files, bare, own_files, role_files
+from edgemake.formats.discover import TOOL_TEMPLATE, Files, bare, own_files, role_files
 from edgemake.formats.faults import collect
 from edgemake.formats.json_file import read_json
 from edgemake.tokenizer.files import is_tokenizer_file, read_settings, vocabulary_files
@@ -15,7 +15,7 @@ from edgemake.tokenizer.info import read_tokenizer
 
 _KEY = "source.adapter"
 _GENERATION = "adapter/generation_config.json"
-_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+_TEMPLATES = ("chat_template.jinja", "chat_template.json", TOOL_TEMPLATE)
 _TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")  # tokenizer_config.json has both
 
 

@@ -1,14 +1,19 @@
 """The ids that begin and end a text, checked against the model and its tokenizer."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
 
 from edgemake.checkpoint.load import Checkpoint
 from edgemake.errors import InputError, Problem
+from edgemake.formats.faults import some
+from edgemake.tokenizer.chat import Messages, render
+from edgemake.tokenizer.conversations import WITH_TOOLS
 from edgemake.tokenizer.info import TokenizerInfo
 
 _OWNERS = {"Llama 3": range(128000, 128256), "Qwen": range(151643, 151669)}
-_USUAL_ENDS = ("<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>", "<turn|>")
 _ANSWER = "An answer."
+_CHAT = [{"role": "user", "content": "A question?"}, {"role": "assistant", "content": _ANSWER}]
 
 
 def resolve_ids(
@@ -23,6 +28,7 @@ def resolve_ids(
     problems = [
         *_check(checkpoint, "bos_id", () if bos is None else (bos,), bos_id is not None),
         *_check(checkpoint, "eos_ids", eos, eos_ids is not None),
+        *_past_the_model(tokenizer),
     ]
     if tokenizer and None not in (bos, tokenizer.bos_id) and bos != tokenizer.bos_id:
         if not any(problem.key == "metadata.bos_id" for problem in problems):
@@ -87,40 +93,59 @@ def _check(
         yield Problem(message, fix, f"T{hints[0][1:]}.", key, severity="warning")
 
 
+def _rendered(tokenizer: TokenizerInfo, chat: Messages, **options: Any) -> str:
+    ids = {"bos_token": tokenizer.bos_id, "eos_token": next(iter(tokenizer.eos_ids), None)}
+    named = {key: tokenizer.special[token] for key, token in ids.items() if token is not None}
+    assert tokenizer.settings.template is not None
+    return render(
+        tokenizer.settings.template, chat, named | {**tokenizer.settings.named}, **options
+    )
+
+
+def _past_the_model(tokenizer: TokenizerInfo | None) -> list[Problem]:
+    """An added token that is not shipped would reach the model as its letters."""
+    if not (tokenizer and tokenizer.limit and tokenizer.settings.template):
+        return []
+    text = ""
+    for chat, arguments in (
+        ([*_CHAT, _CHAT[0]], {}),
+        ([{"role": "system", "content": "A rule."}, _CHAT[0]], {}),
+        (WITH_TOOLS.messages, WITH_TOOLS.arguments),
+    ):
+        with suppress(InputError):  # a template may refuse a role
+            text += _rendered(tokenizer, chat, prompt=True, arguments=arguments)
+    past = [word for token, word in tokenizer.special.items() if token >= tokenizer.limit]
+    if not (used := [word for word in past if word in text]):
+        return []
+    message = f"the chat template uses {some(used)}, past the model's {tokenizer.limit} tokens"
+    fix = "resize the model's embeddings and train them, or give the template it was trained with"
+    return [Problem(message, fix, key="source.tokenizer")]
+
+
 def _with_end_of_turn(
     tokenizer: TokenizerInfo, eos: tuple[int, ...], stated: bool, problems: list[Problem]
 ) -> tuple[int, ...]:
-    """Configs often name only the end of a document. A token that surely ends a turn joins it."""
-    template, special = tokenizer.settings.template, tokenizer.special
-    ends = [special[token] for token in eos if token in special]
-    # Nearly always settled here, without the time that Jinja takes to load.
-    if not template or any(end in _USUAL_ENDS and end in template for end in ends):
+    """Configs often name only the end of a document. The token that ends a turn joins it."""
+    if not tokenizer.settings.template:
         return eos
-    from edgemake.tokenizer.chat import render
-
-    ids = {"bos_token": tokenizer.bos_id, "eos_token": next(iter(tokenizer.eos_ids), None)}
-    named = {key: special[token] for key, token in ids.items() if token is not None}
-    chat = [{"role": "user", "content": "A question?"}, {"role": "assistant", "content": _ANSWER}]
     try:
-        text = render(template, chat, {**named, **tokenizer.settings.named}, prompt=False)
+        after = _rendered(tokenizer, _CHAT, prompt=False).partition(_ANSWER)[2].lstrip()
+        if not after:  # then the opening of the next turn ends it
+            text = _rendered(tokenizer, [*_CHAT, _CHAT[0]], prompt=False)
+            after = text.partition(_ANSWER)[2].lstrip()
     except InputError as error:
         message = f"{error.problems[0].message}; its end-of-turn token is not checked"
         problems.append(Problem(message, error.problems[0].fix, severity="warning"))
         return eos
-    after = text.partition(_ANSWER)[2].lstrip()
+    special, key = tokenizer.special, "metadata.eos_ids"
     found = [token for token, word in special.items() if word.strip() and after.startswith(word)]
     end = max(found, key=lambda token: len(special[token]), default=None)
-    if end is None or end in eos:
+    if end is None or end in eos or end >= (tokenizer.limit or tokenizer.size):
         return eos
-    key, found_end = (
-        "metadata.eos_ids",
-        f"the chat template ends a turn with {special[end]} ({end})",
-    )
-    if not stated and (special[end] in _USUAL_ENDS or end in tokenizer.eos_ids):
-        problems.append(Problem(f"{found_end}, so that is an eos id too", key=key, severity="note"))
+    ends = f"the chat template ends a turn with {special[end]} ({end})"
+    if not stated:
+        problems.append(Problem(f"{ends}, so that is an eos id too", key=key, severity="note"))
         return (*eos, end)
     fix, detail = f"set {key} to {[*eos, end]}", "In a chat, the model would go on past its answer."
-    problems.append(
-        Problem(f"{found_end}, which is not an eos id", fix, detail, key, None, "warning")
-    )
+    problems.append(Problem(f"{ends}, which is not an eos id", fix, detail, key, None, "warning"))
     return eos

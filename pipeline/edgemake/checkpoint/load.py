@@ -201,14 +201,13 @@ def _trained_length(stated: Stated, spec: Family) -> int | None:
 def _tokenizer(
     files: Files, spec: ModelSpec | None, stated: Stated, problems: list[Problem], *, whole: bool
 ) -> TokenizerInfo | None:
+    own, model_type = tokenizer_files(files, problems), value_of(stated, "model_type", Decoder.NAME)
     if whole:
         types = spec.pair_types if isinstance(spec, Pooled) else None
-        found = read_whole_tokenizer(files, spec.vocab_size, types) if spec else None
+        found = read_whole_tokenizer(own, spec.vocab_size, types, model_type) if spec else None
         problems += found.problems if found else ()
         return found
-    found = read_tokenizer(
-        tokenizer_files(files, problems), value_of(stated, "model_type", Decoder.NAME)
-    )
+    found = read_tokenizer(own, model_type)
     if found and isinstance(spec, Media) and not spec.TEXT_FAMILY:
         found = replace(found, problems=())  # which are about the text runner
     problems += check_tokenizer(found, spec) if spec else ()

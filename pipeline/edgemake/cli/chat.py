@@ -12,9 +12,11 @@ from edgemake.cli.run import generation_options, streaming
 from edgemake.commands.run import Session
 from edgemake.errors import InputError, Problem
 from edgemake.runtime.native import do_without_torch
-from edgemake.runtime.session import ContextFullError, Generated, Message, conversation
+from edgemake.runtime.session import ContextFullError, Generated
+from edgemake.text import printable
+from edgemake.tokenizer.conversations import Message, conversation
 
-_RESET = "/reset"
+_RESET, _TOOL = "/reset", "/tool"
 
 
 @dataclass(frozen=True)
@@ -35,19 +37,23 @@ def _lines() -> Iterator[str]:
             yield click.prompt(">", "", prompt_suffix=" ", show_default=False, err=True)
 
 
-def _answer(session: Session, line: str) -> list[Generated]:
+def _complain(problem: Problem) -> None:
+    if not sys.stdin.isatty():
+        raise InputError(problem) from None
+    click.echo(problem, err=True)
+
+
+def _answer(session: Session, pieces: Iterator[str]) -> list[Generated]:
     """On a terminal the conversation goes on after a full context, or an answer that is stopped."""
     write, done = streaming(), []
     try:
-        for piece in session.say(line):
+        for piece in pieces:
             write(piece)
         done = [session.last] if session.last else []
     except ContextFullError as error:
         message = f"the context is full: {error.problems[0].message}"
         fix = f"start again with {_RESET}, or build with a larger export.context_length"
-        if not sys.stdin.isatty():
-            raise InputError(Problem(message, fix)) from None
-        click.echo(Problem(message, fix), err=True)
+        _complain(Problem(message, fix))
     except KeyboardInterrupt:
         if not sys.stdin.isatty():
             raise
@@ -55,6 +61,9 @@ def _answer(session: Session, line: str) -> list[Generated]:
     if done and done[0].stop == "length":
         why = f"the context is full; {_RESET} starts again" if done[0].context_full else None
         click.echo(f"[{why or 'cut at --max-new-tokens'}]", err=True)
+    for call in session.open_calls if done else ():
+        name = printable(call["function"]["name"])
+        click.echo(f"[calls {name}: give its result as {_TOOL} RESULT]", err=True)
     return done
 
 
@@ -64,14 +73,25 @@ def _answer(session: Session, line: str) -> list[Generated]:
 @prints(lambda done: None)
 def command(artifact: str, system: str | None, messages: Path | None, **options: Any) -> Chatted:
     """Hold a conversation with an artifact: one turn a line, from the terminal or a pipe."""
-    start, turns = conversation(system, messages), []
+    start, turns, results = conversation(system, messages), [], list[str]()
     do_without_torch()
+    options["template_args"] = {**start.arguments, **options["template_args"]}
     session = Session(artifact, **options)
-    session.messages = start
-    session.prompt_ids([*start, {"role": "user", "content": "?"}])  # a mistake shows before typing
+    session.messages = start.messages
+    # A mistake shows before any typing.
+    session.prompt_ids([*start.messages, {"role": "user", "content": "?"}])
     for line in filter(str.strip, _lines()):
+        word, _, rest = line.strip().partition(" ")
+        if word == _TOOL and len(results := [*results, rest]) < len(session.open_calls):
+            continue
         if line.strip() == _RESET:
-            session.messages = start
+            session.messages = start.messages
+        elif word == _TOOL and session.open_calls:
+            turns += _answer(session, session.reply(*results))
+        elif results:
+            message = f"{len(session.open_calls)} tool calls are open, and {len(results)} answered"
+            _complain(Problem(message, f"give one {_TOOL} line for each call that the model makes"))
         else:
-            turns += _answer(session, line)
+            turns += _answer(session, session.say(line))
+        results = []
     return Chatted(session.messages, turns)

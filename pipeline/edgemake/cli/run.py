@@ -30,6 +30,7 @@ def generation_options(max_new_tokens: int) -> Callable[[Any], Any]:
         click.option(
             "--messages", type=Path, metavar="FILE", help="A conversation so far, as JSON."
         ),
+        click.option("--tools", type=Path, metavar="FILE", help="Functions to call, as JSON."),
         click.option(
             "--template-arg",
             "template_args",

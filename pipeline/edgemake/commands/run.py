@@ -1,6 +1,6 @@
 """`run`: give an artifact of any task an input."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, overload
@@ -10,11 +10,12 @@ from edgemake.formats.faults import refuse
 from edgemake.formats.manifest import find_artifact, read_manifest
 from edgemake.results import Result
 from edgemake.runtime.open import running
-from edgemake.runtime.session import Conversation, Message, check_sampling
+from edgemake.runtime.session import Conversation, Prompt, check_sampling
 from edgemake.tasks import task_in
 from edgemake.tasks.common.artifact import Artifact
 from edgemake.tasks.common.model import Request
 from edgemake.tasks.common.task import Task
+from edgemake.tokenizer.conversations import Tools
 
 _FLAGS = {
     "documents": "document",
@@ -25,7 +26,7 @@ _FLAGS = {
 # The arguments of `run` that a session keeps. The others are those of one call.
 _OF_SESSION = (
     *("system", "max_new_tokens", "temperature", "top_p", "seed"),
-    *("template_args", "tokenizer"),
+    *("template_args", "tokenizer", "tools"),
 )
 
 
@@ -60,9 +61,10 @@ class Session(Conversation):
         seed: int | None = None,
         template_args: Mapping[str, Any] | None = None,
         tokenizer: str | Path | None = None,
+        tools: Tools | str | Path | None = None,
     ) -> None:
         values = system, max_new_tokens, temperature, top_p, seed, template_args or None, tokenizer
-        options: dict[str, Any] = dict(zip(_OF_SESSION, values, strict=True))
+        options: dict[str, Any] = dict(zip(_OF_SESSION, (*values, tools), strict=True))
         described = read_manifest(folder := find_artifact(artifact))
         self._task, self._path = task_in(described), folder / described["model_file"]
         self._request = self._checked(Request(**options))
@@ -78,7 +80,7 @@ class Session(Conversation):
         refuse_options(self._task, (name for name in changed if name != "on_text"))
         return request
 
-    def prompt_ids(self, prompt: str | Sequence[Message]) -> list[int]:
+    def prompt_ids(self, prompt: Prompt) -> list[int]:
         if not self._task.CONVERSES:
             message = f"{self._path.parent} is {self._task.TITLE}, and is no text model"
             raise InputError(Problem(message, "use `edgemake run`, or the session's `run`"))
@@ -124,8 +126,8 @@ def run(artifact: str | Path, prompt: Any = None, **options: Any) -> Result | li
 
     The options are those of `Session`, and these inputs, each for the tasks that take it:
 
-    - `chat`, `system` or `messages` make the prompt the user's next turn, and `on_text` gets the
-      text as it is written. The result is a `Generated`.
+    - `chat`, `system`, `messages` or `tools` make the prompt the user's next turn, and `on_text`
+      gets the text as it is written. The result is a `Generated`.
     - `role` names an embedding model's prompt, and gives `Embedded`.
     - `documents` are what a reranker scores, and give `Scored`.
     - `audio` is a file for a speech model, and gives a `Transcript`.

@@ -10,16 +10,25 @@ from typing import Any, Self
 
 from edgemake.engine.step import Job
 from edgemake.errors import InputError, Problem
+from edgemake.formats.faults import refuse
 from edgemake.recipe.keys import map_values
 from edgemake.recipe.schema.evaluation import Eval
-from edgemake.text import decode
+from edgemake.tokenizer.conversations import (
+    CHAT_FORM,
+    LONGEST_EXAMPLE,
+    Message,
+    Tools,
+    chat_of,
+    parse_record,
+    records,
+)
 from edgemake.tokenizer.load import Tokenizer, load_tokenizer
+from edgemake.tokenizer.tool_calls import call_parser, canonical, written
 
 FILE_NAME = "examples.json"
 _LARGEST = 64 << 20  # bytes
 _MOST_PROBLEMS = 10
-_NEXT_ITEM = re.compile(r"\s*[\[,]\s*")
-_FORM = 'write one JSON object a line, with "messages", or with "prompt" and "completion"'
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,7 @@ class Example:
     plain: bool
     arguments: Mapping[str, Any]  # of the template
     media: tuple[str, ...] = ()  # the paths of its clip or its pictures, as they are written
+    calling: Message | None = None  # the wanted turn, if it calls tools; `wanted` is their JSON
 
     @property
     def question(self) -> str:
@@ -65,62 +75,24 @@ class Encoded:
     answer: list[int]
     most: int
     chat: bool = True
-
-
-def _refuse(message: str, fix: str = _FORM) -> InputError:
-    return InputError(Problem(message, fix))
-
-
-def _turns(record: Mapping[str, Any], key: str, role: str | None = None) -> list[dict[str, Any]]:
-    """The messages under `key`. With a `role`, a string stands for one of them."""
-    value = record[key]
-    if role and isinstance(value, str):
-        return [{"role": role, "content": value}]
-    if not isinstance(value, list) or not value:
-        form = "a string or a list of messages" if role else "a list of messages"
-        raise _refuse(f'"{key}" is {json.dumps(value)[:40]}', f"write it as {form}")
-    for number, turn in enumerate(value, 1):
-        fields = turn if isinstance(turn, dict) else {}
-        says = isinstance(fields.get("content"), str) or fields.get("tool_calls")
-        if not (says and isinstance(fields.get("role"), str)):
-            fix = 'write each as {"role": "user", "content": "…"}, with strings'
-            raise _refuse(f'message {number} of "{key}" lacks a role or a text', fix)
-        if not re.fullmatch("[a-z_]+", fields["role"]):  # a template would print it as it is
-            message = f'message {number} of "{key}" has the role {fields["role"]!r}'
-            raise _refuse(message, "write system, user, assistant or tool")
-    return value
-
-
-def _record(text: str, form: str) -> dict[str, Any]:
-    try:
-        record = json.loads(text)
-        json.dumps(record, ensure_ascii=False).encode()  # JSON can hold half a character
-    except (ValueError, RecursionError) as error:
-        raise _refuse(f"this line is not JSON: {getattr(error, 'msg', error)}", form) from None
-    # A table that is saved as JSONL has a null for each column that a row lacks.
-    return {k: v for k, v in record.items() if v is not None} if isinstance(record, dict) else {}
+    calls: bool = False  # `wanted` is the JSON of tool calls
+    tools: Tools | None = None
 
 
 def chat_example(line: int, record: Mapping[str, Any]) -> Example:
-    if "messages" in record:
-        *turns, last = _turns(record, "messages")
-    elif {"prompt", "completion"} <= record.keys():
-        *turns, last = _turns(record, "prompt", "user") + _turns(record, "completion", "assistant")
-    else:
-        raise _refuse('this line has neither "messages" nor both "prompt" and "completion"')
-    if not turns or last["role"] != "assistant" or not isinstance(last.get("content"), str):
+    chat = chat_of(record)
+    *turns, last = map(dict, chat.messages)
+    if not turns or last["role"] != "assistant":
         fix = 'end it with the wanted answer, as {"role": "assistant", "content": "…"}'
-        raise _refuse("this example does not end with the assistant's answer to a question", fix)
-    if last.get("tool_calls") or not last["content"].strip():
-        message = "the wanted answer is " + ("a tool call" if last.get("tool_calls") else "empty")
-        raise _refuse(message, "give the text that the model should write")
-    if turns[-1].get("content") == "":
-        raise _refuse("the prompt is empty", "give the model something to answer")
-    if not isinstance(arguments := record.get("chat_template_kwargs", {}), dict):
-        raise _refuse('"chat_template_kwargs" is no object', 'write {"enable_thinking": false}')
-    arguments |= {"tools": record["tools"]} if record.get("tools") else {}
-    plain = "messages" not in record and isinstance(record["prompt"], str)
-    return Example(line, turns, last["content"], plain, arguments)
+        raise refuse("this example does not end with the assistant's answer to a question", fix)
+    calls = last.get("tool_calls", [])
+    if not (calls or last["content"].strip()):
+        raise refuse("the wanted answer is empty", "give the text that the model should write")
+    if turns[-1]["content"] == "":
+        raise refuse("the prompt is empty", "give the model something to answer")
+    plain = isinstance(record.get("prompt"), str) and not ("messages" in record or calls)
+    wanted = canonical(calls) if calls else last["content"]
+    return Example(line, turns, wanted, plain, chat.arguments, calling=last if calls else None)
 
 
 def _at(path: Path, line: int, error: InputError) -> Iterator[Problem]:
@@ -139,17 +111,11 @@ def canonical_json(text: str) -> str | None:
         return None
 
 
-def _records(text: str) -> Iterator[tuple[int, str]]:
-    """Each line, or each item of a JSON array, with the number of its first line."""
-    if not re.match(r"\s*\[\s*\{(?!\s*\"(role|content)\")", text):
-        yield from enumerate(text.split("\n"), 1)
-        return
-    json.loads(text)
-    line, counted, end = 1, 0, text.index("[")
-    while item := _NEXT_ITEM.match(text, end):
-        start, end = item.end(), json.JSONDecoder().raw_decode(text, item.end())[1]
-        line, counted = line + text.count("\n", counted, start), start
-        yield line, text[start:end]
+def _record(text: str, form: str) -> dict[str, Any]:
+    record = parse_record(text, form)
+    if _HALF_A_CHARACTER.search(json.dumps(record, ensure_ascii=False)):
+        raise refuse("this line is not JSON: it has half a character", form)
+    return record if isinstance(record, dict) else {"messages": record}
 
 
 def read_examples(
@@ -157,34 +123,28 @@ def read_examples(
     match: str = "exact",
     *,
     parse: Callable[[int, Mapping[str, Any]], Example] = chat_example,
-    form: str = _FORM,
+    form: str = CHAT_FORM,
 ) -> list[Example]:
     """Raises InputError with each bad line, up to ten. `form` says how `parse` wants one."""
 
-    def unfit(message: str, fix: str, place: object = path) -> InputError:
-        return InputError(Problem(message, fix, key="eval.examples", where=str(place)))
+    def unfit(message: str, fix: str) -> InputError:
+        return InputError(Problem(message, fix, key="eval.examples", where=str(path)))
 
-    try:
-        if path.stat().st_size > _LARGEST:
-            raise unfit(f"the examples are over {_LARGEST >> 20} MiB", "give a sample of them")
-        records = list(_records(re.sub("\r\n?", "\n", decode(path.read_bytes()))))
-    except OSError as error:
-        raise unfit(f"cannot read the examples: {error.strerror}", "give a JSONL file") from None
-    except (json.JSONDecodeError, RecursionError) as error:
-        place = f"{path}:{getattr(error, 'lineno', 1)}"
-        raise unfit(f"this is not JSON: {getattr(error, 'msg', error)}", form, place) from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise unfit("this line is not UTF-8", "save the file as UTF-8", f"{path}:{line}") from None
     examples, problems = [], list[Problem]()
-    for line, text in records:
-        try:
-            if text.strip() and len(problems) < _MOST_PROBLEMS:
+    try:
+        if path.is_file() and path.stat().st_size > _LARGEST:
+            raise unfit(f"the examples are over {_LARGEST >> 20} MiB", "give a sample of them")
+        for line, text in records(path, "examples", form, LONGEST_EXAMPLE):
+            try:
                 examples.append(parse(line, _record(text, form)))
                 if match == "json" and not canonical_json(examples[-1].wanted):
-                    raise _refuse("the wanted answer is not JSON", "correct it, or match otherwise")
-        except InputError as error:
-            problems += _at(path, line, error)
+                    raise refuse("the wanted answer is not JSON", "correct it, or match otherwise")
+            except InputError as error:
+                problems += _at(path, line, error)
+            if len(problems) >= _MOST_PROBLEMS:
+                break
+    except InputError as error:
+        problems += (replace(each, key="eval.examples") for each in error.problems)
     if problems:
         raise InputError(*problems)
     if not examples:
@@ -194,9 +154,14 @@ def read_examples(
 
 def _ids(example: Example, tokenizer: Tokenizer, chat: bool) -> tuple[list[int], list[int]]:
     """Of the prompt, and of the answer as training would have put it after the prompt."""
+    wanted = example.wanted
     if not chat:
         texts = example.question, example.question + example.wanted
         prompt, whole = (tokenizer.opened(tokenizer.encode(text)) for text in texts)
+    elif turn := example.calling:
+        wanted = written(tokenizer, turn["tool_calls"], turn["content"])
+        opening = tokenizer.chat(example.turns, True, example.arguments)
+        prompt, whole = map(tokenizer.encode, (opening, opening + wanted))
     else:
         answered = [*example.turns, {"role": "assistant", "content": example.wanted}]
         opening = tokenizer.chat(example.turns, True, example.arguments)
@@ -205,7 +170,7 @@ def _ids(example: Example, tokenizer: Tokenizer, chat: bool) -> tuple[list[int],
         lead = before if found and before.isspace() else ""
         prompt, whole = map(tokenizer.encode, (opening, opening + lead + example.wanted.strip()))
     apart = whole[: len(prompt)] == prompt  # else a token spans the two
-    return prompt, whole[len(prompt) :] if apart else tokenizer.encode(example.wanted)
+    return prompt, whole[len(prompt) :] if apart else tokenizer.encode(wanted)
 
 
 def encode_example(path: Path, example: Example, tokenizer: Tokenizer, asking: Asking) -> Encoded:
@@ -213,17 +178,27 @@ def encode_example(path: Path, example: Example, tokenizer: Tokenizer, asking: A
     try:
         prompt, answer = _ids(example, tokenizer, chat)
         if not prompt:
-            raise _refuse("the prompt has no tokens", "give the model something to answer")
+            raise refuse("the prompt has no tokens", "give the model something to answer")
         if (length := len(prompt) + len(answer)) > asking.context_length:
             message = (
                 f"this example has {length} tokens, over the context's {asking.context_length}"
             )
-            raise _refuse(message, "shorten it, or build with a larger export.context_length")
+            raise refuse(message, "shorten it, or build with a larger export.context_length")
     except InputError as error:
         raise InputError(*_at(path, example.line, error)) from None
     room = asking.context_length - len(prompt)
     most = min(asking.max_new_tokens or 2 * len(answer) + 32, room) + 1  # the last is not fed
-    return Encoded(example.line, example.question, example.wanted, prompt, answer, most, chat)
+    return Encoded(
+        example.line,
+        example.question,
+        example.wanted,
+        prompt,
+        answer,
+        most,
+        chat,
+        bool(example.calling),
+        example.arguments.get("tools"),
+    )
 
 
 def _normalized(example: Example, form: Any) -> Example:
@@ -241,6 +216,8 @@ def encode(job: Job[Asking]) -> dict[str, Any]:
     form = job.params.unicode_form or job.results["tokenizer"]["prompt"]["unicode_form"]
     examples = (_normalized(each, form) for each in read_examples(path))
     rows = [encode_example(path, each, tokenizer, job.params) for each in examples]
+    if any(row.calls for row in rows):
+        call_parser(tokenizer)  # refuses now what could not be graded
     (job.out / FILE_NAME).write_text(json.dumps(list(map(asdict, rows))))
     return {}
 

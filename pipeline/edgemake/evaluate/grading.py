@@ -9,9 +9,10 @@ from typing import Any
 import regex
 
 from edgemake.engine.step import File, Job
-from edgemake.evaluate.examples import canonical_json, read_encoded
+from edgemake.evaluate.examples import Encoded, canonical_json, read_encoded
 from edgemake.evaluate.statistics import ratio_and_error, rounded, share_error
 from edgemake.tokenizer.load import load_tokenizer
+from edgemake.tokenizer.tool_calls import call_parser, canonical
 
 _FILE_NAME = "graded.json"
 # Chinese, Japanese, Thai, Tibetan and their like put no space between words.
@@ -45,6 +46,13 @@ class Answer:
     float_right: bool | None = None
 
 
+@dataclass(frozen=True)
+class _Said:
+    text: str  # or the JSON of its tool calls
+    calls: bool
+    ended: bool
+
+
 def _same_json(answer: str, wanted: str) -> bool:
     return (canonical_json(answer) or answer) == (canonical_json(wanted) or wanted)
 
@@ -66,19 +74,28 @@ def is_right(match: str, answer: str, wanted: str, *, endless: bool) -> bool:
     return MATCHES[match](answer, wanted.strip()) and (match == "contains" or not endless)
 
 
+def _marked_right(match: str, said: _Said, example: Encoded) -> bool:
+    if said.calls or example.calls:
+        return said.ended and said.calls == example.calls and said.text == example.wanted
+    return is_right(match, said.text, example.wanted, endless=example.chat and not said.ended)
+
+
 def grade(job: Job[Grading]) -> dict[str, Any]:
     examples, tokenizer = read_encoded(job), load_tokenizer(job.files["tokenizer"])
     eos_ids, match = job.params.eos_ids, job.params.match
     agrees = _same_json if match == "json" else str.__eq__
+    parse = call_parser(tokenizer) if any(each.calls for each in examples) else None
+
+    def said(ids: list[int], example: Encoded) -> _Said:
+        text = tokenizer.decode(ids[:-1]).strip()
+        calls = parse(text, tokenizer.decode(example.prompt), example.tools).calls if parse else []
+        return _Said(canonical(calls) if calls else text, bool(calls), ids[-1] in eos_ids)
 
     def read(name: str) -> tuple[list[dict[str, Any]], list[str], list[bool]]:
         rows = json.loads(job.files[name]["answers.json"].read_bytes())
-        texts = [tokenizer.decode(row["ids"][:-1]).strip() for row in rows]
-        right = [
-            is_right(match, text, each.wanted, endless=each.chat and row["ids"][-1] not in eos_ids)
-            for row, text, each in zip(rows, texts, examples, strict=True)
-        ]
-        return rows, texts, right
+        found = [said(row["ids"], each) for row, each in zip(rows, examples, strict=True)]
+        right = [_marked_right(match, *pair) for pair in zip(found, examples, strict=True)]
+        return rows, [each.text for each in found], right
 
     figures: dict[str, Any] = {}
 

@@ -13,7 +13,8 @@ from pathlib import Path, PurePosixPath
 Files = Mapping[str, Path]
 
 CONFIGS = ("config.json", "params.json")
-TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tokenizer.bin", "vocab.json")
+TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tokenizer.bin", "vocab.json", "vocab.txt")
+TEMPLATE_FOLDER, TOOL_TEMPLATE = "additional_chat_templates", "tool_use.jinja"
 TOKENIZER_EXTRAS = (
     "merges.txt",
     "tokenizer_config.json",
@@ -21,6 +22,7 @@ TOKENIZER_EXTRAS = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    TOOL_TEMPLATE,
 )
 BESIDE_ADAPTER = (*TOKENIZERS, *TOKENIZER_EXTRAS, "generation_config.json")
 SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
@@ -60,8 +62,8 @@ _NOT_WEIGHTS = re.compile(
 
 
 def without_spare_vocabulary(names: Sequence[str]) -> list[str]:
-    """vocab.json and merges.txt are read only where there is no other form of the tokenizer."""
-    spare = ("vocab.json", "merges.txt") if set(TOKENIZERS[:-1]) & set(names) else ()
+    """A bare vocabulary is read only where there is no other form of the tokenizer."""
+    spare = (*TOKENIZERS[3:], "merges.txt") if set(TOKENIZERS[:3]) & set(names) else ()
     return [name for name in names if name not in spare]
 
 

@@ -1,11 +1,14 @@
 """An artifact that is loaded once, and then continues prompts or holds a conversation."""
 
 import itertools
+import json
 import time
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +18,19 @@ from edgemake.results import Result
 from edgemake.runtime.generate import Sampling, decode, rate
 from edgemake.runtime.open import describe_runner, open_runner, running
 from edgemake.runtime.runner import Runner
+from edgemake.tokenizer.conversations import (
+    LONGEST_EXAMPLE,
+    Chat,
+    Message,
+    Tools,
+    read_call,
+    read_messages,
+    read_tools,
+)
 from edgemake.tokenizer.load import load_tokenizer
-from edgemake.tokenizer.text import is_chat, read_chat
+from edgemake.tokenizer.tool_calls import Call, Parser, Reply, call_parser, numbered
 
-Message = Mapping[str, Any]
+Prompt = str | Sequence[Message] | Chat
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,8 @@ class Generated(Result):
 
     `prompt_ids` are all that the model had before it wrote. It had `cached_tokens` of them from
     the call before, and prefilled the rest. `runner` says what computed the text.
+    `tool_calls` are those in the text, in transformers' form. It is None without tools, and
+    where the chat template writes calls in no known format.
     """
 
     text: str
@@ -38,6 +52,7 @@ class Generated(Result):
     prompt_ids: tuple[int, ...]
     cached_tokens: int
     context_full: bool
+    tool_calls: tuple[Call, ...] | None = None
 
     def lines(self) -> Iterator[str]:
         """The text was printed as it came."""
@@ -68,27 +83,13 @@ def check_sampling(sampling: Sampling, max_new_tokens: int) -> None:
         raise InputError(Problem(f"the seed is {sampling.seed}", "give one from 0 up"))
 
 
-def conversation(
-    system: str | None, messages: Sequence[Message] | str | Path | None
-) -> list[Message]:
-    """`messages`, or those in the file that it names, after the system prompt."""
-    found: list[Message] = [
-        *(read_chat(Path(messages)) if isinstance(messages, str | Path) else messages or ())
-    ]
-    if system is None:
-        return found
-    if is_chat(found) and found[0]["role"] == "system":
-        raise InputError(
-            Problem("the messages have a system prompt already", "remove one of the two")
-        )
-    return [{"role": "system", "content": system}, *found]
-
-
 class Conversation:
     """Keeps the model's cache from call to call, and prefills only what a prompt adds to it.
 
-    `say` and `stream` yield text in whole characters. When they end, `last` describes the call.
-    `messages` is the conversation so far, which the caller may change between calls.
+    `say`, `reply` and `stream` yield text in whole characters. When they end, `last` describes
+    the call. One that is resumed after a later one has begun raises InputError. `messages` is the
+    conversation so far, which the caller may change between calls. `tools` are JSON schemas of
+    functions, or a file of them.
     """
 
     def __init__(
@@ -102,6 +103,7 @@ class Conversation:
         seed: int | None = None,
         template_args: Mapping[str, Any] | None = None,
         tokenizer: str | Path | None = None,
+        tools: Tools | str | Path | None = None,
     ) -> None:
         check_sampling(sampling := Sampling(temperature, top_p, seed), max_new_tokens)
         folder = find_artifact(artifact)
@@ -122,22 +124,39 @@ class Conversation:
         self.messages: list[Message] = [] if system is None else [_message("system", system)]
         self.last: Generated | None = None
         self._limit, self._choose = max_new_tokens, sampling.chooser()
-        self._arguments, self._now = template_args, datetime.now()
+        self._arguments, self._now = dict(template_args or {}), datetime.now()
+        if tools := tools or self._arguments.get("tools"):
+            self._arguments["tools"] = read_tools(tools)
+        self._content = ""  # of the last reply, beside its tool calls
+        self._streams = 0
         self._runner: Runner | None = None
         self._held: list[int] = []
 
-    def prompt_ids(self, prompt: str | Sequence[Message]) -> list[int]:
+    @cached_property
+    def _parse(self) -> Parser | None:
+        with suppress(InputError):  # then the text is all there is
+            return call_parser(self.tokenizer)
+        return None
+
+    def _chat(self, prompt: Sequence[Message] | Chat) -> Chat:
+        chat = prompt if isinstance(prompt, Chat) else Chat([*prompt])
+        return Chat(read_messages(chat.messages), {**chat.arguments, **self._arguments})
+
+    def prompt_ids(self, prompt: Prompt) -> list[int]:
         """A plain text's ids, or a conversation's up to where the assistant answers."""
         if isinstance(prompt, str):
             if self._arguments:
-                message = "template arguments have no effect on a plain prompt"
+                message = "tools and template arguments have no effect on a plain prompt"
                 raise InputError(Problem(message, "add --chat, or leave them out"))
             text = prompt
-        elif not is_chat(list(prompt)) or prompt[-1]["role"] == "assistant":
-            fix = "give each a role and content, and end with the user's"
+        elif (chat := self._chat(prompt)).messages[-1]["role"] == "assistant":
+            fix = "end them with the user's turn, or with a tool's reply"
             raise InputError(Problem("these messages leave the assistant nothing to answer", fix))
         else:
-            text = self.tokenizer.chat(prompt, True, self._arguments, self._now)
+            text = self.tokenizer.chat(chat.messages, True, chat.arguments, self._now)
+        if len(text) > LONGEST_EXAMPLE:
+            message = f"the prompt has over {LONGEST_EXAMPLE:,} characters"
+            raise ContextFullError(Problem(message, "shorten it"))
         if text.encode(errors="replace").decode() != text:
             raise InputError(Problem("the prompt is not valid UTF-8", "write it in UTF-8"))
         if form := (self._manifest.get("prompt") or {}).get("unicode_form"):
@@ -147,21 +166,41 @@ class Conversation:
 
     def say(self, text: str) -> Iterator[str]:
         """The answer to the user's next turn. Both join `messages`, as far as the answer got."""
-        asked, answer = [*self.messages, _message("user", text)], ""
+        return self._answer([_message("user", text)])
+
+    @property
+    def open_calls(self) -> list[Call]:
+        """The tool calls that `messages` end in."""
+        return [*(self.messages[-1].get("tool_calls") or ())] if self.messages else []
+
+    def reply(self, *results: Any) -> Iterator[str]:
+        """As `say`, after the result of each of `open_calls`: a text, or a value to put as JSON."""
+        calls = numbered([read_call(each) for each in self.open_calls])
+        if not calls or len(results) != len(calls):
+            message = f"tool calls that are open: {len(calls)}; replies to them: {len(results)}"
+            raise InputError(Problem(message, "give one reply to each call, in their order"))
+        heads = ({"name": each["function"]["name"], "tool_call_id": each["id"]} for each in calls)
+        pairs = zip(heads, results, strict=True)
+        return self._answer([{**_message("tool", _as_text(r)), **head} for head, r in pairs])
+
+    def _answer(self, turns: Sequence[Message]) -> Iterator[str]:
+        asked, answer = [*self.messages, *turns], ""
         for piece in self.stream(asked):
             answer += piece
             self.messages = [*asked, _message("assistant", answer)]
             yield piece
-        self.messages = [*asked, _message("assistant", answer)]
+        assert self.last
+        calls = {"tool_calls": [*self.last.tool_calls]} if self.last.tool_calls else {}
+        self.messages = [*asked, {**_message("assistant", self._content), **calls}]
 
-    def generate(self, prompt: str | Sequence[Message]) -> Generated:
+    def generate(self, prompt: Prompt) -> Generated:
         """`stream`, all at once."""
         for _ in self.stream(prompt):
             pass
         assert self.last
         return self.last
 
-    def stream(self, prompt: str | Sequence[Message]) -> Iterator[str]:
+    def stream(self, prompt: Prompt) -> Iterator[str]:
         """Continues a text, or answers a conversation. It leaves `messages` as they are."""
         ids, eos_ids = self.prompt_ids(prompt), self._manifest["metadata"]["eos_ids"]
         room = self.context_length - len(ids)
@@ -174,6 +213,7 @@ class Conversation:
         pairs = zip(self._held, ids[:-1], strict=False)
         cached = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
         del self._held[cached:]
+        self._streams = own = self._streams + 1
         with running(self._model):
             constants = self._manifest["runtime"].get("constants")
             runner = self._runner = self._runner or open_runner(self._model, constants)
@@ -197,7 +237,14 @@ class Conversation:
         for piece in self.tokenizer.stream(written(), continuing=isinstance(prompt, str)):
             text += piece
             yield piece
-        ended = new[-1] in eos_ids
+            if self._streams != own:
+                message = "this stream is stale: a later call of its session has used the cache"
+                raise InputError(Problem(message, "finish each stream first, or use two sessions"))
+        ended, reply = new[-1] in eos_ids, Reply(text, [])
+        tools = None if isinstance(prompt, str) else self._chat(prompt).arguments.get("tools")
+        if (parse := self._parse if tools else None) and ended:
+            reply = parse(text, self.tokenizer.decode(ids), tools)
+        self._content = reply.content
         self.last = Generated(
             text=text,
             prompt_tokens=len(ids),
@@ -208,8 +255,13 @@ class Conversation:
             prompt_ids=tuple(ids),
             cached_tokens=cached,
             context_full=not ended and len(new) == room,
+            tool_calls=tuple(numbered(reply.calls)) if parse else None,
         )
 
 
 def _message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
+
+
+def _as_text(result: Any) -> str:
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)

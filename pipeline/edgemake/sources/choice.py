@@ -10,8 +10,10 @@ from edgemake.formats.discover import (
     POOLING_FOLDER,
     PREPROCESSORS,
     SENTENCE_FILES,
+    TEMPLATE_FOLDER,
     TOKENIZER_EXTRAS,
     TOKENIZERS,
+    TOOL_TEMPLATE,
     adapter_weights,
     select_files,
     set_name,
@@ -56,6 +58,9 @@ def from_folder(address: Address, paths: Sequence[str]) -> list[str]:
         for kind in (_PARAMS, _TOKENIZER + TOKENIZER_EXTRAS, PREPROCESSORS):
             if not _matching(list(found), kind):
                 found |= {name: outer + name for name in _matching(names_in(outer, paths), kind)}
+    beside = found.get("tokenizer_config.json", folder).removesuffix("tokenizer_config.json")
+    if (for_tools := f"{beside}{TEMPLATE_FOLDER}/{TOOL_TEMPLATE}") in paths:
+        found[TOOL_TEMPLATE] = for_tools
     pooling = {f"{folder}{POOLING_FOLDER}/config.json"} & set(
         paths if address.role == "uri" else ()
     )

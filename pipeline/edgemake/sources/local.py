@@ -3,7 +3,7 @@
 import difflib
 from pathlib import Path
 
-from edgemake.formats.discover import POOLING_FOLDER, set_name
+from edgemake.formats.discover import POOLING_FOLDER, TEMPLATE_FOLDER, set_name
 from edgemake.sources import choice
 from edgemake.sources.address import FORMS, Address
 from edgemake.sources.runs import may_hold_weights
@@ -21,8 +21,8 @@ def _paths(folder: Path, depth: int = 2) -> list[str]:
     """The folder's files, and those of a training run's checkpoints in it."""
     inner = [entry for entry in folder.iterdir() if depth and may_hold_weights(entry.name)]
     below = [f"{d.name}/{path}" for d in inner if d.is_dir() for path in _paths(d, depth - 1)]
-    if (pooling := folder / POOLING_FOLDER).is_dir():
-        below += [f"{POOLING_FOLDER}/{name}" for name in _names(pooling)]
+    for side in filter(Path.is_dir, (folder / POOLING_FOLDER, folder / TEMPLATE_FOLDER)):
+        below += [f"{side.name}/{name}" for name in _names(side)]
     return _names(folder) + sorted(below)
 
 

@@ -18,7 +18,6 @@ from edgemake.graph.spec import DECODER, Floats
 from edgemake.results import Result
 from edgemake.runtime.generate import multimodal_text
 from edgemake.runtime.methods import RUNNER
-from edgemake.runtime.session import conversation
 from edgemake.tasks.common import pictures
 from edgemake.tasks.common.figures import figure, share, share_right
 from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Request, Started
@@ -26,10 +25,12 @@ from edgemake.tasks.common.pictures import Piece
 from edgemake.tasks.common.usage import Quoted
 from edgemake.tasks.common.verify import fail
 from edgemake.tasks.common.writing import TOO_LONG, WritingTask, follow, longs, stopping_rows, write
+from edgemake.tokenizer.conversations import conversation
 
 Turns = Sequence[Mapping[str, Any]]
 
 _OWN = Path(__file__).with_name("common") / "shapes" / "shapes.jsonl"
+_NO_ARGUMENTS = "tools and a template's arguments do not apply to pictures", "remove them"
 _MARK = "<image>"  # a picture's place in a message
 _FORM = 'write one JSON object a line, with the path of an "image", a "prompt" and a "completion"'
 _QUESTION, _SECOND = "What is in this picture?", "The old bridge was closed."
@@ -154,7 +155,7 @@ def _example(line: int, record: Mapping[str, Any]) -> Example:
     chats = (key for key in ("messages", "prompt", "completion") if type(record.get(key)) is list)
     found = chat_example(line, {**record, **{key: [*map(plain, record[key])] for key in chats}})
     if found.arguments:
-        raise refuse("tools and a template's arguments do not apply to pictures", "remove them")
+        raise refuse(*_NO_ARGUMENTS)
     return replace(found, media=tuple(paths))
 
 
@@ -193,7 +194,10 @@ class Vision(WritingTask):
     RUNNER_ENCODES = True
 
     def run(self, model: LoadedModel, request: Request) -> Described:
-        turns = conversation(request.system, request.messages)
+        asked = conversation(request.system, request.messages)
+        if asked.arguments:
+            raise refuse(*_NO_ARGUMENTS)
+        turns = asked.messages
         if request.prompt is not None or not turns or turns[-1].get("role") != "user":
             text = request.text.encode(errors="replace").decode()
             turns.append({"role": "user", "content": text})

@@ -1,13 +1,14 @@
 """Renders a chat template, which is a program from the checkpoint, in Jinja's sandbox."""
 
+import functools
 import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import Any
 
-from jinja2 import TemplateError, meta, nodes
+from jinja2 import Template, TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -73,6 +74,23 @@ def _check_arguments(arguments: Mapping[str, Any], read: set[str]) -> None:
         )
 
 
+@functools.lru_cache(8)
+def _compiled(template: str) -> tuple[Template, set[str]]:
+    """With the variables that it reads."""
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals |= {"raise_exception": _raise, "strftime_now": _DAY.strftime}
+    parsed = sandbox.parse(template)
+    return sandbox.from_string(parsed), meta.find_undeclared_variables(parsed)
+
+
+def variables(template: str) -> set[str]:
+    """Those that it reads. One that cannot be compiled reads none."""
+    with suppress(TemplateError, RecursionError):
+        return _compiled(template)[1]
+    return set()
+
+
 def render(
     template: str,
     messages: Messages,
@@ -83,17 +101,13 @@ def render(
     now: datetime | None = None,
 ) -> str:
     """As transformers does it. With `prompt`, the text ends where the assistant would begin."""
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
-    sandbox.filters["tojson"] = _to_json
-    sandbox.globals |= {"raise_exception": _raise, "strftime_now": (now or _DAY).strftime}
     given = {"messages": messages, "add_generation_prompt": prompt}
+    unset = {"tools": None, "documents": None, "strftime_now": (now or _DAY).strftime}
     try:
-        parsed = sandbox.parse(template)
-        if arguments:
-            _check_arguments(arguments, meta.find_undeclared_variables(parsed) - given.keys())
-        compiled = sandbox.from_string(parsed)
-        with _at_most(MAX_STEPS * (1 + len(messages) // 100)):
-            unset = {"tools": None, "documents": None}
+        compiled, read = _compiled(template)
+        _check_arguments(arguments or {}, read - given.keys())
+        size = len(messages) + 10 * len((arguments or {}).get("tools") or ())
+        with _at_most(MAX_STEPS * (1 + size // 100)):
             return compiled.render({**named, **unset, **(arguments or {}), **given})
     except InputError:
         raise

@@ -2,17 +2,16 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tokenizers import (
     AddedToken,
-    Regex,
     Tokenizer,
     decoders,
     models,
     normalizers,
-    pre_tokenizers,
     processors,
 )
 
@@ -20,10 +19,10 @@ from edgemake.formats.discover import Files
 from edgemake.formats.faults import damaged
 from edgemake.formats.flat.tokenizer import BOS, EOS, NEVER, FlatTokenizer, read_pieces
 from edgemake.tokenizer import vocabularies
-from edgemake.tokenizer.files import Settings, kind_of, read_settings, read_text
+from edgemake.tokenizer.classes import as_loaded, read_loaded
+from edgemake.tokenizer.files import Settings, kind_of, read_settings
 
 SPACE = "▁"
-_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _PROBE = "Once upon a time,  there were 1234 ﬁne cafés\n\n\tin 東京 𝄞. "
 
 
@@ -37,57 +36,52 @@ def parse(name: str, text: str) -> Tokenizer:
     return tokenizer
 
 
-def convert(files: Files, main: str, prepend: str | None = None) -> tuple[Any, str | None]:
-    """A tokenizer of the tokenizers library, and the file's text if it is that one already.
+def convert(files: Files, main: str, built_by: str | None = None) -> tuple[Any, dict[str, Any]]:
+    """A tokenizer of the tokenizers library, and its tokenizer.json.
 
     None for tiktoken, and for SentencePiece models that the library cannot hold exactly.
-    `prepend` is `TokenizerInfo`'s.
+    `built_by` is `TokenizerInfo`'s.
     """
-    path, settings, text = files[main], read_settings(files), None
-    match kind_of(main, path):
-        case "huggingface" if vocabularies.is_split(main):
-            tokenizer = _from_merges(files, main, settings)
+    path, settings = files[main], read_settings(files)
+    match kind := kind_of(main, path):
         case "huggingface":
-            tokenizer = parse(main, text := read_text(main, path))
-            if '"added_token":' in text and vocabularies.inlined_tokens(json.loads(text)):
-                return tokenizer, text  # from an artifact: its config has been applied
+            document = read_loaded(files, main, settings, built_by)
         case "llama2c":
-            tokenizer = _from_llama2c(path)
+            document = _with_config(_from_llama2c(path), settings, None)
         case "sentencepiece" if converted := _from_sentencepiece(main, path, settings):
-            tokenizer = converted
+            document = _with_config(converted, settings, built_by)
         case _:
-            return None, None
-    changes = [_add_tokens(tokenizer, settings), _open_with_bos(tokenizer, settings)]
-    if prepend:
-        tokenizer.normalizer = None
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=prepend, split=False)
-    return tokenizer, None if prepend or any(changes) else text
+            return None, {}
+    tokenizer = parse(main, json.dumps(document))
+    is_whole = kind == "huggingface" and not vocabularies.is_split(main)
+    if _open_with_bos(tokenizer, settings, None if is_whole else settings.adds_bos):
+        opening = tokenizer.post_processor
+        document["post_processor"] = opening and json.loads(opening.__getstate__())
+    return tokenizer, document
 
 
-def _add_tokens(tokenizer: Tokenizer, settings: Settings) -> bool:
-    """tokenizer_config.json has the last word on added tokens. Says whether that changes any."""
-    known, size = tokenizer.get_added_tokens_decoder(), tokenizer.get_vocab_size()
-    changed = []
-    for number, stated in sorted(settings.added.items()):
-        old = known.get(number) or AddedToken(stated["content"], special=True)
-        flags = {flag: bool(stated.get(flag, getattr(old, flag))) for flag in _FLAGS}
-        token = AddedToken(stated["content"], **flags)
-        fits = number >= size or tokenizer.id_to_token(number) == token.content
-        if fits and token != known.get(number):
-            changed.append(token)
-    tokenizer.add_tokens(changed)
-    return bool(changed)
+def _with_config(converted: Tokenizer, settings: Settings, built_by: str | None) -> dict[str, Any]:
+    """The model's own special pieces stay whole. The config may rename a piece."""
+    document = json.loads(converted.to_str())
+    vocab = document["model"]["vocab"]
+    names = {n: t["content"] for n, t in settings.added.items() if t["content"] not in vocab}
+    merged = {text for a, b in document["model"]["merges"] for text in (a, b, a + b)}
+    vocab = {text if text in merged else names.get(n, text): n for text, n in vocab.items()}
+    own = {t["id"]: t for t in document["added_tokens"] if t["content"] in vocab}
+    listed = {number: {**token, "normalized": False} for number, token in settings.added.items()}
+    document |= {"added_tokens": [], "model": document["model"] | {"vocab": vocab}}
+    return as_loaded(document, replace(settings, added=own | listed), built_by)
 
 
-def _open_with_bos(tokenizer: Tokenizer, settings: Settings) -> bool:
+def _open_with_bos(tokenizer: Tokenizer, settings: Settings, adds_bos: bool | None) -> bool:
     """The runner adds a BOS only by way of the post-processor, and with it any EOS that training
     left there. So that is made to add the BOS, if texts have one, and nothing else."""
     plain, whole = (tokenizer.encode("a", add_special_tokens=s).ids for s in (False, True))
     lead = whole[:1] if whole[:1] != plain[:1] else []
     named = tokenizer.token_to_id(settings.named.get("bos_token", "<s>"))
-    if settings.adds_bos is False:
+    if adds_bos is False:
         lead = []
-    elif settings.adds_bos and not lead and named is not None:
+    elif adds_bos and not lead and named is not None:
         lead = [named]
     if whole != lead + plain:
         tokenizer.post_processor = _opening(tokenizer, lead[0]) if lead else None
@@ -97,19 +91,6 @@ def _open_with_bos(tokenizer: Tokenizer, settings: Settings) -> bool:
 def _opening(tokenizer: Tokenizer, bos: int) -> Any:
     text = tokenizer.id_to_token(bos)
     return processors.TemplateProcessing(single=[text, "$A"], special_tokens=[(text, bos)])
-
-
-def _from_merges(files: Files, main: str, settings: Settings) -> Tokenizer:
-    """vocab.json and merges.txt: byte-level BPE, with the pattern of the tokenizer's class."""
-    tokenizer = parse(main, json.dumps(vocabularies.read_split(files, main, settings)))
-    pattern = vocabularies.split_pattern(settings)
-    last = pre_tokenizers.ByteLevel(bool(settings.prefix_space), use_regex=not pattern)
-    tokenizer.pre_tokenizer, tokenizer.decoder = last, decoders.ByteLevel()
-    if pattern:
-        words = pre_tokenizers.Split(Regex(pattern), "isolated")
-        tokenizer.normalizer = normalizers.NFC()
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, last])
-    return tokenizer
 
 
 def _from_sentencepiece(name: str, path: Path, settings: Settings) -> Tokenizer | None:

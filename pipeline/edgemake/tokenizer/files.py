@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from edgemake.formats.discover import TOKENIZER_EXTRAS, TOKENIZERS, Files, bare
+from edgemake.formats.discover import TOKENIZER_EXTRAS, TOKENIZERS, TOOL_TEMPLATE, Files, bare
 from edgemake.formats.faults import refuse
 from edgemake.formats.fields import INDEX, as_flag
 from edgemake.formats.flat.tokenizer import looks_like_tokenizer
@@ -18,6 +18,8 @@ Kind = Literal["huggingface", "sentencepiece", "tiktoken", "llama2c"]
 
 MAX_TOKENIZER_BYTES = 128 << 20  # Llama 3's tokenizer.json has 17 MB
 MERGES = "merges.txt"
+_NAMED = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_IF_TOOLS = "{# tool_use, or else default #}{% if tools %}"
 USE_ANOTHER = "set source.tokenizer to the model's tokenizer.json or tokenizer.model"
 
 
@@ -27,11 +29,26 @@ class Settings:
 
     named: Mapping[str, str]
     added: Mapping[int, Mapping[str, Any]]  # each has a "content", and may have flags
-    adds_bos: bool | None
+    special: tuple[Mapping[str, Any], ...]  # the same for those that are named, and have no id
     template: str | None
-    tokenizer_class: str | None
-    legacy: bool | None
-    prefix_space: bool | None
+    config: Mapping[str, Any]
+
+    def flag(self, key: str) -> bool | None:
+        return as_flag(self.config.get(key))
+
+    @property
+    def lists_added(self) -> bool:
+        return isinstance(self.config.get("added_tokens_decoder"), dict)
+
+    @property
+    def tokenizer_class(self) -> str | None:
+        return str(self.config.get("tokenizer_class") or "").removesuffix("Fast") or None
+
+    @property
+    def adds_bos(self) -> bool | None:
+        """For a vocabulary that is no tokenizer.json. In transformers, an unstated flag is off."""
+        stated = self.flag("add_bos_token")
+        return bool(stated) if self.tokenizer_class else stated
 
 
 def vocabulary_files(files: Files) -> list[str]:
@@ -72,35 +89,61 @@ def read_settings(files: Files) -> Settings:
     def document(name: str) -> dict[str, Any]:
         return read_json(names[name], files[names[name]]) if name in names else {}
 
-    config = document("special_tokens_map.json") | document("tokenizer_config.json")
-    texts = {key: _content(value) for key, value in config.items() if key.endswith("_token")}
-    listed = config.get("added_tokens_decoder")
-    pairs = [(number, text) for text, number in document("added_tokens.json").items()]
-    pairs += listed.items() if isinstance(listed, dict) else ()
-    added = {INDEX.read(n): t if isinstance(t, dict) else {"content": t} for n, t in pairs}
-    template = _default(config.get("chat_template"))
-    template = template or _default(document("chat_template.json").get("chat_template"))
-    if name := names.get("chat_template.jinja"):
-        template = read_text(name, files[name], 1 << 20)
+    def template(name: str) -> str | None:
+        return read_text(names[name], files[names[name]], 1 << 20) if name in names else None
+
+    config = document("tokenizer_config.json")
+    if not isinstance(listed := config.get("added_tokens_decoder"), dict):  # as older ones saved it
+        config |= document("special_tokens_map.json")
+    tokens = {k: v for k, v in config.items() if k.endswith("_token") and not k.startswith("add_")}
+    tokens = dict.fromkeys(_NAMED) | tokens
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+    tokens |= extra if isinstance(extra, dict) else {}
+    special = tuple(
+        _as_token(token) | {"special": True}
+        for token in (*tokens.values(), *(extra if isinstance(extra, list) else ()))
+        if _content(token)
+    )
+    if not isinstance(listed, dict):
+        texts = {token["content"] for token in special}
+        numbered = document("added_tokens.json").items()
+        listed = {str(n): {"content": text, "special": text in texts} for text, n in numbered}
+    added = {INDEX.read(n): _as_token(token) for n, token in listed.items() if _content(token)}
+    templates = {"default": template("chat_template.jinja"), "tool_use": template(TOOL_TEMPLATE)}
+    if not any(templates.values()):
+        stated = config.get("chat_template") or document("chat_template.json").get("chat_template")
+        templates = _by_name(stated)
     return Settings(
-        {key: text for key, text in texts.items() if text and not key.startswith("add_")},
-        {n: token for n, token in added.items() if n is not None and _content(token)},
-        as_flag(config.get("add_bos_token")),
-        template,
-        str(config.get("tokenizer_class") or "").removesuffix("Fast") or None,
-        as_flag(config.get("legacy")),
-        as_flag(config.get("add_prefix_space")),
+        {key: text for key, token in tokens.items() if (text := _content(token))},
+        {number: token for number, token in added.items() if number is not None},
+        special,
+        _joined(templates.get("default"), templates.get("tool_use")),
+        config,
     )
 
 
+def _as_token(token: Any) -> dict[str, Any]:
+    return token if isinstance(token, dict) else {"content": token}
+
+
 def _content(token: Any) -> str | None:
-    text = token.get("content") if isinstance(token, dict) else token
+    text = _as_token(token).get("content")
     return text if isinstance(text, str) else None
 
 
-def _default(template: Any) -> str | None:
-    """A config has one template, or a list of named ones."""
-    for entry in template if isinstance(template, list) else ():
-        if isinstance(entry, dict) and entry.get("name") == "default":
-            template = entry.get("template")
-    return template if isinstance(template, str) else None
+def _by_name(stated: Any) -> dict[str, str | None]:
+    """A config has one template, or several with names."""
+    if isinstance(stated, list):
+        stated = {str(e.get("name")): e.get("template") for e in stated if isinstance(e, dict)}
+    named = stated if isinstance(stated, dict) else {"default": stated}
+    return {name: text for name, text in named.items() if isinstance(text, str)}
+
+
+def _joined(default: str | None, for_tools: str | None) -> str | None:
+    """One template that chooses as transformers does, since apps take only one."""
+    if not for_tools or _IF_TOOLS in (default or ""):
+        return default
+    default = default or "{{ raise_exception('it is only for chats with tools') }}"
+    # Jinja drops a template's last line break, and the first after a tag.
+    first, second = (re.sub(r"\r?\n\Z", "", text) + '{{ "" }}' for text in (for_tools, default))
+    return _IF_TOOLS + "\n" + first + "{% else %}\n" + second + "{% endif %}"

@@ -34,6 +34,8 @@ def complete_config(folder: Path, tokenizer: Tokenizer) -> None:
     """
     if (template := tokenizer.template) is None:
         return
+    if (own := folder / "chat_template.jinja").exists():  # it may have lacked the one for tools
+        own.write_bytes(template.encode())
     path = folder / _CONFIG
     before = read_json(_CONFIG, path) if path.exists() else {}
     settings = "".join(

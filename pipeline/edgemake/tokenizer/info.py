@@ -10,6 +10,7 @@ from edgemake.formats.discover import TOKENIZER_EXTRAS, Files, bare, role_files
 from edgemake.formats.faults import damaged, refuse, some
 from edgemake.formats.flat.tokenizer import BOS, EOS, read_pieces
 from edgemake.tokenizer import vocabularies
+from edgemake.tokenizer.classes import read_loaded, tokenizer_class
 from edgemake.tokenizer.files import (
     MERGES,
     USE_ANOTHER,
@@ -44,9 +45,7 @@ class TokenizerInfo:
     problems: tuple[Problem, ...]
     limit: int | None = None  # added tokens from this id on are not shipped
     opens: bool = False  # whether a plain text begins with `bos_id`
-    # Which stretches of text gain a leading space, where the config overrules the vocabulary's
-    # file: the "first", those after a special token too ("always"), or "never".
-    prepend: str | None = None
+    built_by: str | None = None  # the class of transformers that builds its steps anew
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,6 @@ class _Vocabulary:
     eos_ids: tuple[int, ...] = ()
     notes: tuple[Problem, ...] = ()
     opening: int | None = None  # the BOS that the file itself puts first
-    marks_spaces: bool = False  # as SentencePiece does, and not rewritten by edgemake yet
 
 
 def read_tokenizer(files: Files, model_type: str | None = None) -> TokenizerInfo | None:
@@ -71,8 +69,11 @@ def read_tokenizer(files: Files, model_type: str | None = None) -> TokenizerInfo
         return None
     main, settings, notes = names[0], read_settings(own), []
     kind = kind_of(main, own[main])
+    built_by = tokenizer_class(settings, model_type)
+    if kind == "sentencepiece" and settings.flag("legacy") is False:
+        built_by = built_by or "LlamaTokenizer"  # whose rule for spaces any class follows then
     if kind == "huggingface":
-        found = _huggingface(own, main, settings)
+        found = _huggingface(main, read_loaded(own, main, settings, built_by, merges=False))
     else:
         found = _READERS[kind](main, own[main])
     used = [main, *(name for name in own if bare(name) in TOKENIZER_EXTRAS)]
@@ -85,23 +86,26 @@ def read_tokenizer(files: Files, model_type: str | None = None) -> TokenizerInfo
         except InputError as error:
             message = f"{error.problems[0].message}; {main} is shipped without it"
             notes.append(Problem(message, severity="note"))
-    stated = {number: token["content"] for number, token in settings.added.items()}
-    if kind != "sentencepiece":
-        stated = {
-            n: t for n, t in stated.items() if kind == "huggingface" and n >= found.plain_size
-        }
+    stated = {
+        number: token["content"]
+        for number, token in settings.added.items()
+        if kind == "sentencepiece" or (kind != "huggingface" and number >= found.plain_size)
+    }
     special = {**stated, **found.special}
     ids = {text: number for number, text in special.items()}
     bos, eos = (ids.get(settings.named.get(key, "")) for key in ("bos_token", "eos_token"))
     bos = next((each for each in (bos, found.bos_id) if each is not None), None)
-    opens = found.opening is not None if settings.adds_bos is None else settings.adds_bos
-    if bare(main) == "tokenizer.json" and opens != (found.opening is not None) and bos is not None:
-        does = "adds none" if opens else "adds one"
-        message = (
-            f"tokenizer_config.json's add_bos_token is {str(opens).lower()}, but {main} {does}"
+    opens, asked = found.opening is not None, settings.flag("add_bos_token")
+    if kind != "huggingface" or vocabularies.is_split(main):
+        opens = opens if settings.adds_bos is None else settings.adds_bos
+    elif model_type and asked not in (None, opens) and bos is not None:
+        does = "adds one" if opens else "adds none"
+        message = f"the tokenizer's add_bos_token is {str(asked).lower()}, but {main} {does}"
+        detail = f"As in transformers, a plain prompt gets {'one' if opens else 'no'} BOS."
+        fix = (
+            "if the model was trained the other way, load the tokenizer with "
+            f"add_bos_token={asked}, and save it again"
         )
-        detail = f"The config is followed: a plain prompt gets {'one' if opens else 'no'} BOS."
-        fix = "remove add_bos_token, if the model was trained the other way"
         notes.append(Problem(message, fix, detail, severity="warning"))
     return TokenizerInfo(
         kind=kind,
@@ -115,26 +119,11 @@ def read_tokenizer(files: Files, model_type: str | None = None) -> TokenizerInfo
         settings=settings,
         problems=(*found.notes, *notes),
         opens=opens,
-        prepend=_prepend(settings, kind, model_type) if found.marks_spaces else None,
+        built_by=built_by,
     )
 
 
-def _prepend(settings: Settings, kind: Kind, model_type: str | None) -> str | None:
-    """transformers takes only the vocabulary from a LlamaTokenizer's files, and only for its own
-    model type. A converted SentencePiece model obeys `legacy: false` for any type."""
-    rebuilt = settings.tokenizer_class == "LlamaTokenizer" and model_type == "llama"
-    if rebuilt and settings.prefix_space is False:
-        return "never"
-    if rebuilt or (kind == "sentencepiece" and settings.legacy is False):
-        return "always" if settings.legacy else "first"
-    return None
-
-
-def _huggingface(files: Files, name: str, settings: Settings) -> _Vocabulary:
-    if vocabularies.is_split(name):
-        document = vocabularies.read_split(files, name, settings)
-    else:
-        document = vocabularies.read_document(name, files[name], merges=False)
+def _huggingface(name: str, document: dict[str, Any]) -> _Vocabulary:
     _check_runner_loads(name, document)
     special = vocabularies.added_tokens(document)
     ids = {text: number for number, text in special.items()}
@@ -142,8 +131,7 @@ def _huggingface(files: Files, name: str, settings: Settings) -> _Vocabulary:
     bos = ids.get("<s>", ids.get("<|begin_of_text|>"))
     ends = ("</s>", "<|end_of_text|>", "<|eot_id|>", "<|endoftext|>")
     eos = tuple(ids[text] for text in ends if text in ids)
-    marks = "▁" in document["model"]["vocab"] and not vocabularies.inlined_tokens(document)
-    return _Vocabulary(plain, special, bos, eos, (), _opening(document, ids), marks)
+    return _Vocabulary(plain, special, bos, eos, (), _opening(document, ids))
 
 
 def _opening(document: Mapping[str, Any], ids: Mapping[str, int]) -> int | None:
@@ -182,7 +170,7 @@ def _sentencepiece(name: str, path: Path) -> _Vocabulary:
     except UnicodeDecodeError as error:
         raise damaged(name, "a token is not UTF-8") from error
     bos = bos if bos >= 0 else None
-    return _Vocabulary(size, special, bos, (eos,) if eos >= 0 else (), (), bos, marks_spaces=True)
+    return _Vocabulary(size, special, bos, (eos,) if eos >= 0 else (), (), bos)
 
 
 def _tiktoken(name: str, path: Path) -> _Vocabulary:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgemake.engine.step import File, Stage, Step
-from edgemake.formats.discover import TOKENIZER_EXTRAS, Files
+from edgemake.formats.discover import TEMPLATE_FOLDER, TOKENIZER_EXTRAS, Files
 from edgemake.formats.faults import reading, refuse
 from edgemake.formats.flat.tokenizer import BOS, FlatTokenizer, read_pieces
 from edgemake.tokenizer import vocabularies
@@ -35,7 +35,7 @@ _SHIP = Stage(
 class Shipment:
     main_file: str
     limit: int | None
-    prepend: str | None
+    built_by: str | None
     paired_merges: bool = False  # for ExecuTorch 1.0
 
 
@@ -44,7 +44,7 @@ def ship_step(
 ) -> Step:
     """Its result has the "file" to give ExecuTorch's runner, and the manifest's "prompt"."""
     inputs = {"tokenizer": {name: files[name] for name in tokenizer.files}}
-    params = Shipment(tokenizer.main_file, tokenizer.limit, tokenizer.prepend, paired_merges)
+    params = Shipment(tokenizer.main_file, tokenizer.limit, tokenizer.built_by, paired_merges)
     return Step(_SHIP, params, inputs)
 
 
@@ -67,16 +67,18 @@ class Tokenizer:
 
     def __init__(self, files: Files, main: str, converted: Any = None) -> None:
         settings, kind = read_settings(files), kind_of(main, files[main])
+        adds_bos = settings.adds_bos
         if converted or kind == "huggingface":
-            self._codec = _huggingface(files, main, converted)
+            self._codec, adds_bos = _huggingface(files, main, converted), None
         else:
             self._codec = _CODECS[kind](main, files[main])
         self.named = {**self._codec.named, **settings.named}
         self.template = settings.template
+        self.response_template = settings.config.get("response_template")
         self.size, self.added = self._codec.size, self._codec.added
         self.special = self._codec.special
-        self.bos_id = None if settings.adds_bos is False else self._codec.bos_id
-        if settings.adds_bos and self.bos_id is None:
+        self.bos_id = None if adds_bos is False else self._codec.bos_id
+        if adds_bos and self.bos_id is None:
             named = self.encode(self.named.get("bos_token", ""))
             self.bos_id = named[0] if len(named) == 1 else None
         self.adds_bos = self.bos_id is not None
@@ -145,7 +147,8 @@ def load_tokenizer(source: Path | Files) -> Tokenizer:
         if isinstance(source, Mapping):
             files = {name: path for name, path in source.items() if is_tokenizer_file(name)}
         elif source.is_dir():
-            files = {path.name: path for path in source.iterdir() if is_tokenizer_file(path.name)}
+            paths = (*source.iterdir(), *(source / TEMPLATE_FOLDER).glob("*"))
+            files = {path.name: path for path in paths if is_tokenizer_file(path.name)}
         else:
             beside = (source.with_name(name) for name in TOKENIZER_EXTRAS)
             files = {path.name: path for path in beside if path.is_file()} | {source.name: source}

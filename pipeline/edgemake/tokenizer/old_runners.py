@@ -1,6 +1,5 @@
 """What older releases of ExecuTorch misread in a tokenizer.json."""
 
-import json
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
@@ -38,10 +37,9 @@ def foreseen_needs(tokenizer: TokenizerInfo, files: Files) -> dict[str, str]:
     from edgemake.tokenizer.runner_form import for_runner
 
     own = {name: files[name] for name in tokenizer.files}
-    converted, text = convert(own, tokenizer.main_file, tokenizer.prepend)
+    converted, original = convert(own, tokenizer.main_file, tokenizer.built_by)
     if not converted:
         return {}
-    original = {"added_tokens": []} | json.loads(text or converted.to_str())
     needs = shipped_needs(for_runner(original, converted, tokenizer.limit).document)
     return {what: since for what, since in needs.items() if what != _JOINED}
 

@@ -159,7 +159,15 @@ def _enter(
     vocab = {text: n for text, n in document["model"]["vocab"].items() if n not in keys}
     # The tokenizers library would number those that stay added anew, if it did not find them here.
     vocab |= {keys.get(token["id"], token["content"]): token["id"] for token in added}
-    document["model"] = document["model"] | {"vocab": vocab, "ignore_merges": True}
+    merges = document["model"]["merges"]
+    if gone := document["model"]["vocab"].keys() - vocab.keys():  # no text can reach their merges
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in merges)
+        merges = [pair for pair in pairs if gone.isdisjoint([*pair, "".join(pair)])]
+    document["model"] = document["model"] | {
+        "vocab": vocab,
+        "merges": merges,
+        "ignore_merges": True,
+    }
     return [
         _replace(keys[token["id"]], entry(token["content"]))
         for token in added

@@ -10,10 +10,10 @@ import shutil
 from typing import Any
 
 from edgemake.engine.step import Job
-from edgemake.formats.discover import TOKENIZER_EXTRAS, bare
+from edgemake.formats.discover import TOKENIZER_EXTRAS, TOOL_TEMPLATE, bare
 from edgemake.tokenizer import vocabularies
 from edgemake.tokenizer.convert import convert
-from edgemake.tokenizer.files import MERGES, kind_of
+from edgemake.tokenizer.files import MERGES, kind_of, read_text
 from edgemake.tokenizer.for_apps import chat_formats, complete_config
 from edgemake.tokenizer.load import Shipment, Tokenizer
 from edgemake.tokenizer.old_runners import shipped_needs, with_paired_merges
@@ -25,11 +25,11 @@ _JSON, _MODEL = "tokenizer.json", "tokenizer.model"
 def ship(job: Job[Shipment]) -> dict[str, Any]:
     files, out, name = job.files["tokenizer"], job.out, job.params.main_file
     for other, path in files.items():
-        if other != name and bare(other) != MERGES:
+        if other != name and bare(other) not in (MERGES, TOOL_TEMPLATE):
             shutil.copyfile(
                 path, out / (bare(other) if bare(other) in TOKENIZER_EXTRAS else _MODEL)
             )
-    match kind_of(name, files[name]):
+    match kind := kind_of(name, files[name]):
         case "llama2c":
             shutil.copyfile(files[name], out / "tokenizer.bin")
         case "sentencepiece":
@@ -40,12 +40,12 @@ def ship(job: Job[Shipment]) -> dict[str, Any]:
             (out / _MODEL).write_bytes(b"".join(lines))
     demoted: tuple[str, ...] = ()
     form, needs = None, {}
-    converted, text = convert(files, name, job.params.prepend)
+    converted, loaded = convert(files, name, job.params.built_by)
     if converted:
-        original = json.loads(text := text or converted.to_str())
-        done = for_runner({"added_tokens": []} | original, converted, job.params.limit)
+        done = for_runner(loaded, converted, job.params.limit)
         document = with_paired_merges(done.document) if job.params.paired_merges else done.document
-        if document != original:
+        text = read_text(name, files[name]) if kind == "huggingface" else "{}"
+        if document != json.loads(text):
             text = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
         (out / _JSON).write_bytes(text.encode())
         demoted, form, needs = done.demoted, done.unicode_form, shipped_needs(document)
@@ -54,4 +54,5 @@ def ship(job: Job[Shipment]) -> dict[str, Any]:
     # A template writes the BOS itself, if the model's chats have one.
     num_bos = {"plain": int(shipped.adds_bos), "chat": 0 if shipped.template else None}
     prompt = {"num_bos": num_bos, "unicode_form": form, "formats": chat_formats(shipped)}
-    return {"file": _JSON if text else _MODEL, "prompt": prompt, "demoted": demoted, "needs": needs}
+    file = _JSON if converted else _MODEL
+    return {"file": file, "prompt": prompt, "demoted": demoted, "needs": needs}

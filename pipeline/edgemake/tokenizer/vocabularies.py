@@ -8,7 +8,7 @@ from typing import Any
 from edgemake.formats.discover import Files, bare
 from edgemake.formats.faults import damaged, refuse
 from edgemake.formats.json_file import parse_object, read_bytes
-from edgemake.tokenizer.files import MAX_TOKENIZER_BYTES, MERGES, USE_ANOTHER, Settings, read_text
+from edgemake.tokenizer.files import MAX_TOKENIZER_BYTES, MERGES, USE_ANOTHER, read_text
 
 # A tiktoken file has only ranks. ExecuTorch's runner gives it Llama 3's pattern and these tokens.
 TIKTOKEN_PATTERN = (
@@ -31,11 +31,6 @@ _NAMED = {
 TIKTOKEN_SPECIALS = tuple(
     f"<|{_NAMED.get(i, f'reserved_special_token_{i - 9}')}|>" for i in range(256)
 )
-# vocab.json and merges.txt do not say how a text is cut into words; the tokenizer's class does.
-SPLIT_PATTERNS = {"GPT2Tokenizer": None, "Qwen2Tokenizer": TIKTOKEN_PATTERN.replace("{1,3}", "")}
-# Granite 4 and others name GPT2Tokenizer, but have a later pattern, which joins punctuation to
-# the line break (Ċ) after it. GPT-2's never does, so their merges give them away.
-_JOINS_LINE_BREAK = re.compile("[!-~]Ċ")
 _MERGES = re.compile(r'"merges"\s*:\s*\[')
 
 
@@ -54,21 +49,11 @@ def is_split(name: str) -> bool:
     return bare(name) == "vocab.json"
 
 
-def split_pattern(settings: Settings) -> str | None:
-    """What cuts a text into words for such a pair. None is GPT-2's, which ByteLevel has."""
-    return SPLIT_PATTERNS[settings.tokenizer_class or "GPT2Tokenizer"]
-
-
-def read_split(files: Files, name: str, settings: Settings) -> dict[str, Any]:
+def read_split(files: Files, name: str) -> dict[str, Any]:
     """vocab.json and merges.txt, as the model and the special tokens of a tokenizer.json."""
     other = next((each for each in files if bare(each) == MERGES), None)
     if other is None:
         raise refuse(f"{name} has no {MERGES} beside it", f"put it there, or {USE_ANOTHER}")
-    if settings.tokenizer_class not in (None, *SPLIT_PATTERNS):
-        raise refuse(
-            f"{name} belongs to a {settings.tokenizer_class}, whose rules it does not hold",
-            "save a tokenizer.json beside it, with AutoTokenizer's save_pretrained",
-        )
     vocab, merges = parse_object(name, read_text(name, files[name])), []
     for number, line in enumerate(re.split("\r?\n", read_text(other, files[other])), 1):
         if line and not line.startswith("#version"):
@@ -76,18 +61,27 @@ def read_split(files: Files, name: str, settings: Settings) -> dict[str, Any]:
             if len(pair) != 2 or not {*pair, "".join(pair)} <= vocab.keys():
                 raise damaged(other, f"line {number} does not join two tokens of {name}")
             merges.append(pair)
-    if not split_pattern(settings) and any(_JOINS_LINE_BREAK.search(a + b) for a, b in merges):
-        raise refuse(
-            f"{other} was learned with other rules than GPT2Tokenizer's, and no file states them",
-            f"put the base model's tokenizer.json beside it, or {USE_ANOTHER}",
-        )
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [
         {"id": vocab[text], "content": text, **flags, "special": True}
-        for text in sorted({"<|endoftext|>", *settings.named.values()} & vocab.keys())
+        for text in {"<|endoftext|>"} & vocab.keys()
     ]
     model = {"type": "BPE", "vocab": vocab, "merges": merges}
-    return _checked(name, {"added_tokens": added, "model": model})
+    decoder = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True}
+    return _checked(name, {"added_tokens": added, "decoder": decoder, "model": model})
+
+
+def read_word_pieces(name: str, path: Path, unknown: str) -> dict[str, Any]:
+    """vocab.txt, which has a token on each line, as the model of a tokenizer.json."""
+    lines = re.split("\r?\n", read_text(name, path).rstrip("\r\n"))
+    model = {
+        "type": "WordPiece",
+        "unk_token": unknown,
+        "continuing_subword_prefix": "##",
+        "max_input_chars_per_word": 100,
+        "vocab": {line.rstrip(): number for number, line in enumerate(lines)},
+    }
+    return {"decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True}, "model": model}
 
 
 def _checked(name: str, document: dict[str, Any]) -> dict[str, Any]:

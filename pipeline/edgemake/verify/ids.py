@@ -57,7 +57,7 @@ def _without(text: str, tokens: Iterable[str]) -> str:
 
 def verify(job: Job[Shipment]) -> dict[str, Any]:
     source, shipped, main = job.files["source"], job.results["shipped"], job.params.main_file
-    reference = Tokenizer(source, main, convert(source, main, job.params.prepend)[0])
+    reference = Tokenizer(source, main, convert(source, main, job.params.built_by)[0])
     name, form = shipped["file"], shipped["prompt"]["unicode_form"]
     path = job.files["shipped"][name]
     kind, limit = kind_of(name, path), job.params.limit or reference.size

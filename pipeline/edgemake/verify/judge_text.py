@@ -95,7 +95,7 @@ def judge(job: Job[Judging]) -> dict[str, Any]:
     ids = np.random.default_rng(0).integers(0, spec.vocab_size, _PROBE).tolist()
     if shipment:
         source, main = job.files["tokenizer"], shipment.main_file
-        tokenizer = Tokenizer(source, main, convert(source, main, shipment.prepend)[0])
+        tokenizer = Tokenizer(source, main, convert(source, main, shipment.built_by)[0])
         ids = tokenizer.opened(tokenizer.encode(PLAIN_ENGLISH))
         verdict.hold_ids(source, list(_encodings(tokenizer)))
     tokens = np.array(ids[: min(_PROBE, _unchanged_up_to(spec))], np.int64)

@@ -94,9 +94,7 @@ class LoadedModel:
 
     @cached_property
     def _whole_tokenizer(self) -> Any:
-        tokenizer = open_tokenizer(FILE_NAME, self.files["tokenizer"][FILE_NAME])
-        tokenizer.enable_truncation(self.setup.context)
-        return tokenizer
+        return open_tokenizer(self.files["tokenizer"][FILE_NAME], self.setup.context)
 
     def encode(self, text: str, second: str | None = None, *, role: str = "") -> Encoded:
         """A text or a pair, after the model's prompt for `role`, and cut at the model's limit."""
@@ -128,6 +126,7 @@ class Request:
     seed: int | None = None
     template_args: Mapping[str, Any] | None = None
     tokenizer: str | Path | None = None
+    tools: Any = None
     on_text: Callable[[str], None] = lambda text: None
 
     @property

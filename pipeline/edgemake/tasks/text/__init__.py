@@ -25,13 +25,14 @@ from edgemake.graph.spec import TEXT_TASK
 from edgemake.recipe.schema.evaluation import Eval
 from edgemake.routes.family.plan import FamilyChecked, FamilyProgram
 from edgemake.routes.protocol import Checked, Program
-from edgemake.runtime.session import Generated, conversation
+from edgemake.runtime.session import Generated
 from edgemake.tasks.common.artifact import Artifact, EvalRequest
 from edgemake.tasks.common.model import Request
 from edgemake.tasks.common.planning import TaskSteps, with_checks
 from edgemake.tasks.common.task import Task
 from edgemake.tasks.text import usage
 from edgemake.tasks.text.evaluate import Evaluated, evaluate_text
+from edgemake.tokenizer.conversations import conversation
 from edgemake.verify.app_runtime import with_app_checks
 
 _SENSITIVITY = Stage("sensitivity", f"{__name__}.sensitivity:measure", ("torch", "numpy"))
@@ -41,7 +42,7 @@ class TextGeneration(Task):
     NAME, TITLE, HUB_TAG = TEXT_TASK, "a text model", "text-generation"
     METRICS = (*SCORED, *ANSWERED, SPEED)
     OPTIONS = (
-        *("prompt", "chat", "system", "messages", "template_args", "tokenizer"),
+        *("prompt", "chat", "system", "messages", "template_args", "tokenizer", "tools"),
         *("max_new_tokens", "temperature", "top_p", "seed"),
         *("text", "tokens", "window", "tasks", "limit", "match", "template"),
     )
@@ -54,8 +55,10 @@ class TextGeneration(Task):
             message = "there is nothing to generate from"
             raise InputError(Problem(message, "give --prompt or --messages"))
         asked = conversation(request.system, request.messages)
-        asked += [] if prompt is None else [{"role": "user", "content": prompt}]
-        plain = not request.chat and request.system is None and request.messages is None
+        asked.messages.extend([] if prompt is None else [{"role": "user", "content": prompt}])
+        plain = (
+            not request.chat and (request.system, request.messages, request.tools) == (None,) * 3
+        )
         for piece in session.stream(prompt or "" if plain else asked):
             request.on_text(piece)
         done: Generated = session.last
