@@ -18,7 +18,7 @@ setup: .venv/installed
 
 # What the tests need beside Python, as COMMAND:DEBIAN_PACKAGE. Where one cannot be installed,
 # its tests are skipped and say how to get it; with CI=true they fail.
-PROGRAMS := chromium:chromium chromedriver:chromium-driver qemu-aarch64:qemu-user espeak-ng:espeak-ng sox:sox
+PROGRAMS := chromium:chromium chromedriver:chromium-driver qemu-aarch64:qemu-user espeak-ng:espeak-ng sox:sox ssh:openssh-client /usr/sbin/sshd:openssh-server adb:adb
 MISSING = $(foreach p,$(PROGRAMS),$(if $(shell command -v $(firstword $(subst :, ,$(p)))),,$(lastword $(subst :, ,$(p)))))
 APT = $(if $(filter 0,$(shell id -u)),,sudo -n) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 

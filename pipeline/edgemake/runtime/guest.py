@@ -1,18 +1,25 @@
-"""Runs a .pte in another build of ExecuTorch: `python guest.py REQUEST.json OUT_FOLDER`.
+"""Runs a .pte in another build of ExecuTorch, or on a device: `python guest.py <REQUEST.json`.
 
-That Python has no edgemake, so this imports none of it. It writes logits.npy, the last row of
-each call, and answer.json.
+That Python has no edgemake, so this imports none of it. It prints an .npz with "answer", which is
+JSON, and for a model "logits".
 """
 
 import ctypes
+import io
 import json
 import os
+import resource
 import sys
+import time
+from collections.abc import Callable
 from importlib import import_module, metadata, util
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+OUTPUTS = "EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"
+_FEWEST_READINGS, _MOST_READINGS, _SECONDS = 3, 20, 1.0
 
 
 def _bindings(root: Path, name: str) -> Any:
@@ -26,21 +33,69 @@ def _bindings(root: Path, name: str) -> Any:
     return None
 
 
+def _tensor(values: Any) -> Any:
+    """Before 1.6, the bindings take only torch's tensors."""
+    return import_module("torch").tensor(values) if "torch" in sys.modules else np.asarray(values)
+
+
+def _caller(runtime: Any, request: dict[str, Any]) -> Callable[[str, str, list[str]], Any]:
+    """It takes a row of a script: a file, a method, and the names of its inputs in "arrays"."""
+    arrays = {name: _tensor(values) for name, values in np.load(request["arrays"]).items()}
+    modules: dict[str, Any] = {}
+
+    def call(path: str, method: str, names: list[str]) -> Any:
+        if path not in modules:
+            data = request["data"] if path == request["model"] else None
+            modules[path] = runtime._load_for_executorch(path, data)
+        return modules[path].run_method(method, [arrays[name] for name in names])
+
+    return call
+
+
+def _peak_bytes() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def _seconds_of_others() -> float:
+    """Processor time used by all but this process, where the system tells it."""
+    if not (path := Path("/proc/stat")).exists():
+        return 0.0
+    ticks = sum(map(int, path.read_text().split()[1:4]))
+    return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
+
+
+def _timings(runtime: Any, request: dict[str, Any]) -> dict[str, Any]:
+    """The seconds of each reading of an input, and of each step of decoding. The first of both is
+    a warm-up, and the first reading loads the file."""
+    call, before = _caller(runtime, request), _peak_bytes()
+    start, others = time.monotonic(), _seconds_of_others()
+
+    def timed(rows: list[Any]) -> float:
+        start = time.perf_counter()
+        for row in rows:
+            call(*row)
+        return time.perf_counter() - start
+
+    load, readings = timed(request["reading"]), list[float]()
+    while len(readings) < (_MOST_READINGS if sum(readings) < _SECONDS else _FEWEST_READINGS):
+        readings.append(timed(request["reading"]))
+    steps = [timed(rows) for rows in request["steps"]][1:]
+    busy = (_seconds_of_others() - others) / max(time.monotonic() - start, _SECONDS)
+    memory = _peak_bytes() - before
+    return {"load": load, "readings": readings, "steps": steps, "memory": memory, "busy": busy}
+
+
 def _logits(runtime: Any, request: dict[str, Any]) -> Any:
-    # Before 1.6, the bindings take only torch's tensors.
-    tensor = import_module("torch").tensor if "torch" in sys.modules else np.array
-    module, rows = runtime._load_for_executorch(request["model"], request["data"]), []
     if "script" in request:  # calls of any methods, whose outputs are joined into one row
-        arrays, modules = np.load(request["arrays"]), {request["model"]: module}
-        for path, method, names in request["script"]:
-            modules[path] = modules.get(path) or runtime._load_for_executorch(path)
-            outputs = modules[path].run_method(method, [tensor(arrays[name]) for name in names])
-            rows += [np.from_dlpack(output).flatten() for output in outputs]
-        return np.concatenate(rows)
+        call = _caller(runtime, request)
+        outputs = (output for row in request["script"] for output in call(*row))
+        return np.concatenate([np.from_dlpack(output).flatten() for output in outputs])
+    module, rows = runtime._load_for_executorch(request["model"], request["data"]), []
     for tokens, position in request.get("calls", ()):
         for at in range(0, len(tokens), request["chunk"]):
             piece = tokens[at : at + request["chunk"]]
-            logits = module.forward([tensor([piece]), tensor([position + at])])[0]
+            logits = module.forward([_tensor([piece]), _tensor([position + at])])[0]
         logits = logits.float() if "torch" in sys.modules else logits
         rows.append(np.from_dlpack(logits).reshape(-1, logits.shape[-1])[-1].astype(np.float32))
     return np.stack(rows)
@@ -60,10 +115,12 @@ def _generates(root: Path, request: dict[str, Any]) -> bool:
     return has_runner
 
 
-def _run(request: dict[str, Any], out: Path) -> dict[str, Any]:
+def _run(request: dict[str, Any]) -> dict[str, Any]:
     root = Path(str(metadata.distribution("executorch").locate_file("executorch")))
-    if os.environ.get("EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT") != "executorch":
+    if os.environ.get(OUTPUTS) != "executorch":
         import_module("torch")
+    for library in root.parent.glob("torch/lib/libtorch_cpu.dylib"):  # which the kernels need
+        ctypes.CDLL(str(library))
     runtime = _bindings(root, "pybindings/_C") or _bindings(root, "pybindings/_portable_lib")
     for pattern in request["kernels"]:
         ctypes.CDLL(str(next(root.glob(pattern))))
@@ -73,19 +130,26 @@ def _run(request: dict[str, Any], out: Path) -> dict[str, Any]:
         "version": metadata.version("executorch"),
         "operators": sorted(runtime._get_operator_names()),
     }
-    if request.get("model"):
-        np.save(out / "logits.npy", _logits(runtime, request))
+    if "reading" in request:
+        answer |= _timings(runtime, request)
+    elif request.get("model"):
+        answer["logits"] = _logits(runtime, request)
         answer["generated"] = "tokenizer" in request and _generates(root, request)
     return answer
 
 
-def main(request: dict[str, Any], out: Path) -> None:
+def main() -> None:
     """A tokenizer alone needs no runtime."""
-    answer = _run(request, out) if "model" in request or "tokenizer" not in request else {}
-    if "tokenizer" in request:
-        answer["ids"] = _ids(request)
-    (out / "answer.json").write_text(json.dumps(answer))
+    request, packed = json.load(sys.stdin), io.BytesIO()
+    with os.fdopen(os.dup(1), "wb") as out:
+        os.dup2(2, 1)  # the runtime prints too
+        answer = _run(request) if "model" in request or "tokenizer" not in request else {}
+        if "tokenizer" in request:
+            answer["ids"] = _ids(request)
+        arrays = {"logits": answer.pop("logits")} if "logits" in answer else {}
+        np.savez(packed, answer=json.dumps(answer), **arrays)
+        out.write(packed.getbuffer())
 
 
 if __name__ == "__main__":
-    main(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))
+    main()

@@ -4,16 +4,20 @@ Each is installed once, among the store's downloads, and runs `guest` in a proce
 """
 
 import hashlib
+import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +30,17 @@ from edgemake.formats.pte import wheel
 from edgemake.runtime import guest
 from edgemake.runtime.releases import OLDER
 
-QEMU = "qemu-aarch64"
+PLATFORMS = {  # that ExecuTorch has a wheel for, by system and machine, in uv's names
+    ("Linux", "x86_64"): "x86_64-manylinux_2_28",
+    ("Linux", "aarch64"): "aarch64-manylinux_2_28",
+    ("Darwin", "arm64"): "aarch64-apple-darwin",
+}
+_QEMUS = ("qemu-aarch64", "qemu-execve-aarch64")  # the second is conda-forge's
+_SME2_FROM = (10, 1)
+_NUMPY = "numpy==2.4.6"
 _DEBIAN = ("python3-minimal", "libpython3-stdlib", "libstdc++6")
 # torch's CPU library is linked to these two, whether or not there is a GPU.
-_ARM_WHEELS = ("numpy==2.4.6", "nvidia-cuda-runtime==13.2.86", "nvidia-cuda-cupti==13.2.86")
+_CUDA = ("nvidia-cuda-runtime==13.2.86", "nvidia-cuda-cupti==13.2.86")
 _CURAND = "nvidia-curand==10.4.0.35; sys_platform == 'linux'"  # the installed torch lacks only this
 # A package state of its own, so that apt needs no rights and changes nothing on the machine.
 _APT = """#clear APT::Architectures;
@@ -46,19 +57,28 @@ class Build:
 
     def run(self, **request: Any) -> dict[str, Any]:
         """What `guest` answers, with its "logits". Raises RuntimeError with what it printed."""
-        request["kernels"] = (wheel.LLM_KERNELS, wheel.QUANTIZED_KERNELS)
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "EXECUT"))}
-        with tempfile.TemporaryDirectory() as folder:
-            out = Path(folder)
-            (out / "request.json").write_text(json.dumps(request, default=str))
-            done = _call(
-                [*self.python, "-P", guest.__file__, out / "request.json", out],
-                inherited | {**self.environment},
-            )
-            if done.returncode:
-                raise RuntimeError(f"{_last_lines(done)}\nIts exit status is {done.returncode}.")
-            answer: dict[str, Any] = json.loads((out / "answer.json").read_text())
-            return answer | ({"logits": np.load(out / "logits.npy")} if "model" in request else {})
+        command, environment = (
+            [*self.python, "-P", guest.__file__],
+            inherited | {**self.environment},
+        )
+        done = subprocess.run(
+            command, env=environment, input=request_of(request), capture_output=True
+        )
+        return answer_of(done.returncode, done.stdout, done.stderr.decode(errors="replace"))
+
+
+def request_of(request: Mapping[str, Any], place: Callable[[Path], str] = str) -> bytes:
+    """For `guest`, which finds each file at its `place`."""
+    kernels = wheel.LLM_KERNELS, wheel.QUANTIZED_KERNELS
+    return json.dumps({**request, "kernels": kernels}, default=place).encode()
+
+
+def answer_of(status: int, output: bytes, log: str) -> dict[str, Any]:
+    if status:
+        raise RuntimeError(f"{_last_lines(log)}\nIts exit status is {status}.")
+    arrays = dict(np.load(io.BytesIO(output)))
+    return {**json.loads(str(arrays.pop("answer"))), **arrays}
 
 
 def installed() -> Build:
@@ -87,26 +107,55 @@ def _torch(version: str) -> list[Path]:
     return [torch, *([_wheels(older)] if older else ())]
 
 
+def pins_for(platform: str) -> tuple[str, ...]:
+    """The installed release's wheels that `guest` needs there."""
+    own = (f"{n}=={metadata.version(n).partition('+')[0]}" for n in ("executorch", "torch"))
+    return (*own, _NUMPY, *(_CUDA if "linux" in platform else ()))
+
+
+def _wheels_for(platform: str, python: str) -> Path:
+    return _wheels(
+        (*pins_for(platform), f"--python-platform={platform}", f"--python-version={python}")
+    )
+
+
+def packages_for(platform: str, python: str) -> list[metadata.Distribution]:
+    """Those of `pins_for`, for a Python such as 3.12. A machine like this one gets its own."""
+    here = PLATFORMS.get((os.uname().sysname, os.uname().machine)), sysconfig.get_python_version()
+    if (platform, python) != here:
+        return list(metadata.distributions(path=[str(_wheels_for(platform, python))]))
+    names = (pin.partition("==")[0] for pin in pins_for(platform))
+    return [each for name in names for each in islice(metadata.distributions(name=name), 1)]
+
+
 def emulated_arm(cpu: str) -> Build:
     """The installed release's ARM64 wheel, on the distribution's ARM64 Python."""
     system = _installed(_DEBIAN, _unpack_debian)
     python = (system / "usr/bin/python3").resolve()
-    pins = [
-        f"{name}=={metadata.version(name).partition('+')[0]}" for name in ("executorch", "torch")
-    ]
-    platform = "--python-platform=aarch64-manylinux_2_28"
-    site = _wheels((*pins, *_ARM_WHEELS, platform, f"--python-version={python.name[6:]}"))
     environment = {
         "PYTHONHOME": str(system / "usr"),
-        "PYTHONPATH": str(site),
-        "EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT": "executorch",
+        "PYTHONPATH": str(_wheels_for(PLATFORMS["Linux", "aarch64"], python.name[6:])),
+        guest.OUTPUTS: "executorch",
     }
-    return Build((QEMU, "-cpu", cpu, "-L", str(system), str(python), "-s"), environment)
+    return Build((_qemu()[1], "-cpu", cpu, "-L", str(system), str(python), "-s"), environment)
+
+
+def _qemu() -> tuple[tuple[int, ...], str]:
+    """The newest one here: its version, and its path."""
+    found: list[tuple[tuple[int, ...], str]] = [((), _QEMUS[0])]
+    for path in filter(None, map(shutil.which, _QEMUS)):
+        if said := re.search(rb"version (\d+)\.(\d+)", _call([path, "--version"]).stdout):
+            found.append((tuple(map(int, said.groups())), path))
+    return max(found)
+
+
+def qemu_has_sme2() -> bool:
+    return _qemu()[0] >= _SME2_FROM
 
 
 def lacks_for_arm() -> list[str]:
     """The programs that `emulated_arm` needs and does not find."""
-    return [name for name in (QEMU, "apt-get", "dpkg-deb") if not shutil.which(name)]
+    return [name for name in (_qemu()[1], "apt-get", "dpkg-deb") if not shutil.which(name)]
 
 
 def _installed(what: Sequence[str], install: Callable[[Path], None]) -> Path:
@@ -150,15 +199,14 @@ def _unpack_debian(folder: Path) -> None:
         (folder / "lib").symlink_to("usr/lib")
 
 
-def _call(
-    command: Sequence[str | Path], environment: Mapping[str, str] | None = None
-) -> subprocess.CompletedProcess[bytes]:
+def _call(command: Sequence[str | Path]) -> subprocess.CompletedProcess[bytes]:
+    environment = os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"}  # that of ExecuTorch's wheel
     return subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
 
 
-def _last_lines(done: subprocess.CompletedProcess[bytes]) -> str:
+def _last_lines(log: str) -> str:
     """Without the frames of a traceback, which are indented."""
-    lines = done.stderr.decode(errors="replace").splitlines()
+    lines = log.splitlines()
     if any(line.startswith("Traceback") for line in lines):
         lines = [line for line in lines if line and not line.startswith((" ", "Traceback"))]
     return "\n".join(lines[-5:])
@@ -166,4 +214,5 @@ def _last_lines(done: subprocess.CompletedProcess[bytes]) -> str:
 
 def _install(command: Sequence[str | Path], what: str, fix: str) -> None:
     if (done := _call(command)).returncode:
-        raise EdgemakeError(Problem(f"{what} could not be installed", fix, _last_lines(done)))
+        detail = _last_lines(done.stderr.decode(errors="replace"))
+        raise EdgemakeError(Problem(f"{what} could not be installed", fix, detail))

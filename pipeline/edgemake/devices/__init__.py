@@ -1,0 +1,1 @@
+"""Running a model file on another machine: over ssh, or on Android over adb."""
