@@ -1,11 +1,13 @@
 """A speech model writes what transformers does, from files as people save them."""
 
+import io
 import json
 import re
 import shutil
 import subprocess
 import sys
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -88,6 +90,105 @@ def test_each_method_matches_transformers_and_the_clip_is_read_once(exact, whisp
             np.testing.assert_allclose(got[free], wanted.logits[0, at][free], atol=1e-4)
 
 
+def changed(whisper, tmp_path, name, change):
+    path = shutil.copytree(whisper[0], tmp_path / "model") / name
+    path.write_text(json.dumps(change(json.loads(path.read_text()))))
+    return path.parent
+
+
+@pytest.mark.parametrize(
+    ("stated", "words", "recipe", "code"),
+    [
+        ("German", [], "", "de"),
+        ("en", ["params.language=no"], "", "no"),
+        ("en", [], "params: {language: no}", "no"),
+        ("en", ["params.language=norwegian"], "", "no"),
+    ],
+)
+def test_a_language_is_taken_by_its_name_or_code(whisper, tmp_path, stated, words, recipe, code):
+    ids = {"en": 10, "de": 11, "no": 12}
+    change = {"language": stated, "lang_to_id": {f"<|{name}|>": at for name, at in ids.items()}}
+    folder = changed(whisper, tmp_path, "generation_config.json", lambda config: config | change)
+    (tmp_path / "asr.yaml").write_text(f"source: {{uri: model}}\n{recipe}\n")
+    params = compose(str(tmp_path / "asr.yaml"), words).recipe.params
+    files = {path.name: path for path in folder.iterdir()}
+    assert read_media(Whisper, files, params, []).spec.opening[0] == (ids[code],)
+
+
+def test_an_added_word_stays_in_the_transcript(exact, whisper, build, tmp_path):
+    samples = write_wav(tmp_path / "clip.wav", tones(1))
+    first = int(whisper[1].generate(features_of(whisper[2], samples), max_new_tokens=1)[0, -1])
+
+    def add_word(tokenizer):
+        (word,) = (text for text, at in tokenizer["model"]["vocab"].items() if at == first)
+        word = {"id": first, "content": word, "special": False}
+        return tokenizer | {
+            "added_tokens": [tokenizer["added_tokens"][0] | word, *tokenizer["added_tokens"]]
+        }
+
+    built = build(changed(whisper, tmp_path, "tokenizer.json", add_word), "quant=none")
+    got, wanted = (api.run(each.out, audio=tmp_path / "clip.wav").text for each in (built, exact))
+    assert got == wanted
+
+
+@torch.no_grad()
+def test_the_file_ends_the_text_where_no_speech_is_likely(whisper, build, tmp_path):
+    (_, model, extractor), config, chances = whisper, whisper[1].generation_config, {}
+    for name, samples in {"tones.wav": tones(1), "zeros.wav": np.zeros(RATE)}.items():
+        features = features_of(extractor, write_wav(tmp_path / name, samples))
+        logits = model(features, decoder_input_ids=torch.tensor([[config.decoder_start_token_id]]))
+        chances[name] = float(logits.logits[0, 0].softmax(0)[config.no_timestamps_token_id - 1])
+    (spoken, low), (silent, high) = sorted(chances.items(), key=lambda each: each[1])
+    assert high - low > 1e-4
+    change = {"no_speech_threshold": (low + high) / 2}
+    folder = changed(whisper, tmp_path, "generation_config.json", lambda config: config | change)
+    built = build(folder, "quant=none")
+    assert api.run(built.out, audio=tmp_path / spoken).text
+    assert api.run(built.out, audio=tmp_path / silent).text == ""
+    call, samples = open_methods(built.model), audio.read_audio(tmp_path / silent, RATE)
+    encoded, start = call("encoder", call("preprocessor", samples)), config.decoder_start_token_id
+    assert call("text_decoder", longs([start]), encoded, longs(0)).argmax() == config.eos_token_id
+
+
+def test_an_inverted_channel_does_not_cancel_the_other(tmp_path):
+    write_wav(tmp_path / "a.wav", np.stack([tones(2.5), -0.8 * tones(2.5)], 1))
+    np.testing.assert_allclose(
+        audio.read_audio(tmp_path / "a.wav", RATE), 0.9 * tones(2.5), atol=1e-4
+    )
+
+
+def mp3_of(samples, rate=RATE, layout="mono"):
+    with av.open(data := io.BytesIO(), "w", "mp3") as container:
+        container.metadata["title"] = "A part"
+        stream = container.add_stream("mp3", rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(samples[None].astype(np.float32), "fltp", "mono")
+        frame.rate = rate
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return data.getvalue()
+
+
+@pytest.mark.parametrize("second", [(RATE, "mono"), (44100, "stereo")])
+def test_joined_mp3s_are_read_whole(tmp_path, second):
+    (path := tmp_path / "a.mp3").write_bytes(
+        mp3_of(tones(2)) + mp3_of(tones(2, 1, second[0]), *second)
+    )
+    samples = audio.read_audio(path, RATE)
+    assert 3.9 < len(samples) / RATE < 4.3
+    wanted = tones(2, 1)[8000:24000]
+    match = np.correlate(samples[2 * RATE :], wanted).max() / np.square(wanted).sum()
+    assert match > 0.6  # the encoder spreads one channel over two at 0.71
+
+
+def test_a_bad_frame_is_skipped_with_a_warning(exact, tmp_path, edgemake):
+    data = bytearray(mp3_of(tones(1)))
+    with av.open(io.BytesIO(data)) as container:
+        at = [packet.pos for packet in container.demux()][10]
+    data[at + 4 : at + 13] = b"\xff" * 9
+    (tmp_path / "a.mp3").write_bytes(data)
+    done = edgemake("run", exact.out, "--audio", tmp_path / "a.mp3")
+    assert done.stdout.strip() and re.search(r"warning: 1 of the \d+ frames", done.stderr)
+
+
 @pytest.mark.parametrize("kind", ["wav", "flac", "ogg"])
 def test_stereo_at_another_rate_is_the_same_sound(tmp_path, kind):
     left, right = tones(1, 0, 44100), tones(1, 1, 44100)
@@ -156,6 +257,7 @@ def test_options_of_other_tasks_are_refused(exact):
         ("gates.max_wer=10", "write 10% as 0.1"),
         ("gates.max_wer_to_float=5", "write 5% as 0.05"),
         ("params.language=german", "set params.language to one of en, fr"),
+        ("params.no_speech_threshold=60", "it is a probability"),
         ("params.rope_theta=5", "no such parameter"),
     ],
 )
@@ -294,3 +396,21 @@ def test_the_real_model_matches_transformers_and_bears_its_default(tmp_path):
     small = api.build("whisper-tiny", words, out=tmp_path / "small")
     print(whole.metrics, small.metrics)
     assert small.metrics["wer"] < 0.15
+
+
+@slow
+@pytest.mark.real_model
+def test_the_real_model_writes_nothing_for_silence_or_hiss(tmp_path):
+    built, path = api.build("whisper-tiny", out=tmp_path / "out"), tmp_path / "clip.wav"
+    speech = audio.read_audio(get_task("speech").own_examples().with_name("1.ogg"), RATE)
+
+    def words_of(samples):
+        write_wav(path, samples)
+        return api.run(built.out, audio=path).text
+
+    wanted = words_of(speech)
+    assert wanted.startswith("The old bridge")
+    assert words_of(np.pad(speech, (0, 70 * RATE))) == wanted
+    assert words_of(np.stack([speech, -speech], 1)) == wanted
+    for seconds in (2, 10, 40):
+        assert words_of(np.random.default_rng(0).normal(0, 1e-3, seconds * RATE)) == ""

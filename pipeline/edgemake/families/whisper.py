@@ -11,7 +11,7 @@ from edgemake.families.common.media import ATTENTION, Listening, Media, Tower, c
 from edgemake.families.common.naming import Scheme
 from edgemake.families.common.stated import Found, Stated, heads_of, read_value, require
 from edgemake.formats.faults import refuse, some
-from edgemake.formats.fields import COUNT, IDS, INDEX, TEXT, Kind
+from edgemake.formats.fields import COUNT, IDS, INDEX, NUMBER, TEXT, Kind
 from edgemake.formats.views import same_values
 from edgemake.graph.builder import Builder, Value
 from edgemake.graph.ops import PADDED, Part, Weight
@@ -34,6 +34,17 @@ _HALVES = {
 }
 _USUAL = {"sampling_rate": 16000, "chunk_length": 30, "n_fft": 400, "hop_length": 160}
 _TAPS, _EPS = 3, 1e-5
+_NO_SPEECH = 0.6  # OpenAI's threshold
+_STEEP, _WINNING = 1e6, 100.0  # the slope that makes a sigmoid a step; a logit above all others
+
+
+@dataclass(frozen=True)
+class Silence:
+    """`end` is written at once where `token` is likelier than `threshold` at position 0."""
+
+    token: int
+    threshold: float
+    end: int
 
 
 def _named_ids(value: object) -> dict[str, int] | None:
@@ -52,6 +63,22 @@ _NAMED_IDS = Kind("token ids by name", _named_ids)
 _FORCED_IDS = Kind("a list of positions, each with a token id", _forced_ids)
 
 
+def _language_code(name: str) -> str:
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    return str(TO_LANGUAGE_CODE.get(name, name))
+
+
+def _silence(stated: Stated) -> Silence | None:
+    """The no-speech token has a different name in each release, but always this place."""
+    plain, ends = (read_value(stated, f"{n}_token_id", IDS, ()) for n in ("no_timestamps", "eos"))
+    threshold = read_value(stated, "no_speech_threshold", NUMBER, _NO_SPEECH)
+    if threshold > 1:
+        rest = ", but it is a probability"
+        raise InputError(stated["no_speech_threshold"].problem(rest, "set it to 1 or less"))
+    return Silence(plain[0] - 1, threshold, ends[0]) if plain and ends and threshold < 1 else None
+
+
 def _opening(stated: Stated) -> tuple[tuple[int, ...], ...]:
     """As transformers' `generate` settles it."""
     forced = read_value(stated, "forced_decoder_ids", _FORCED_IDS, {})
@@ -63,6 +90,8 @@ def _opening(stated: Stated) -> tuple[tuple[int, ...], ...]:
         if word and not known:
             fix = "remove it; a multilingual model needs its generation_config.json"
             raise InputError(stated[name].problem(f", but no {table} is stated", fix))
+        if word and word not in known and name == "language":
+            word = _language_code(word)
         if word and word not in known:
             fix = f"set params.{name} to one of {some(sorted(known), 100)}"
             raise InputError(stated[name].problem(f", which {table} lacks", fix))
@@ -78,7 +107,8 @@ def _opening(stated: Stated) -> tuple[tuple[int, ...], ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class Whisper(Media):
-    NAME, TYPES, TASK, PARAMS = "whisper", ("whisper",), "speech", ("language", "task")
+    NAME, TYPES, TASK = "whisper", ("whisper",), "speech"
+    PARAMS = ("language", "task", "no_speech_threshold")
     CLASSES, SCHEMES = (
         "Whisper",
         (Scheme("layers", {"proj_out": "classifier"}, {}, towers=_HALVES),),
@@ -96,6 +126,7 @@ class Whisper(Media):
     opening: tuple[tuple[int, ...], ...]  # the choices for the language, the task and so on
     suppressed: tuple[int, ...]
     never_first: tuple[int, ...]
+    silence: Silence | None
 
     @property
     def longest(self) -> int:
@@ -121,7 +152,13 @@ class Whisper(Media):
         b = Builder()
         x = b.input("x", self.dim).layer_norm("norm", _EPS).linear("classifier", self.vocab_size)
         rules = Weight("rules", (len(self.opening) + 2, self.vocab_size), "constant")
-        b.output("logits", x.apply("position_bias", weights=(rules,)))
+        logits = x.apply("position_bias", weights=(rules,))
+        if self.silence:
+            chance = x.apply("softmax").slice(self.silence.token, 1)
+            over = chance.apply("position_bias", weights=(Weight("threshold", (2, 1), "constant"),))
+            is_silent = (over * _STEEP).apply("sigmoid")
+            logits += is_silent.linear("ending", self.vocab_size, role="constant")
+        b.output("logits", logits)
         yield b.part("", DECODER)
 
     def listen(self) -> Iterator[Part]:
@@ -166,7 +203,12 @@ class Whisper(Media):
         rules[:-2] = rules[-2:, list(self.suppressed)] = rules[-2, list(self.never_first)] = PADDED
         for row, choices in zip(rules, self.opening, strict=False):
             row[list(choices)] = 0
-        return {"rules": rules}
+        if not self.silence:
+            return {"rules": rules}
+        ending = np.zeros((self.vocab_size, 1), np.float32)
+        ending[self.silence.end] = _WINNING - PADDED
+        threshold = np.array([[-self.silence.threshold], [-2]], np.float32)  # at 0, and later
+        return {"rules": rules, "threshold": threshold, "ending": ending}
 
     def filter_order(self, values: Floats) -> Floats:
         return values.swapaxes(1, 2)
@@ -215,10 +257,11 @@ class Whisper(Media):
             opening=_opening(stated),
             suppressed=read_value(stated, "suppress_tokens", IDS, ()),
             never_first=read_value(stated, "begin_suppress_tokens", IDS, ()),
+            silence=_silence(stated),
         )
-        named = (
-            token for ids in (*spec.opening, spec.suppressed, spec.never_first) for token in ids
-        )
+        lists = (*spec.opening, spec.suppressed, spec.never_first)
+        named = [token for ids in lists for token in ids]
+        named += [spec.silence.end] if spec.silence else []
         if (last := max(named, default=0)) >= vocab_size:
             message = f"the config names token {last}, but the model has {vocab_size} tokens"
             raise refuse(message, "use this model's own generation_config.json")
