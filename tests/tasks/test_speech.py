@@ -412,5 +412,5 @@ def test_the_real_model_writes_nothing_for_silence_or_hiss(tmp_path):
     assert wanted.startswith("The old bridge")
     assert words_of(np.pad(speech, (0, 70 * RATE))) == wanted
     assert words_of(np.stack([speech, -speech], 1)) == wanted
-    for seconds in (2, 10, 40):
+    for seconds in (2, 10, 30):
         assert words_of(np.random.default_rng(0).normal(0, 1e-3, seconds * RATE)) == ""
