@@ -17,7 +17,6 @@ def _sshd(tmp_path_factory):
 def sshd(_sshd, monkeypatch):
     """ExecuTorch is set up there once for all tests."""
     monkeypatch.setenv("PATH", str(_sshd.bin), prepend=os.pathsep)
-    monkeypatch.setattr("edgemake.devices.shell._given_up", set())
     _sshd.log.write_text("")
     _sshd.start()
     yield _sshd

@@ -14,6 +14,7 @@ import torch
 from tokenizers import Tokenizer
 
 from edgemake import api
+from edgemake.checkpoint.load import read_model
 from edgemake.recipe.compose import compose
 from edgemake.tasks import get_task
 from edgemake.tasks.common import audio
@@ -112,7 +113,7 @@ def test_a_language_is_taken_by_its_name_or_code(whisper, tmp_path, stated, word
     (tmp_path / "asr.yaml").write_text(f"source: {{uri: model}}\n{recipe}\n")
     params = compose(str(tmp_path / "asr.yaml"), words).recipe.params
     files = {path.name: path for path in folder.iterdir()}
-    assert read_media(Whisper, files, params, []).spec.opening[0] == (ids[code],)
+    assert read_model(files, params).spec.opening[0] == (ids[code],)
 
 
 def test_an_added_word_stays_in_the_transcript(exact, whisper, build, tmp_path):
@@ -145,7 +146,8 @@ def test_the_file_ends_the_text_where_no_speech_is_likely(whisper, build, tmp_pa
     built = build(folder, "quant=none")
     assert api.run(built.out, audio=tmp_path / spoken).text
     assert api.run(built.out, audio=tmp_path / silent).text == ""
-    call, samples = open_methods(built.model), audio.read_audio(tmp_path / silent, RATE)
+    call = Artifact(built.model, built.manifest).load(get_task("speech")).call
+    samples = audio.read_audio(tmp_path / silent, RATE)
     encoded, start = call("encoder", call("preprocessor", samples)), config.decoder_start_token_id
     assert call("text_decoder", longs([start]), encoded, longs(0)).argmax() == config.eos_token_id
 
@@ -402,7 +404,7 @@ def test_the_real_model_matches_transformers_and_bears_its_default(tmp_path):
 @pytest.mark.real_model
 def test_the_real_model_writes_nothing_for_silence_or_hiss(tmp_path):
     built, path = api.build("whisper-tiny", out=tmp_path / "out"), tmp_path / "clip.wav"
-    speech = audio.read_audio(get_task("speech").own_examples().with_name("1.ogg"), RATE)
+    speech = audio.read_audio(get_task("speech").BUNDLED.with_name("1.ogg"), RATE)
 
     def words_of(samples):
         write_wav(path, samples)

@@ -42,8 +42,6 @@ _ZONES = "for z in /sys/class/thermal/thermal_zone*; do echo $(cat $z/type $z/te
 _OF_PROCESSOR = re.compile(r"(?im)^\S*(?:cpu|soc|pkg|big)\S* (\d{4,6})$")  # in thousandths
 _OF_BATTERY = re.compile(r"(?m)^ *temperature: (\d{2,3})$")  # in tenths
 
-_given_up: set[str] = set()  # devices that stayed away, so that the next step does not wait too
-
 
 class UnreachableError(EdgemakeError):
     """The device gave no answer. What it was asked is not at fault."""
@@ -64,10 +62,16 @@ class Reply:
         return "\n".join(self.log.strip().splitlines()[-5:])
 
 
+def _note(device: Device, kind: str) -> Path:
+    (folder := default_root() / "devices").mkdir(parents=True, exist_ok=True)
+    return folder / f"{digest_text(str(device))[:16]}.{kind}"
+
+
 class Shell:
     def __init__(self, device: Device) -> None:
         self.device, self._was_reached = device, device.facts is not None
         self._needed: set[str] = set()
+        self._away = _note(device, "away")  # it stayed away, so the next step does not wait too
         if not shutil.which(device.scheme):
             message = f"{device} needs the program {device.scheme}, which this machine lacks"
             raise InputError(Problem(message, f"sudo apt-get install {_PACKAGES[device.scheme]}"))
@@ -92,8 +96,8 @@ class Shell:
         device, deadline = self.device, None
         while not (found := _FRAMED.search((done := self._attempt(script, given)).stdout)):
             deadline = deadline or time.monotonic() + device.wait
-            if not self._was_reached or str(device) in _given_up or time.monotonic() >= deadline:
-                _given_up.add(str(device))
+            if not self._was_reached or self._away.exists() or time.monotonic() >= deadline:
+                self._away.touch()
                 message = f"{device} {'dropped out' if self._was_reached else 'cannot be reached'}"
                 check = f"`ssh {device} true`" if device.scheme == "ssh" else "`adb devices`"
                 fix = f"check it with {check}, and run this again; finished results are kept"
@@ -101,7 +105,7 @@ class Shell:
                 raise UnreachableError(Problem(message, fix, detail or None))
             time.sleep(_PAUSE)
         self._was_reached = True
-        _given_up.discard(str(device))
+        self._away.unlink(missing_ok=True)
         return Reply(int(found[2]), found[1], done.stderr.decode(errors="replace"))
 
     def require(self, script: str, doing: str, given: bytes | Path = b"") -> Reply:
@@ -154,8 +158,7 @@ def read_temperature(said: str) -> float | None:
 @contextmanager
 def connected(device: Device) -> Iterator[Shell]:
     """This store's builds take turns on a device, so that none slows another's timing."""
-    (folder := default_root() / "devices").mkdir(parents=True, exist_ok=True)
-    with locks.hold(folder / digest_text(str(device)), shared=False):
+    with locks.hold(_note(device, "lock"), shared=False):
         yield Shell(device)
 
 
