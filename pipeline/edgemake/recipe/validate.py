@@ -90,7 +90,7 @@ def _as_meant(merged: Merged, key: Key, value: Any, entry: Entry) -> Any:
             else:
                 _unknown(merged, (*key, str(name)), entry)
         return found if names is value else [*found.values()]
-    if str in entry.types or (key == ("params", "language") and isinstance(value, bool)):
+    if str in entry.types or (key == ("params", "language") and isinstance(value, bool | str)):
         return _text(merged, key, value, entry)  # "no" is Norwegian
     if isinstance(next(iter(entry.choices), None), str):
         return str(value).strip()
