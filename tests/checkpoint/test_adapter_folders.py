@@ -87,8 +87,9 @@ def test_an_adapter_beside_its_base_is_applied(copy, tmp_path, check, weights_of
     adapted = train_lora(tiny.make_model())
     adapted.save_pretrained(copy)
     adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
-    assert "is not merged" in said(check(copy), "warning")
+    assert "is merged, as from_pretrained does" in said(check(copy), "note")
     merged = weights_of(tmp_path / "merged")
+    assert_same_tensors(weights_of(copy), merged, 1e-6)
     assert_same_tensors(weights_of(copy, f"source.adapter={copy}"), merged, 1e-6)
 
 

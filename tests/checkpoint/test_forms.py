@@ -11,7 +11,7 @@ import torch
 import tiny
 from checkpoint_forms import EXACT, Original
 from edgemake.build import checking, stages
-from edgemake.checkpoint.load import read_checkpoint
+from edgemake.checkpoint.load import read_model
 from edgemake.checkpoint.weights import open_weights
 from edgemake.engine.store import Store
 from edgemake.runtime.open import open_runner
@@ -96,7 +96,7 @@ def test_reading_holds_only_the_rows_asked_for(tmp_path):
     files = {name: tmp_path / name for name in ("config.json", "model.safetensors")}
     tracemalloc.start()
     try:
-        weights = open_weights(files, read_checkpoint(files, {}).spec)
+        weights = open_weights(files, read_model(files, {}).spec)
         for at in range(0, 60_000, 1000):
             weights.read("classifier", slice(at, at + 1000))
         assert tracemalloc.get_traced_memory()[1] < 3e6

@@ -210,12 +210,13 @@ def hub(monkeypatch, tmp_path):
             return 200, {}, json.dumps(info).encode()
         if "/gated" in path:
             return 403, {"X-Error-Code": "GatedRepo"}, b""
-        body = path.partition("/resolve/")[2].encode()
-        headers = {"ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": body[:40].decode()}
+        body = (name := path.partition("/resolve/")[2]).encode()
+        body = json.dumps(server.config).encode() if server.config and "config" in name else body
+        headers = {"ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": name[:40]}
         return 200, headers, body
 
     with serving(answer) as server:
-        server.main = OLD
+        server.main, server.config = OLD, None
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setenv("HF_TOKEN", "hf_secret")
@@ -233,6 +234,35 @@ def test_a_branch_is_pinned_at_first_use_and_moves_only_on_request(get, hub, tmp
     (change,) = move_pins("source.uri=hf://o/m", root=root).changes
     assert (change.before, change.after) == (OLD, NEW)
     assert get("hf://o/m", root).files["config.json"].path.read_text() == f"{NEW}/config.json"
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "more", "said"),
+    [
+        (
+            "t5",
+            "T5ForConditionalGeneration",
+            {"is_encoder_decoder": True},
+            "an encoder-decoder, T5",
+        ),
+        ("falcon", "FalconForCausalLM", {}, "a text generator, FalconForCausalLM, that has no"),
+        ("granitemoehybrid", "GraniteMoeHybridForCausalLM", {"num_local_experts": 8}, "experts"),
+        ("llama", "LlamaForCausalLM", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
+        ("vit", "ViTForImageClassification", {}, None),
+        ("llama", "LlamaForCausalLM", {}, None),
+    ],
+)
+def test_a_hub_model_that_cannot_be_built_is_refused_before_its_weights_come(
+    hub, tmp_path, monkeypatch, kind, name, more, said
+):
+    from edgemake import api
+
+    monkeypatch.setenv("EDGEMAKE_CACHE", str(tmp_path / "store"))
+    hub.config = {"model_type": kind, "architectures": [name], **more}
+    with pytest.raises(InputError, match=said) as caught:  # the weights are no checkpoint either
+        api.check(None, [f"source.uri=hf://o/m@{OLD}"])
+    assert bool([*(tmp_path / "hub").rglob("*.safetensors")]) == (said is None)
+    assert len(caught.value.problems) == 1 or said is None
 
 
 def test_a_cached_hub_model_needs_no_request_no_client_and_no_copy(get, hub, tmp_path, monkeypatch):

@@ -83,8 +83,8 @@ def test_a_text_model_refuses_the_tasks_gates(tiny_llama):
         ("config.json", {"position_embedding_type": "relative_key"}, "does not implement"),
         ("config.json", {"hidden_act": "relu"}, "does not implement"),
         ("config.json", {"num_hidden_layers": 4}, "the tensors say 3"),
-        ("config.json", {"architectures": ["BertForTokenClassification"]}, "is not supported"),
-        ("config.json", {"model_type": "mpnet"}, "architecture that is not supported"),
+        ("config.json", {"architectures": ["BertForTokenClassification"]}, "no family builds"),
+        ("config.json", {"model_type": "mpnet"}, "no family builds"),
     ],
 )
 def test_a_checkpoint_that_would_be_computed_wrongly_is_refused(

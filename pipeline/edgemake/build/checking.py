@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from edgemake.checkpoint.buildable import check_buildable
 from edgemake.engine.step import File
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem, VerificationError, raise_errors
@@ -39,7 +41,8 @@ def read_source(recipe: Recipe, fetched: Fetched, store: Store) -> Model:
 def load_model(composed: Composed, store: Store) -> Model:
     """Fetch and read the source. This depends only on the recipe's `source` and `params`."""
     with located(composed):
-        fetched = fetch(composed.recipe.source, store, composed.root)
+        vet = partial(check_buildable, params=composed.recipe.params)
+        fetched = fetch(composed.recipe.source, store, composed.root, vet)
         return read_source(composed.recipe, fetched, store)
 
 

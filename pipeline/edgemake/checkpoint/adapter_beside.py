@@ -6,12 +6,13 @@ torchtune saves the merged weights with the adapter. Other people copy an adapte
 import filecmp
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Literal
 
 import numpy as np
 
 from edgemake.checkpoint.assemble import Assembly
 from edgemake.checkpoint.contents import read_contents
-from edgemake.checkpoint.lora import Adapter, Merged, apply_adapter
+from edgemake.checkpoint.lora import Adapter, Merged, apply_adapter, read_adapter
 from edgemake.errors import InputError, Problem
 from edgemake.formats.discover import Files, adapter_weights, role_files, weight_names
 from edgemake.formats.json_file import read_json
@@ -21,26 +22,36 @@ _TORCHTUNE = {"r", "lora_alpha", "target_modules", "peft_type"}  # PEFT itself w
 _MOST_READ = 1 << 25  # weights
 
 
-def applies_adapter(files: Files, assembly: Assembly, problems: list[Problem]) -> bool:
-    """False if merging `source.adapter` would apply it a second time."""
-    if assembly.adapter or _CONFIG not in files:
-        return True
+def find_adapter(files: Files, assembly: Assembly, problems: list[Problem]) -> Adapter | None:
+    """The adapter to merge, which is never one that the weights hold already."""
     beside, given = adapter_weights(files), weight_names(role_files(files, "adapter"))
-    merged = bool(beside) and _is_merged(files, beside[0], assembly)
-    same = merged and given and filecmp.cmp(files[beside[0]], files[given[0]], shallow=False)
+    if assembly.adapter or not (beside or _CONFIG in files):
+        return read_adapter(files, assembly)
+    merged = bool(beside) and _CONFIG in files and _is_merged(files, beside[0], assembly)
+    same = beside and given and filecmp.cmp(files[beside[0]], files[given[0]], shallow=False)
+    others = bool(given or role_files(files, "adapters"))
+    severity: Literal["note", "warning"] = "note"
+    applies, fix = bool(given), None
     if merged and (same or not given):
-        message = "the adapter beside the weights is merged into them already"
+        message, applies = "the adapter beside the weights is merged into them already", False
         message += ", so source.adapter is not applied again" if given else ""
-        problems.append(Problem(message, key="source.uri", severity="note"))
     elif merged:
         message = "the weights hold the adapter beside them, and source.adapter is added to that"
         fix = "if both were trained on the same base model, set source.uri to that model"
-        problems.append(Problem(message, fix, key="source.uri", severity="warning"))
-    elif not given:
-        message = "an adapter lies beside the weights, and is not merged"
-        fix = "if these are the base model's weights, set source.adapter to the same folder"
-        problems.append(Problem(message, fix, key="source.uri", severity="warning"))
-    return not same
+        severity = "warning"
+    elif beside and (same or not others):
+        message, applies = "the adapter beside the weights is merged, as from_pretrained does", True
+        fix = "to build the base model, move the adapter's files away"
+    elif others:
+        message = "the recipe names its adapters, so the one beside the weights is not merged"
+    else:
+        message, severity = (
+            f"{_CONFIG} lies beside the weights, but no adapter's tensors",
+            "warning",
+        )
+        fix = "if these are the base model's weights, name the adapter in source.adapter"
+    problems.append(Problem(message, fix, key="source.uri", severity=severity))
+    return read_adapter(files, assembly) if applies else None
 
 
 def _is_merged(files: Files, name: str, assembly: Assembly) -> bool:

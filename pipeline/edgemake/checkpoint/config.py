@@ -23,6 +23,7 @@ from edgemake.formats.json_file import read_json
 _GENERATION = "generation_config.json"
 # What a multimodal config says of its text model outside text_config.
 _OUTSIDE = ("bos_token_id", "eos_token_id", "tie_word_embeddings", "auto_map")
+_SIZES = ("dim", "n_heads")  # a config that has one in transformers' words is transformers'
 _NOT_BUILT = {
     "mixtures of experts": r".*(experts|moe).*",
     "Mamba layers": r".*(mamba|ssm|state_size|linear_attention).*",
@@ -61,8 +62,8 @@ def find_family(files: Files, params: Mapping[str, Any]) -> type[Family] | None:
     said, classes, config = stated_kind(files, params)
     kind, families = said.value if said else None, {**FAMILIES, **ENCODERS, **MEDIA}
     family = next((f for f in MEDIA.values() if kind in f.TYPES), None) or families.get(kind or "")
-    if not family and (text := _text_config(config, kind)) is not None:
-        inner = next(name for name, each in FAMILIES.items() if kind in each.WRAPPERS)
+    inner = next((name for name, each in FAMILIES.items() if kind in each.WRAPPERS), None)
+    if inner and not family and isinstance(text := config.get("text_config"), Mapping):
         return FAMILIES.get(TEXT.read(text.get("model_type")) or inner)
     if not classes or (kind and not family):
         return family if kind else Decoder
@@ -74,12 +75,6 @@ def find_family(files: Files, params: Mapping[str, Any]) -> type[Family] | None:
         if not family or each.HEADS == family.HEADS
     ]
     return (family or fitting[0]) if fitting else None
-
-
-def _text_config(config: Mapping[str, Any], kind: str | None) -> Mapping[str, Any] | None:
-    text = config.get("text_config")
-    wraps = any(kind in family.WRAPPERS for family in FAMILIES.values())
-    return text if wraps and isinstance(text, Mapping) else None
 
 
 def read_media_configs(
@@ -115,7 +110,8 @@ def read_config(files: Files, prefer: str, family: type[Family], problems: list[
     if names := _config_names(files):
         name, *others = sorted(names, key=lambda name: bare(name) != prefer)
         config = read_json(name, files[name])
-        if (text := _text_config(config, TEXT.read(config.get("model_type")))) is not None:
+        wraps = family is not Decoder and config.get("model_type") != family.NAME
+        if wraps and isinstance(text := config.get("text_config"), Mapping):
             outside = {key: config[key] for key in _OUTSIDE if config.get(key) is not None}
             config = {**text, **outside, "model_type": family.NAME}
         stated = read_statements(config, name, files[name], family, problems)
@@ -157,7 +153,17 @@ def read_statements(
     stated: Stated = {}
     unknown, known, neutral = [], spellings_of(family), fields.NEUTRAL | dict(family.NEUTRAL)
     named = family is not Decoder and (document.get("model_type") or document.get("architectures"))
-    for key, raw in _flatten(document, file, path):
+    items, defaults = list(_flatten(document, file, path)), family.DEFAULTS
+    if (
+        file
+        and named
+        and any(known[key][0] in _SIZES for key in document if key in _read_keys(family))
+    ):
+        items, defaults = (
+            _as_transformers(document, items, family, problems),
+            {**fields.DEFAULTS, **defaults},
+        )
+    for key, raw in items:
         if key in ("architectures", "model_type") or (file and re.fullmatch(family.HARMLESS, key)):
             continue
         if key in known:
@@ -186,15 +192,62 @@ def read_statements(
         del stated["layer_types"]
     if not named:
         return stated
-    has_rope = any(document.get(key) for key in fields.ROPE_OBJECTS)
-    usual = {
-        k: v for k, v in family.DEFAULTS.items() if not (has_rope and k in fields.ROPE_OBJECTS)
-    }
+    has_rope = document.get("rope_scaling") or document.get("rope_parameters") is not None
+    usual = {k: v for k, v in defaults.items() if not (has_rope and k in fields.ROPE_OBJECTS)}
     if file:
         stated = (
             read_statements(usual, f"{family.NAME}'s default config", None, family, []) | stated
         )
     return stated | {"model_type": Statement(family.NAME, "model_type", file, path)}
+
+
+def _read_keys(family: type[Family]) -> set[str]:
+    """The known fields, outside the RoPE objects, that transformers reads for this family."""
+    keys = {*fields.TRANSFORMERS, *family.DEFAULTS, *family.SPELLINGS}
+    keys |= set() if "norm_eps" in family.SPELLINGS.values() else {"rms_norm_eps"}
+    for own in dataclasses.fields(family):
+        keys |= set(own.metadata["spellings"] or [own.name]) if own.metadata else set()
+    return keys & spellings_of(family).keys()
+
+
+def _as_transformers(
+    config: Mapping[str, Any],
+    items: list[tuple[str, Statement]],
+    family: type[Family],
+    problems: list[Problem],
+) -> list[tuple[str, Statement]]:
+    """Without what transformers ignores, since the model was trained without that too."""
+    known, read, defaults = spellings_of(family), _read_keys(family), family.DEFAULTS
+    scaling, parameters = (config.get(key) for key in fields.ROPE_OBJECTS)
+    merges = "rope_scaling" in defaults  # into the full layers' rope_parameters
+    if parameters is None and not scaling:  # the default object hides what it states itself
+        usual = _flatten({"rope_parameters": defaults.get("rope_parameters")}, family.NAME, None)
+        read -= {known[key][0] for key, _ in usual if key in known}
+    original = "original_max_position_embeddings"
+
+    def is_read(key: str, said: Statement) -> bool:
+        outer, *inner = said.spelling.split(".") if key != said.spelling else [key]
+        if not inner:
+            return key in read or key not in known
+        if inner == [original] and original in defaults and original not in config:
+            return bool(said.value == defaults[original])
+        if outer == "rope_parameters":
+            return len(inner) > 1 if merges else not scaling
+        return not (merges and parameters is None and inner == ["type"])
+
+    ordered = sorted(items, key=lambda item: item[1].spelling.startswith("rope_scaling."))
+    kept = {key: said for key, said in ordered if is_read(key, said)}
+    for scope in ("", fields.LOCAL):
+        if f"{scope}rope.rope_type" in kept:
+            kept.pop(f"{scope}rope.type", None)
+    used = {known[key][0]: said.value for key, said in kept.items() if key in known}
+    for key, said in items:
+        name = known[key][0] if key in known and not re.fullmatch(family.HARMLESS, key) else None
+        if name and kept.get(key) is not said and said.value not in (None, used.get(name)):
+            rest = f", which transformers does not apply to this {family.NAME} model"
+            fix = f"set params.{name} if the model was trained with it"
+            problems.append(said.problem(f"{rest}, so it is not used", fix, "note"))
+    return list(kept.items())
 
 
 def _flatten(

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from edgemake.checkpoint import modules
-from edgemake.checkpoint.adapter_beside import applies_adapter
+from edgemake.checkpoint.adapter_beside import find_adapter
 from edgemake.checkpoint.adapter_tokenizer import adapter_ids, tokenizer_files
 from edgemake.checkpoint.assemble import Assembly, assemble, check_shapes
 from edgemake.checkpoint.buildable import no_route
 from edgemake.checkpoint.config import find_family, read_config, read_media_configs, read_statements
-from edgemake.checkpoint.lora import apply_adapter, read_adapter
+from edgemake.checkpoint.lora import apply_adapter
 from edgemake.checkpoint.packing import Packing, config_names
 from edgemake.errors import InputError, Problem, raise_errors
 from edgemake.families import FAMILIES
@@ -44,13 +44,19 @@ class Checkpoint:
     reading: modules.Reading | None = None  # of a model that reads whole texts
 
 
-def read_model(files: Files, params: Mapping[str, Any], *, carry_on: bool = False) -> Checkpoint:
+def read_model(
+    files: Files,
+    params: Mapping[str, Any],
+    *,
+    carry_on: bool = False,
+    family: type[Family] | None = None,
+) -> Checkpoint:
     """Reads headers, configs and the tokenizer. Raises InputError with every problem found.
 
     With `carry_on`, errors that still leave a spec are returned among `problems`, so that the
-    caller can add the recipe's own before it raises them.
+    caller can add the recipe's own before it raises them. `family` is for one not registered.
     """
-    if (family := find_family(files, params)) is None:
+    if (family := family or find_family(files, params)) is None:
         raise no_route(files, params)
     problems: list[Problem] = []
     assembly = stated = model = after = None
@@ -81,9 +87,6 @@ def read_model(files: Files, params: Mapping[str, Any], *, carry_on: bool = Fals
         model = replace(model, bos_id=bos_id, eos_ids=model.eos_ids or tokenizer.eos_ids)
     notes = tuple(problems) if carry_on else raise_errors(problems)
     return replace(model, tokenizer=tokenizer, problems=notes)
-
-
-read_checkpoint = read_model
 
 
 @contextmanager
@@ -177,7 +180,7 @@ def _adapt(
     files: Files, assembly: Assembly, spec: Family, problems: list[Problem]
 ) -> tuple[Family, tuple[str, ...]]:
     """An adapter may grow the vocabulary, and part a classifier from its embedding."""
-    adapter = read_adapter(files, assembly) if applies_adapter(files, assembly, problems) else None
+    adapter = find_adapter(files, assembly, problems)
     if adapter is None:
         return spec, ()
     tensors = apply_adapter(assembly.with_classifier, adapter)

@@ -12,8 +12,8 @@ from edgemake.checkpoint.assemble import Assembly
 from edgemake.checkpoint.contents import read_shards, union
 from edgemake.checkpoint.trained_tokens import ROWS, with_trained_tokens
 from edgemake.errors import Problem, raise_errors
-from edgemake.families.common.naming import FUSED, Scheme, unwrap
-from edgemake.formats.discover import Files, role_files
+from edgemake.families.common.naming import FUSED, TOWERS, Scheme, unwrap
+from edgemake.formats.discover import Files, adapter_weights, role_files
 from edgemake.formats.faults import collect, refuse, some
 from edgemake.formats.fields import TEXT, as_flag, as_number
 from edgemake.formats.json_file import read_json
@@ -82,9 +82,10 @@ class Adapter:
 
 
 def read_adapter(files: Files, assembly: Assembly) -> Adapter | None:
-    """`source.adapter`, or the adapter inside a PEFT model that was saved whole."""
+    """`source.adapter`, the adapter inside a PEFT model that was saved whole, or one beside it."""
     given = role_files(files, "adapter")
-    if not given and not assembly.adapter:
+    beside = {name: files[name] for name in adapter_weights(files.keys() - {*assembly.files})}
+    if not (given or assembly.adapter or beside):
         return None
     if given and assembly.adapter:
         raise refuse("the checkpoint already holds an unmerged LoRA adapter", _MERGE)
@@ -108,9 +109,9 @@ def read_adapter(files: Files, assembly: Assembly) -> Adapter | None:
         )
         for key in refused
     )
-    if not given:
+    if assembly.adapter:
         return Adapter(assembly.adapter, config, (name,), assembly.peft_scheme)
-    shards = read_shards(given)
+    shards = read_shards(given or beside)
     return Adapter(union(shards), config, (name, *shards), assembly.peft_scheme)
 
 
@@ -123,6 +124,8 @@ def apply_adapter(base: Mapping[str, Tensor], adapter: Adapter) -> dict[str, Ten
     unknown = []
     for stored, tensor in adapter.tensors.items():
         name = stored.replace(".token_adapter.", ".")
+        if TOWERS.match(unwrap(name)) and not scheme.towers:
+            continue  # only the text model is built, as a note says
         if isinstance(tensor, Stored) and tensor.dtype not in FLOAT_DTYPES:
             unknown.append(name)
         elif name.endswith(ROWS) and (

@@ -29,9 +29,9 @@ Manifest = Mapping[str, Any]
 
 
 def _built_from(described: Manifest, files: Mapping[str, File]) -> bool:
-    # These decide no weight, and not every manifest lists them.
-    beside = {*adapter_weights(files), *(f"adapter/{name}" for name in BESIDE_ADAPTER)}
-    beside |= set(PREPROCESSORS) - described["inputs"].keys()
+    # Not every manifest lists these.
+    beside = {f"adapter/{name}" for name in BESIDE_ADAPTER}
+    beside |= {*PREPROCESSORS, *adapter_weights(files)} - described["inputs"].keys()
     digests = {file.digest for name, file in files.items() if name not in beside}
     return digests <= {f["sha256"] for f in described["inputs"].values()}
 

@@ -33,4 +33,5 @@ class Bert(Encoder):
             prefix="bert.",
         ),
     )
+    TINY = {"plain": {}, "tanh": {"hidden_act": "gelu_new", "layer_norm_eps": 1e-3}}
     DROPPED = r"(bert\.)?embeddings\.(position|token_type)_ids|cls\..*"

@@ -25,6 +25,8 @@ _CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
 class Gemma2(Decoder):
     NAME, CLASSES = "gemma2", "Gemma2"
     DEFAULTS = {
+        "max_position_embeddings": 8192,
+        "layer_types": None,
         "rms_norm_eps": 1e-6,
         "rope_theta": 1e4,
         "head_dim": 256,

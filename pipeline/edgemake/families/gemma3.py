@@ -17,6 +17,8 @@ _ROPES = {
 class Gemma3(Gemma2):
     NAME, CLASSES, WRAPPERS = "gemma3_text", "Gemma3(Text)?", ("gemma3",)
     DEFAULTS = {
+        "layer_types": None,
+        "rope_scaling": None,
         "rms_norm_eps": 1e-6,
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e4,
@@ -32,4 +34,4 @@ class Gemma3(Gemma2):
     }
 
     attn_logit_softcapping: float | None = None  # transformers does not apply it, so it is refused
-    sliding_window_pattern: int = setting(COUNT, 6, "_sliding_window_pattern")
+    sliding_window_pattern: int = setting(COUNT, 6)

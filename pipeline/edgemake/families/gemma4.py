@@ -42,6 +42,8 @@ _LARGE = {
 class Gemma4(Gemma2):
     NAME, CLASSES, WRAPPERS = "gemma4_text", "Gemma4(Text)?", ("gemma4",)
     DEFAULTS = {
+        "max_position_embeddings": 131072,
+        "layer_types": None,
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": True,
         "sliding_window": 512,

@@ -75,7 +75,10 @@ class Gpt2(Decoder):
 
     @classmethod
     def restored(cls, tensors: Tensors) -> Tensors:
-        """transformers stores a block's matrices as [in, out]."""
+        """transformers stores a block's matrices as [in, out], and MLX as [out, in]."""
+        fused = next((each.shape for name, each in tensors.items() if name.endswith(".qkv")), ())
+        if fused[:1] > fused[1:]:
+            return tensors
         turned = (name for name in tensors if name.endswith((".qkv", ".o", ".up", ".down")))
         return {**tensors, **{name: Transposed(tensors[name]) for name in turned}}
 

@@ -22,6 +22,7 @@ _DENSE = {"num_local_experts": 0, "shared_intermediate_size": 96, "layer_types":
 @dataclass(frozen=True, kw_only=True)
 class Granite(Decoder):
     NAME, CLASSES = "granite", "Granite"
+    DEFAULTS = {"max_position_embeddings": 2048}
     SLIDES = False
     TINY = {"scales": _SCALES | {"attention_bias": True, "mlp_bias": True}}
 
@@ -47,6 +48,7 @@ class Granite(Decoder):
 @dataclass(frozen=True, kw_only=True)
 class GraniteMoeHybrid(Granite):
     NAME, CLASSES = "granitemoehybrid", "GraniteMoeHybrid"
+    DEFAULTS = {**Granite.DEFAULTS, "layer_types": None}
     SPELLINGS = {"shared_intermediate_size": "hidden_dim", "layers_block_type": "layer_types"}
     NEUTRAL = {"normalization_function": ("rmsnorm",)}
     # intermediate_size is an expert's.

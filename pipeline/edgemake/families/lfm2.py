@@ -1,13 +1,15 @@
 """LFM2 and LFM2.5: most layers mix tokens by a short, gated convolution."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from edgemake.errors import Problem
 from edgemake.families.common.decoder import Decoder
-from edgemake.families.common.family import FULL, setting
+from edgemake.families.common.family import FULL, Tensors, setting
 from edgemake.families.common.naming import hugging_face
 from edgemake.families.common.stated import Found
-from edgemake.formats.fields import COUNT
+from edgemake.formats.fields import COUNT, FLAG
+from edgemake.formats.views import with_torch_filters
 from edgemake.graph.builder import Value
 
 CONV = "conv"
@@ -28,11 +30,16 @@ _SMALL = {"layer_types": [CONV, FULL, CONV], "rms_norm_eps": ..., "block_multipl
 @dataclass(frozen=True, kw_only=True)
 class Lfm2(Decoder):
     NAME, CLASSES, WRAPPERS = "lfm2", "Lfm2", ("lfm2_vl",)
-    DEFAULTS = {"norm_eps": 1e-5, "rope_theta": 1e6}
-    SPELLINGS = {"tie_embedding": "tie_word_embeddings"}
+    DEFAULTS = {
+        "max_position_embeddings": 128000,
+        "layer_types": None,
+        "norm_eps": 1e-5,
+        "rope_theta": 1e6,
+    }
+    SPELLINGS = {"tie_embedding": "tie_word_embeddings", "norm_eps": "norm_eps"}
     # intermediate_size is not the width, but where a rule for it starts.
     HARMLESS = (
-        r"intermediate_size|block_.*|conv_(bias|dim.*|use_.*)|full_attn_idxs|num_heads"
+        r"intermediate_size|block_.*|conv_(dim.*|use_.*)|full_attn_idxs|num_heads"
         r"|use_pos_enc|theta"
     )
     LAYER_TYPES: ClassVar[tuple[str, ...]] = (FULL, CONV)
@@ -48,12 +55,26 @@ class Lfm2(Decoder):
     }
 
     conv_L_cache: int = setting(COUNT, 3)
+    conv_bias: bool = setting(FLAG, False)
 
     def mix(self, h: Value, layer: int) -> Value:
         if self.layer_type(layer) != CONV:
             return super().mix(h, layer)
         before, after, x = h.linear("in_proj", 3 * self.dim).split(*[self.dim] * 3)
         return (after * (before * x).conv("conv", self.conv_L_cache)).linear("out_proj", self.dim)
+
+    @classmethod
+    def restored(cls, tensors: Tensors) -> Tensors:
+        return with_torch_filters(tensors)
+
+    @classmethod
+    def read(cls, found: Found, sizes: dict[str, Any]) -> dict[str, Any]:
+        if "conv" in found.usual and sizes["conv_bias"] != ("conv.bias" in found.usual):
+            message = (
+                f"conv_bias is {str(sizes['conv_bias']).lower()}, but the tensors say otherwise"
+            )
+            found.problems.append(Problem(message, "correct it, with params.conv_bias"))
+        return super().read(found, sizes)
 
     @classmethod
     def usual_layer_type(cls, found: Found, layer: int) -> str:

@@ -17,6 +17,8 @@ _SMALL = {"layer_types": [CONV, SLIDING, FULL], "head_dim": 32, "sliding_window"
 class Lfm3(Lfm2):
     NAME, CLASSES, WRAPPERS = "lfm3", "Lfm3", ("lfm3_vl",)
     DEFAULTS = {
+        "max_position_embeddings": 128000,
+        "layer_types": None,
         "norm_eps": 1e-5,
         "sliding_window": 256,
         "rope_parameters": {
@@ -24,7 +26,8 @@ class Lfm3(Lfm2):
             FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 1e6},
         },
     }
-    HARMLESS = "conv_bias"
+    SPELLINGS = {"rms_norm_eps": "norm_eps", "norm_eps": "norm_eps"}
+    HARMLESS = "(?!)"
     LAYER_TYPES, SLIDES, LOCAL_ROPE = (FULL, SLIDING, CONV), True, True
     SCHEMES = hugging_face(
         NAMES | _OWN | {f"self_attn.{name}": "g_proj" for name in ("gate_proj", "g_proj")},

@@ -10,6 +10,7 @@ _YARN = {"rope_type": "yarn", "beta_fast": 8.0, "beta_slow": 0.5, "truncate": Fa
 
 class Llama(Decoder):
     NAME = "llama"
+    DEFAULTS = {"max_position_embeddings": 2048}
     SLIDES, WRAPPERS = False, ("idefics3", "smolvlm")
     # Of SmolVLM's training, and never read.
     HARMLESS = "perceiver_config|use_resampler|pixel_shuffle_factor|qk_layer_norms|neftune_.*"

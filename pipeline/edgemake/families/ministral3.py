@@ -23,6 +23,7 @@ _SHORT = _YARN | {"original_max_position_embeddings": 64, "llama_4_scaling_beta"
 class Ministral3(Decoder):
     NAME, CLASSES, WRAPPERS = "ministral3", "Ministral3", ("mistral3",)
     DEFAULTS = {
+        "max_position_embeddings": 262144,
         "rms_norm_eps": 1e-5,
         "rope_parameters": _YARN
         | {"original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1},

@@ -6,6 +6,7 @@ from edgemake.families.common.stated import Found
 
 class Mistral(Decoder):
     NAME, CLASSES = "mistral", "Mistral"
+    DEFAULTS = {"max_position_embeddings": 131072, "layer_types": None}
     WINDOW = 4096
     TINY = {"window": {"sliding_window": 48}}
 

@@ -8,7 +8,7 @@ from edgemake.graph.builder import Value
 
 class Olmo2(Decoder):
     NAME, CLASSES = "olmo2", "Olmo2"
-    DEFAULTS = {"rms_norm_eps": 1e-5}
+    DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-5}
     SLIDES = False
     SCHEMES = hugging_face(
         {

@@ -3,17 +3,25 @@
 from dataclasses import replace
 
 from edgemake.families.common.family import FULL, SLIDING
-from edgemake.families.common.stated import Found
+from edgemake.families.common.stated import Found, Statement
 from edgemake.families.olmo2 import Olmo2
 from edgemake.graph.rope import Rope
 
+_THETA = 5e5
 _YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
 _ROPES = {FULL: _YARN | {"rope_theta": 5e5}, SLIDING: {"rope_type": "default", "rope_theta": 1e3}}
 
 
 class Olmo3(Olmo2):
     NAME, CLASSES = "olmo3", "Olmo3"
-    DEFAULTS = {"rms_norm_eps": 1e-5, "rope_theta": 5e5, "sliding_window": 4096}
+    DEFAULTS = {
+        "max_position_embeddings": 2048,
+        "layer_types": None,
+        "rope_scaling": None,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": _THETA,
+        "sliding_window": 4096,
+    }
     SLIDES = LOCAL_ROPE = True
     TINY = {"yarn": {"num_hidden_layers": 4, "sliding_window": 24, "rope_parameters": _ROPES}}
 
@@ -23,6 +31,15 @@ class Olmo3(Olmo2):
 
     @classmethod
     def read_rope(cls, found: Found, head_dim: int, *, local: bool) -> Rope | None:
-        """Older configs have one rope_theta for both kinds of layer."""
-        stated = {"local_rope_theta": found.stated["rope_theta"]} | found.stated
+        """transformers takes an older config's one rope_theta for the full layers alone."""
+        theta = found.stated.get("rope_theta")
+        usual = Statement(_THETA, "local_rope_theta", "olmo3's default config")
+        if local and theta and theta.value != _THETA and "local_rope_theta" not in found.stated:
+            if theta.file:
+                rest = f", but transformers gives the layers with a window {_THETA:g}"
+                fix = "set params.local_rope_theta if the model was trained with another"
+                found.object_to("rope_theta", rest, fix, "note")
+            else:
+                usual = theta
+        stated = {"local_rope_theta": usual} | found.stated
         return super().read_rope(replace(found, stated=stated), head_dim, local=local)

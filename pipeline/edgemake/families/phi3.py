@@ -21,6 +21,7 @@ _PHI4 = {
 
 class Phi3(Decoder):
     NAME, CLASSES = "phi3", "Phi3"
+    DEFAULTS = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096}
     EPS = (1e-5, 1e-5)
     AUTO_MAP = None
     PARTIAL_ROPE = HALVES = FIXED_BIASES = True

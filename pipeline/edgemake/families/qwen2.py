@@ -6,7 +6,12 @@ from edgemake.families.common.stated import Found
 
 class Qwen2(Decoder):
     NAME, CLASSES = "qwen2", "Qwen2"
-    DEFAULTS = {"use_sliding_window": False, "max_window_layers": 28}
+    DEFAULTS = {
+        "max_position_embeddings": 32768,
+        "layer_types": None,
+        "use_sliding_window": False,
+        "max_window_layers": 28,
+    }
     EPS, WINDOW, HALVES, FIXED_BIASES = (1e-6, 1e-6), 4096, True, True
     TINY = {"window": {"use_sliding_window": True, "sliding_window": 48, "max_window_layers": 1}}
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgemake.families.common.decoder import Decoder
-from edgemake.families.common.family import FULL, setting
+from edgemake.families.common.family import FULL, Tensors, setting
 from edgemake.families.common.naming import hugging_face
 from edgemake.families.common.stated import Found
 from edgemake.formats.fields import COUNT
+from edgemake.formats.views import mapped, with_torch_filters
 from edgemake.graph.builder import Value
 from edgemake.graph.spec import Floats
 
@@ -31,10 +32,19 @@ _SMALL = {
 }
 
 
+def _is_less_one(name: str) -> bool:
+    return name.endswith("norm") and not name.endswith("gated_norm")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Qwen3_5(Decoder):
     NAME, CLASSES, WRAPPERS = "qwen3_5_text", "Qwen3_5(Text)?", ("qwen3_5",)
-    DEFAULTS = {"rms_norm_eps": 1e-6, "partial_rotary_factor": 0.25}
+    DEFAULTS = {
+        "max_position_embeddings": 32768,
+        "layer_types": None,
+        "rms_norm_eps": 1e-6,
+        "partial_rotary_factor": 0.25,
+    }
     NEUTRAL = {"attn_output_gate": (True,), "mlp_only_layers": ()}
     # A text's three positions are equal, so M-RoPE is plain RoPE.
     HARMLESS = r"rope\.mrope_.*|mtp_.*|mamba_ssm_dtype|full_attention_interval"
@@ -86,8 +96,15 @@ class Qwen3_5(Decoder):
     def converted(self, name: str, values: Floats) -> Floats:
         if name.endswith("A_log"):
             return (-np.exp(values.astype(np.float64))).astype(np.float32)
-        less_one = self.weights[name].role == "norm" and not name.endswith("gated_norm")
-        return values + 1 if less_one else values
+        return values + 1 if _is_less_one(name) else values
+
+    @classmethod
+    def restored(cls, tensors: Tensors) -> Tensors:
+        """Where MLX turns the filters, it also adds the one to each norm's gain."""
+        if (found := with_torch_filters(tensors)) != tensors:
+            for name in filter(_is_less_one, tensors):
+                found[name] = mapped(tensors[name], tensors[name].shape, lambda gain: gain - 1)
+        return found
 
     @classmethod
     def attention_rows(cls, found: Found) -> tuple[int, int, int | None]:

@@ -15,7 +15,13 @@ _WINDOW = {"use_sliding_window": True, "sliding_window": 24}
 @dataclass(frozen=True, kw_only=True)
 class SmolLm3(Decoder):
     NAME, CLASSES = "smollm3", "SmolLM3"
-    DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 2e6, "use_sliding_window": False}
+    DEFAULTS = {
+        "max_position_embeddings": 32768,
+        "layer_types": None,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 2e6,
+        "use_sliding_window": False,
+    }
     HARMLESS = "max_window_layers"
     TINY = {
         "interval": {"no_rope_layer_interval": 2},

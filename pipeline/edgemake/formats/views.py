@@ -1,6 +1,6 @@
 """Lazy tensors made of other tensors: a range of rows, joined shards, and reordered heads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,3 +122,13 @@ class Computed:
 def mapped(tensor: Tensor, shape: tuple[int, ...], change: Callable[[Floats], Floats]) -> Tensor:
     """A small tensor, as `change` makes it of all its values."""
     return Computed(shape, lambda: change(tensor.read(0, tensor.shape[0])).reshape(shape))
+
+
+def with_torch_filters(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """MLX stores each channel's own filter as [channels, taps, 1], and PyTorch as [.., 1, taps]."""
+    return {
+        name: mapped(each, (each.shape[0], 1, each.shape[1]), np.asarray)
+        if each.shape[2:] == (1,) and each.shape[1] > 1
+        else each
+        for name, each in tensors.items()
+    }

@@ -1,12 +1,13 @@
 """From a recipe's `source` to local files with digests. With all cached, no network is used."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from edgemake.engine.step import File
 from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem
+from edgemake.formats.discover import Files
 from edgemake.recipe.schema.source import Source
 from edgemake.sources import hub, local, pins, repository, runs, url
 from edgemake.sources.address import Address, addresses
@@ -24,14 +25,15 @@ class Fetched:
 
 
 def _paths(
-    address: Address, store: Store, root: Path
+    address: Address, store: Store, root: Path, vet: Callable[[Files], None]
 ) -> tuple[dict[str, Path], str | None, list[Problem]]:
     downloads = store.root / "downloads"
     if address.kind in RESOLVERS:
         folder = pins.pin_folder(root, store.root)
         commit, notes = pins.pinned_commit(address, folder, RESOLVERS[address.kind])
-        get = hub.fetch if address.kind == "hub" else repository.fetch
-        return get(address, commit, downloads), commit, notes
+        if address.kind == "hub":
+            return hub.fetch(address, commit, downloads, vet), commit, notes
+        return repository.fetch(address, commit, downloads), commit, notes
     notes = []
     if address.revision:
         message = f"source.revision has no effect, as {address.shown} is not a repository"
@@ -60,14 +62,24 @@ def _check_digests(address: Address, files: Mapping[str, File]) -> None:
             raise InputError(Problem(message, fix, key="source.sha256"))
 
 
-def fetch(source: Source, store: Store, root: Path) -> Fetched:
-    """Make every file that `source` names local. Raises with the faults of all its keys."""
+def fetch(
+    source: Source, store: Store, root: Path, vet: Callable[[Files], None] = lambda configs: None
+) -> Fetched:
+    """Make every file that `source` names local. Raises with the faults of all its keys.
+
+    `vet` may refuse a model by its configs, before its weights are downloaded from the hub.
+    """
     files: dict[str, File] = {}
     errors: list[Problem] = []
     commits, notes = {}, []
-    for address in addresses(source):
+
+    def with_params(configs: Files) -> None:
+        if address.role == "uri":
+            vet({**configs, **{name: file.path for name, file in files.items()}})
+
+    for address in sorted(addresses(source), key=lambda each: each.role != "params"):
         try:
-            paths, commits[address.role], said = _paths(address, store, root)
+            paths, commits[address.role], said = _paths(address, store, root, with_params)
             names = sorted(paths)
             found = dict(zip(names, store.files([paths[name] for name in names]), strict=True))
             _check_digests(address, found)

@@ -2,11 +2,12 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from edgemake.errors import EdgemakeError, Problem
+from edgemake.formats.discover import CONFIGS, Files
 from edgemake.sources.address import Address
 from edgemake.sources.choice import from_tree
 from edgemake.sources.records import read_record, write_record
@@ -101,14 +102,19 @@ def _listing(address: Address, commit: str, cached: Path, downloads: Path) -> li
     return paths
 
 
-def fetch(address: Address, commit: str, downloads: Path) -> dict[str, Path]:
+def fetch(
+    address: Address, commit: str, downloads: Path, vet: Callable[[Files], None]
+) -> dict[str, Path]:
+    """`vet` gets the configs before any other file is downloaded."""
     cached = cache_folder() / f"models--{address.place.replace('/', '--')}"
-    files = {}
-    for name, path in from_tree(address, _listing(address, commit, cached, downloads)).items():
-        files[name] = cached / "snapshots" / commit / path
+    paths = from_tree(address, _listing(address, commit, cached, downloads))
+    files = {name: cached / "snapshots" / commit / path for name, path in paths.items()}
+    for name, path in sorted(paths.items(), key=lambda item: item[0] not in CONFIGS):
         if not files[name].is_file():
             from huggingface_hub import hf_hub_download
 
+            if name not in CONFIGS:
+                vet({each: files[each] for each in CONFIGS if each in files})
             print(f"downloading {path} from {address.shown}", file=sys.stderr)
             with _explained(address, commit):
                 hf_hub_download(

@@ -33,6 +33,7 @@ class Decoder(Family):
     qk_norm: bool = False
     layer_types: tuple[str, ...] = ()  # empty when all are FULL
     windows: tuple[int | None, ...] = ()  # for each layer; empty when none has one
+    idle_windows: tuple[int | None, ...] = ()  # in their place, if training never outgrew them
     # Only for reading a checkpoint whose q and k are not in its naming scheme's usual order.
     stored_rope_order: Literal["halves", "pairs"] | None = None
 
@@ -109,8 +110,10 @@ class Decoder(Family):
             return rope and replace(rope, long=long)
 
         ropes = settled(self.rope), settled(self.local_rope)
-        same = ropes == (self.rope, self.local_rope)
-        return self if same else replace(self, rope=ropes[0], local_rope=ropes[1])
+        outgrown = any(window and window < length for window in self.idle_windows)
+        windows = self.idle_windows if outgrown else self.windows
+        same = (*ropes, windows) == (self.rope, self.local_rope, self.windows)
+        return self if same else replace(self, rope=ropes[0], local_rope=ropes[1], windows=windows)
 
     # The checkpoint
 
@@ -139,11 +142,13 @@ class Decoder(Family):
     def read(cls, found: Found, sizes: dict[str, Any]) -> dict[str, Any]:
         """The fields, given the `sizes` that the tensors have settled."""
         types = cls.read_layer_types(found)
+        windows, trained = cls.read_windows(found, types), found.value("max_seq_len", 2**31)
+        idle = all(window >= trained for window in windows if window)
         return sizes | {
             "rope": cls.read_rope(found, sizes["head_dim"], local=False),
             "local_rope": cls.read_rope(found, sizes["head_dim"], local=True),
             "layer_types": types if set(types) != {FULL} else (),
-            "windows": cls.read_windows(found, types),
+            "idle_windows" if idle else "windows": windows,
         }
 
     @classmethod
@@ -168,6 +173,6 @@ class Decoder(Family):
             fix = "set params.sliding_window if the model was trained with it"
             found.object_to(name, rest, fix, "warning")
             return ()
-        if not window or window >= found.value("max_seq_len", window + 1) or SLIDING not in types:
+        if not window or SLIDING not in types:
             return ()
         return tuple(window if kind == SLIDING else None for kind in types)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 from edgemake.families.common import fields, naming
 from edgemake.families.common.rope import read_rope
 from edgemake.families.common.stated import Found
+from edgemake.formats.faults import refuse
 from edgemake.formats.fields import Kind
 from edgemake.formats.stored import Tensor
 from edgemake.graph.rope import Rope
@@ -32,7 +33,8 @@ class Family(ModelSpec):
     HEADS: ClassVar[str]  # and how they end
     WRAPPERS: ClassVar[tuple[str, ...]] = ()  # the model_types that hold it as their text_config
     FIELDS: ClassVar[Collection[str]] = tuple(fields.FIELDS)  # the shared fields that it has
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {}  # transformers', for a config that has the NAME
+    # transformers' defaults. Of the shared fields, it reads only these and `fields.TRANSFORMERS`.
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {}
     SPELLINGS: ClassVar[Mapping[str, str]] = {}  # its own names for the shared fields
     NEUTRAL: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # fields, and the values it computes
     HARMLESS: ClassVar[str] = "(?!)"  # fields that change nothing, or that the tensors settle
@@ -92,6 +94,9 @@ class Family(ModelSpec):
             own = {name.removeprefix(mark): s for name, s in stated if name.startswith(mark)}
             shared = {name: s for name, s in stated if name in ("model_type", "max_seq_len")}
             found = replace(found, stated=shared | own)
+        if cls.LOCAL_ROPE and found.value("rope_theta") is None:
+            name, kind = (f"{fields.LOCAL}rope_theta", SLIDING) if local else ("rope_theta", FULL)
+            raise refuse(f"rope_parameters states no rope_theta for {kind}", f"set params.{name}")
         return read_rope(found, head_dim, partial=cls.PARTIAL_ROPE)
 
     @classmethod

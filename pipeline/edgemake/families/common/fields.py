@@ -63,6 +63,14 @@ FIELDS: dict[str, tuple[Kind, tuple[str, ...]]] = {
 SPELLINGS = {other: name for name, (_, others) in FIELDS.items() for other in (name, *others)}
 LOCAL = "local_"  # before the name of a RoPE field: it is that of the layers with a window
 ROPE_OBJECTS = ("rope_scaling", "rope_parameters")
+# The spellings that transformers reads of any family. A family's DEFAULTS name its others.
+TRANSFORMERS = (
+    "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads "  # noqa: SIM905
+    "head_dim vocab_size max_position_embeddings tie_word_embeddings attention_bias mlp_bias "
+    "sliding_window rope_theta partial_rotary_factor original_max_position_embeddings "
+    "bos_token_id eos_token_id".split()
+)
+DEFAULTS = {"attention_bias": False, "mlp_bias": False}
 
 # Fields that change the maths, with the values that leave it as the decoder has it. So does null.
 NEUTRAL: dict[str, tuple[Any, ...]] = {

@@ -54,7 +54,9 @@ def _llama3(found: Found, rope: Rope) -> Rope:
     if high <= low:
         message = f"high_freq_factor, {high:g}, must be above low_freq_factor, {low:g}"
         found.problems.append(Problem(message, "correct them; Llama 3 has 4 and 1"))
-    original = found.value("original_max_position_embeddings", 8192)
+    length = found.stated.get("max_seq_len")  # transformers falls back on that, and Meta on 8192
+    usual = length.value if length and length.spelling == "max_position_embeddings" else None
+    original = found.value("original_max_position_embeddings", usual or 8192)
     return Rope(rope.theta, rope.dim, "llama3", factor, low, high, original)
 
 

@@ -24,9 +24,9 @@ def read_sizes(family: "type[Decoder]", found: Found) -> dict[str, Any]:
         "n_layers": found.n_layers,
         "vocab_size": usual["embedding"][0],
     }
-    facts = sizes | {"use_qk_norm": "q_norm" in usual, "mlp_bias": "up" in biases}
+    facts = sizes | {"use_qk_norm": "q_norm" in usual}
     if not family.FIXED_BIASES:
-        facts["attention_qkv_bias"] = "q" in biases
+        facts |= {"attention_qkv_bias": "q" in biases, "mlp_bias": "up" in biases}
     for name, actual in facts.items():
         found.agree(name, actual)
     _note_derived_width(found, sizes["dim"], sizes["hidden_dim"])

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from edgemake.checkpoint.load import Checkpoint, read_checkpoint
+from edgemake.checkpoint.load import Checkpoint, read_model
 from edgemake.checkpoint.unmerged import MERGE_IT, read_updates
 from edgemake.engine.step import File
 from edgemake.errors import Problem
@@ -35,7 +35,7 @@ def _text_form(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _read(files: Mapping[str, File], recipe: Recipe, base: Checkpoint) -> Adapter:
     paths = {name: file.path for name, file in files.items()}
-    merged = read_checkpoint(paths, recipe.params)
+    merged = read_model(paths, recipe.params)
     updates = read_updates({name: paths[name] for name in merged.weight_files}, base.spec)
     spec = Adapted.of(base.spec, {name: each.down.shape[0] for name, each in updates.items()})
     return Adapter(spec, merged, {name: files[name] for name in merged.weight_files})
