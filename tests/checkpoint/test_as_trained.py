@@ -109,7 +109,11 @@ def test_an_adapter_on_every_matrix_of_a_multimodal_model_is_merged_into_its_tex
 # What mlx_lm needs beside transformers' config. It has no LFM3.
 FOR_MLX = {
     "gpt2": {"n_ctx": 1024},
-    "qwen3_5_text": {"model_type": "qwen3_5", "full_attention_interval": 2},
+    "gemma4_text": {"global_head_dim": 32},
+    "granitemoehybrid": {"layer_types": ["attention"] * 3, "intermediate_size": 96},
+    "lfm2": {"block_dim": 64, "block_ff_dim": 128, "full_attn_idxs": [1]},
+    "olmo3": {"rope_theta": 5e5},
+    "qwen3_5_text": {"full_attention_interval": 2},
 }
 
 
@@ -123,5 +127,10 @@ def test_what_mlx_converted_gives_the_originals_logits(name, tmp_path, edit):
     ropes = config.get("rope_parameters") or {}
     older = {key: ropes[key] for key in ("rope_theta",) if key in ropes}
     edit(base / "config.json", **older | FOR_MLX.get(name, {}))
+    if name == "qwen3_5_text":  # it knows only the multimodal model's config
+        text = json.loads((base / "config.json").read_text())
+        (base / "config.json").write_text(
+            json.dumps({"model_type": "qwen3_5", "text_config": text})
+        )
     mlx_lm.convert(str(base), str(tmp_path / "mlx"), dtype="float32")
     assert error_of(checked(tmp_path / "mlx"), model) < 1e-3

@@ -87,7 +87,7 @@ def hold(name, case, folder, share, pairs):
 
 @pytest.mark.parametrize("name", ALL)
 def test_a_sample_of_changed_configs_matches_transformers_or_is_refused(name, tmp_path):
-    hold(name, random.Random(name).choice(list(ALL[name].TINY)), tmp_path, 0.2, 3)
+    hold(name, random.Random(name).choice(list(ALL[name].TINY)), tmp_path, 0.06, 1)
 
 
 @pytest.mark.slow

@@ -57,7 +57,7 @@ def test_the_checkpoint_settles_the_defaults_without_torch(embedder):
         ("eval.examples=absent.jsonl", "cannot read the examples"),
         ("gates.max_kl=1", "kl is not measured on an embedding model"),
         ("gates.min_recall=0.5", "recall is measured on your examples"),
-        ("params.pooling=median", "params.pooling is median"),
+        ("params.pooling=median", 'params.pooling is "median"'),
         ("params.rope_theta=5", "no such parameter"),
     ],
 )
@@ -81,10 +81,10 @@ def test_a_text_model_refuses_the_tasks_gates(tiny_llama):
         ("1_Pooling/config.json", None, "there is no 1_Pooling/config.json"),
         ("tokenizer.json", None, "needs a tokenizer.json"),
         ("config.json", {"position_embedding_type": "relative_key"}, "does not implement"),
-        ("config.json", {"hidden_act": "relu"}, "does not implement"),
+        ("config.json", {"hidden_act": "mish"}, "does not implement"),
         ("config.json", {"num_hidden_layers": 4}, "the tensors say 3"),
-        ("config.json", {"architectures": ["BertForTokenClassification"]}, "no family builds"),
-        ("config.json", {"model_type": "mpnet"}, "no family builds"),
+        ("config.json", {"architectures": ["BertForQuestionAnswering"]}, "no family builds"),
+        ("config.json", {"model_type": "acme"}, "no family builds"),
     ],
 )
 def test_a_checkpoint_that_would_be_computed_wrongly_is_refused(

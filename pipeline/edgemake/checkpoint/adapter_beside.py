@@ -59,9 +59,7 @@ def _is_merged(files: Files, name: str, assembly: Assembly) -> bool:
         config = read_json(_CONFIG, files[_CONFIG])
         if config.keys() - {"base_model_name_or_path"} == _TORCHTUNE:
             return True
-        adapter = Adapter(
-            read_contents(name, files[name]).tensors, config, (), assembly.peft_scheme
-        )
+        adapter = Adapter(read_contents(name, files[name]).tensors, config, (), assembly)
         return _show_updates(
             t
             for t in apply_adapter(assembly.with_classifier, adapter).values()

@@ -45,6 +45,7 @@ class Assembly:
     adapter: Mapping[str, Tensor]  # of a PEFT model that was saved whole, under stored names
     notes: tuple[Problem, ...]
     packing: Packing | None
+    family: type[Family]
 
     @property
     def tensors(self) -> Tensors:
@@ -92,7 +93,9 @@ def assemble(files: Files, family: type[Family]) -> Assembly:
         packing = replace(packing, kinds=tuple(sorted(kinds)))
     survey = Survey(unfused, *_usual(unfused, scheme, family.SIZING), scheme, fused, parallel)
     params = next(iter(shards.values())).params
-    return Assembly(survey, tuple(shards), params, adapter, notes, packing or packing_of(unfused))
+    return Assembly(
+        survey, tuple(shards), params, adapter, notes, packing or packing_of(unfused), family
+    )
 
 
 def _without_towers(stored: Mapping[str, Tensor], problems: list[Problem]) -> dict[str, Tensor]:
@@ -241,7 +244,10 @@ def _missing(scheme: Scheme, names: list[str]) -> Problem:
 def check_shapes(tensors: Tensors, scheme: Scheme, spec: Family) -> list[Problem]:
     """Every tensor is the graph's and has its shape, or is dropped by name."""
     tensors, expected, problems = spec.arranged(tensors), spec.shapes(), []
-    if missing := [name for name in expected if name not in tensors and name != "classifier"]:
+    absent = (name for name in expected if name not in tensors)
+    if missing := [
+        name for name in absent if not re.fullmatch(r"classifier|dense\d+(\.bias)?", name)
+    ]:
         problems.append(_missing(scheme, missing))
     if unused := [scheme.stored(n) for n in tensors if n not in expected and spec.ignores(n)]:
         message = f"dropped {len(unused)} tensors that the model never reads: {some(unused, 1)}"

@@ -17,7 +17,7 @@ from edgemake.families.common.media import Media
 from edgemake.families.common.stated import Stated, Statement
 from edgemake.formats.discover import PREPROCESSORS, Files, bare, role_files
 from edgemake.formats.faults import collect, some
-from edgemake.formats.fields import TEXT, Kind, as_flag, as_number
+from edgemake.formats.fields import TEXT, TEXTS, Kind, as_flag, as_number
 from edgemake.formats.json_file import read_json
 
 _GENERATION = "generation_config.json"
@@ -198,12 +198,14 @@ def read_statements(
         stated = (
             read_statements(usual, f"{family.NAME}'s default config", None, family, []) | stated
         )
+    if classes := TEXTS.read(document.get("architectures") or ()):
+        stated["architectures"] = Statement(classes, "architectures", file, path)
     return stated | {"model_type": Statement(family.NAME, "model_type", file, path)}
 
 
 def _read_keys(family: type[Family]) -> set[str]:
     """The known fields, outside the RoPE objects, that transformers reads for this family."""
-    keys = {*fields.TRANSFORMERS, *family.DEFAULTS, *family.SPELLINGS}
+    keys = {"model_type", *fields.TRANSFORMERS, *family.DEFAULTS, *family.SPELLINGS}
     keys |= set() if "norm_eps" in family.SPELLINGS.values() else {"rms_norm_eps"}
     for own in dataclasses.fields(family):
         keys |= set(own.metadata["spellings"] or [own.name]) if own.metadata else set()
@@ -220,10 +222,10 @@ def _as_transformers(
     known, read, defaults = spellings_of(family), _read_keys(family), family.DEFAULTS
     scaling, parameters = (config.get(key) for key in fields.ROPE_OBJECTS)
     merges = "rope_scaling" in defaults  # into the full layers' rope_parameters
+    original = "original_max_position_embeddings"  # the one field that wins from outside the object
     if parameters is None and not scaling:  # the default object hides what it states itself
         usual = _flatten({"rope_parameters": defaults.get("rope_parameters")}, family.NAME, None)
-        read -= {known[key][0] for key, _ in usual if key in known}
-    original = "original_max_position_embeddings"
+        read -= {known[key][0] for key, _ in usual if key in known} - {original}
 
     def is_read(key: str, said: Statement) -> bool:
         outer, *inner = said.spelling.split(".") if key != said.spelling else [key]

@@ -11,8 +11,14 @@ from edgemake.checkpoint.adapter_beside import find_adapter
 from edgemake.checkpoint.adapter_tokenizer import adapter_ids, tokenizer_files
 from edgemake.checkpoint.assemble import Assembly, assemble, check_shapes
 from edgemake.checkpoint.buildable import no_route
-from edgemake.checkpoint.config import find_family, read_config, read_media_configs, read_statements
-from edgemake.checkpoint.lora import apply_adapter
+from edgemake.checkpoint.config import (
+    find_family,
+    read_config,
+    read_media_configs,
+    read_statements,
+    stated_kind,
+)
+from edgemake.checkpoint.lora import Adapter, apply_adapter
 from edgemake.checkpoint.packing import Packing, config_names
 from edgemake.errors import InputError, Problem, raise_errors
 from edgemake.families import FAMILIES
@@ -28,6 +34,8 @@ from edgemake.formats.views import same_values
 from edgemake.graph.spec import ModelSpec
 from edgemake.tokenizer.info import TokenizerInfo, read_tokenizer
 from edgemake.tokenizer.whole import read_whole_tokenizer
+
+_HEAD_OF_TASK = {"SEQ_CLS": "sequenceclassification", "TOKEN_CLS": "tokenclassification"}
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,7 @@ def read_model(
     params: Mapping[str, Any],
     *,
     carry_on: bool = False,
+    task: str | None = None,
     family: type[Family] | None = None,
 ) -> Checkpoint:
     """Reads headers, configs and the tokenizer. Raises InputError with every problem found.
@@ -72,11 +81,12 @@ def read_model(
         stated = _stated(files, params, family, assembly, problems)
     if assembly and stated is not None:
         with _about("uri", files, problems):
-            found = Found(stated, media, assembly.stored, problems)
-            model = _infer(files, family, assembly, found, after)
+            model = _infer(
+                files, assembly, Found(stated, media, assembly.stored, problems), after, task
+            )
     tokenizer, spec = None, model.spec if model else None
     with _about("tokenizer", files, problems):
-        tokenizer = _tokenizer(files, spec, stated or {}, problems, whole=bool(after))
+        tokenizer = _tokenizer(files, params, spec, problems, whole=bool(after))
         if model and isinstance(spec, Media):
             model = _with_media_text(model, spec, media, tokenizer, problems)
     problems = list({(p.message, p.where): _as_named(p, files) for p in problems}.values())
@@ -137,29 +147,35 @@ def _stated(
 
 def _infer(
     files: Files,
-    family: type[Family],
     assembly: Assembly,
     found: Found,
     after: modules.Modules | None,
+    task: str | None,
 ) -> Checkpoint:
     """The model with its adapter and what follows its network, but without a tokenizer."""
     stated, problems, weight_files = found.stated, found.problems, assembly.files
+    family, adapter = assembly.family, None
     if assembly.packing:
         if after or issubclass(family, Media):
             message = f"the checkpoint is {assembly.packing}, and only a text generator's may be"
             raise refuse(message, "use the model that it was quantized from")
         weight_files += tuple(config_names(files))
+    with _about("adapter", files, problems):
+        adapter = find_adapter(files, assembly, problems)
+    found = _with_head(found, adapter) if adapter and adapter.head else found
+    if after:
+        stated["pooling"] = Statement(after.pooling, "pooling", None)
     if after and "classifier" not in assembly.tensors:
         stated["tie_word_embeddings"] = Statement(True, "tie_word_embeddings", None)
     if family is Decoder:
         family = max(FAMILIES.values(), key=lambda each: each.resembles(found))
     spec = family.infer(found)
-    spec = after.applied(spec, problems) if after else spec
-    problems += (unfit := check_shapes(assembly.tensors, assembly.stored.scheme, spec))
-    if all(problem.severity == "note" for problem in unfit):
+    spec = (after.applied(spec, problems) if after else spec).for_task(task)
+    problems += (unfit := check_shapes(found.stored.tensors, assembly.stored.scheme, spec))
+    if adapter and all(problem.severity == "note" for problem in unfit):
         with _about("adapter", files, problems):
-            spec, adapter_files = _adapt(files, assembly, spec, problems)
-            weight_files += adapter_files
+            spec, weight_files = _adapted(spec, adapter, problems), weight_files + adapter.files
+    weight_files += tuple(each.file for each in after.dense) if after else ()
     limits = (_trained_length(stated, spec.body), after.longest if after else None, spec.longest)
     longest = min(filter(None, limits))
     return Checkpoint(
@@ -176,19 +192,23 @@ def _infer(
     )
 
 
-def _adapt(
-    files: Files, assembly: Assembly, spec: Family, problems: list[Problem]
-) -> tuple[Family, tuple[str, ...]]:
+def _with_head(found: Found, adapter: Adapter) -> Found:
+    """PEFT trains a classifier on a base that has none, and only its task_type says which kind."""
+    if kind := _HEAD_OF_TASK.get(str(adapter.config.get("task_type"))):
+        found.stated["architectures"] = Statement((kind,), "task_type", adapter.files[0])
+    tensors = {**found.stored.tensors, **adapter.head}
+    usual = {**found.usual, **{name: tensor.shape for name, tensor in adapter.head.items()}}
+    return replace(found, stored=replace(found.stored, tensors=tensors, usual=usual))
+
+
+def _adapted(spec: Family, adapter: Adapter, problems: list[Problem]) -> Family:
     """An adapter may grow the vocabulary, and part a classifier from its embedding."""
-    adapter = find_adapter(files, assembly, problems)
-    if adapter is None:
-        return spec, ()
-    tensors = apply_adapter(assembly.with_classifier, adapter)
+    tensors = apply_adapter(adapter.base.with_classifier, adapter)
     tied = "classifier" in spec.weights and same_values(tensors["embedding"], tensors["classifier"])
     adapted = spec.with_table(tensors["embedding"].shape[0], tied)
     if adapted.vocab_size != spec.vocab_size:
-        problems += check_shapes(tensors, assembly.stored.scheme, adapted)
-    return adapted, adapter.files
+        problems += check_shapes(tensors, adapter.base.stored.scheme, adapted)
+    return adapted
 
 
 def _trained_length(stated: Stated, spec: Family) -> int | None:
@@ -202,9 +222,15 @@ def _trained_length(stated: Stated, spec: Family) -> int | None:
 
 
 def _tokenizer(
-    files: Files, spec: ModelSpec | None, stated: Stated, problems: list[Problem], *, whole: bool
+    files: Files,
+    params: Mapping[str, Any],
+    spec: ModelSpec | None,
+    problems: list[Problem],
+    *,
+    whole: bool,
 ) -> TokenizerInfo | None:
-    own, model_type = tokenizer_files(files, problems), value_of(stated, "model_type", Decoder.NAME)
+    own, kind = tokenizer_files(files, problems), stated_kind(files, params)[0]
+    model_type = kind.value if kind else Decoder.NAME
     if whole:
         types = spec.pair_types if isinstance(spec, Pooled) else None
         found = read_whole_tokenizer(own, spec.vocab_size, types, model_type) if spec else None

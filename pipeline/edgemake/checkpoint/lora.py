@@ -38,6 +38,7 @@ _UNSUPPORTED = (
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 _AS_LORA = f"save it with path_initial_model_for_weight_conversion, or {_MERGE}"
 _PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.\w+)?(\.weight)?")
+_HEAD = ("pooler", "score")
 _SAVED_MODULE = re.compile(r"\.modules_to_save(\.\w+(?=\.))?")
 
 
@@ -78,7 +79,21 @@ class Adapter:
     tensors: Mapping[str, Tensor]
     config: Mapping[str, Any]
     files: tuple[str, ...]
-    scheme: Scheme
+    base: Assembly
+
+    @property
+    def head(self) -> dict[str, Tensor]:
+        """A classifier's tensors that it trained in full, which its base need not have."""
+        names = {
+            self.base.peft_scheme.canonical(unwrap(_SAVED_MODULE.sub("", n))): n
+            for n in self.tensors
+        }
+        saved = {
+            new: self.tensors[old] for new, old in names.items() if new and new.startswith(_HEAD)
+        }
+        return {
+            name: tensor for name, tensor in saved.items() if tensor.shape and all(tensor.shape)
+        }
 
 
 def read_adapter(files: Files, assembly: Assembly) -> Adapter | None:
@@ -110,22 +125,24 @@ def read_adapter(files: Files, assembly: Assembly) -> Adapter | None:
         for key in refused
     )
     if assembly.adapter:
-        return Adapter(assembly.adapter, config, (name,), assembly.peft_scheme)
+        return Adapter(assembly.adapter, config, (name,), assembly)
     shards = read_shards(given or beside)
-    return Adapter(union(shards), config, (name, *shards), assembly.peft_scheme)
+    return Adapter(union(shards), config, (name, *shards), assembly)
 
 
 def apply_adapter(base: Mapping[str, Tensor], adapter: Adapter) -> dict[str, Tensor]:
     """`base` has Hugging Face's RoPE order, and a classifier even if that is the embedding."""
-    tensors, scheme = dict(base), adapter.scheme
+    base, scheme = {**base, **adapter.head}, adapter.base.peft_scheme
+    tensors = dict(base)
     problems: list[Problem] = []
     modules: dict[str, dict[str, Tensor]] = {}
     trained: dict[str, tuple[str, Tensor]] = {}
     unknown = []
     for stored, tensor in adapter.tensors.items():
         name = stored.replace(".token_adapter.", ".")
-        if TOWERS.match(unwrap(name)) and not scheme.towers:
-            continue  # only the text model is built, as a note says
+        left_out = TOWERS.match(unwrap(name)) and not scheme.towers
+        if left_out or re.fullmatch(adapter.base.family.DROPPED, unwrap(name)):
+            continue  # as the base model's own are
         if isinstance(tensor, Stored) and tensor.dtype not in FLOAT_DTYPES:
             unknown.append(name)
         elif name.endswith(ROWS) and (
@@ -146,14 +163,18 @@ def apply_adapter(base: Mapping[str, Tensor], adapter: Adapter) -> dict[str, Ten
         if members := _members(f"{module}.weight", base, scheme):
             with collect(problems):
                 tensors |= _merges(module, parts, members, tensors, adapter.config)
-        else:
+        elif scheme.canonical(f"{unwrap(module)}.weight") != "pooler":  # which no task then reads
             unknown.append(module)
     if unknown:
         message = f"the model has no place for the adapter's {some(unknown)}"
         problems.append(Problem(message, _WRONG_BASE))
     elif not modules and not trained:
         problems.append(Problem("the adapter has no LoRA tensors", "name a PEFT adapter's folder"))
-    elif not problems and tensors["embedding"].shape != tensors["classifier"].shape:
+    elif (
+        not problems
+        and "classifier" in scheme.outer.values()
+        and tensors["embedding"].shape != tensors["classifier"].shape
+    ):
         message = "the adapter resizes only one of the embedding and the classifier"
         problems.append(Problem(message, "train it with both in modules_to_save"))
     # A wrong base model fails alike in every layer.

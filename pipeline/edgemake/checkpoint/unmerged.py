@@ -1,7 +1,7 @@
 """`source.adapters`: LoRA adapters that stay apart from the weights that they share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from edgemake.checkpoint.assemble import assemble
 from edgemake.checkpoint.lora import Merged, apply_adapter, read_adapter
-from edgemake.checkpoint.weights import open_weights
+from edgemake.checkpoint.weights import merged_tensors
 from edgemake.engine.step import Job
 from edgemake.families.common.decoder import Decoder
 from edgemake.formats.discover import Files, own_files
@@ -28,7 +28,7 @@ def read_updates(files: Files, spec: ModelSpec) -> dict[str, Merged]:
     Raises InputError if it changes anything else, which the other adapters would have to share.
     """
     assert isinstance(spec, Decoder)
-    base = open_weights(own_files(files), spec).tensors
+    base = merged_tensors(own_files(files), spec)
     adapter = read_adapter(files, assemble(files, type(spec)))
     if adapter is None:
         fix = "set source.uri to the model that it was trained on"
@@ -44,7 +44,8 @@ def read_updates(files: Files, spec: ModelSpec) -> dict[str, Merged]:
         raise refuse("it is a DoRA, which rescales the weights that all adapters share", MERGE_IT)
     if others := [n for n, t in changed.items() if not (n in updates or same_values(t, base[n]))]:
         raise refuse(f"it also changes {some(others)}, which all adapters share", MERGE_IT)
-    return updates
+    ups = spec.arranged({name: update.up for name, update in updates.items()})
+    return {name: replace(update, up=ups[name]) for name, update in updates.items()}
 
 
 def write_updates(job: Job[ModelSpec]) -> dict[str, Any]:

@@ -4,17 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from edgemake.checkpoint.assemble import assemble
+from edgemake.checkpoint.contents import read_contents
 from edgemake.checkpoint.lora import apply_adapter, read_adapter
 from edgemake.families.common.decoder import Decoder
 from edgemake.families.common.family import Family
+from edgemake.families.common.pooled import Pooled
 from edgemake.formats.discover import Files
 from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, is_quantized
 from edgemake.formats.stored import Tensor
-from edgemake.formats.views import PairsToHalves
 from edgemake.graph.adapted import Adapted
 from edgemake.graph.spec import Floats, ModelSpec, Weights
-
-_TURNED = (".q", ".k", ".q.bias", ".k.bias", ".q_norm", ".k_norm")
 
 
 @dataclass(frozen=True)
@@ -36,10 +35,11 @@ def merged_tensors(files: Files, spec: Family) -> dict[str, Tensor]:
     """Those of the weights files, in Hugging Face's RoPE order and with any adapter merged."""
     assembly = assemble(files, type(spec))
     tensors = assembly.with_classifier
-    if isinstance(spec, Decoder) and spec.rope:
-        order = spec.stored_rope_order or assembly.stored.scheme.rope_order
-        for name in [name for name in tensors if order == "pairs" and name.endswith(_TURNED)]:
-            tensors[name] = PairsToHalves(tensors[name], spec.head_dim, spec.rope.dim)
+    if (
+        isinstance(spec, Decoder)
+        and (spec.stored_rope_order or assembly.stored.scheme.rope_order) == "pairs"
+    ):
+        tensors = spec.in_halves(tensors)
     if adapter := read_adapter(files, assembly):
         tensors = apply_adapter(tensors, adapter)
     return tensors | ({"classifier": tensors["embedding"]} if spec.tied else {})
@@ -48,7 +48,11 @@ def merged_tensors(files: Files, spec: Family) -> dict[str, Tensor]:
 def open_weights(files: Files, spec: ModelSpec) -> CheckpointWeights:
     """Lazy weights from a checkpoint's `weight_files`. Reading NaN or infinity is an InputError."""
     assert isinstance(spec, Family)
-    return CheckpointWeights(spec.arranged(merged_tensors(files, spec.body)), spec)
+    tensors = dict(spec.arranged(merged_tensors(files, spec.body)))
+    for at, dense in enumerate(spec.dense if isinstance(spec, Pooled) else ()):
+        for name, tensor in read_contents(dense.file, files[dense.file]).tensors.items():
+            tensors[name.replace("linear", f"dense{at}").removesuffix(".weight")] = tensor
+    return CheckpointWeights(tensors, spec)
 
 
 def open_tensors(files: Files, spec: ModelSpec) -> Weights:

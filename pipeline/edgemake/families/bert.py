@@ -33,5 +33,6 @@ class Bert(Encoder):
             prefix="bert.",
         ),
     )
+    SIZING = {**Encoder.SIZING, "types": 2}
     TINY = {"plain": {}, "tanh": {"hidden_act": "gelu_new", "layer_norm_eps": 1e-3}}
     DROPPED = r"(bert\.)?embeddings\.(position|token_type)_ids|cls\..*"

@@ -25,8 +25,17 @@ TOKENIZER_EXTRAS = (
     TOOL_TEMPLATE,
 )
 BESIDE_ADAPTER = (*TOKENIZERS, *TOKENIZER_EXTRAS, "generation_config.json")
-SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+_NETWORKS = ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")  # in older files' names
+SENTENCE_FILES = (
+    *("modules.json", "config_sentence_transformers.json"),
+    *(f"sentence_{name}_config.json" for name in _NETWORKS),
+)
 POOLING_FOLDER, POOLING = "1_Pooling", "pooling_config.json"  # its config.json, in a file set
+# Those of a Dense module keep their folder's name in a file set. One form of its weights is taken.
+DENSE_FOLDER, DENSE_FILES = (
+    r"[0-9]+_Dense",
+    ("config.json", "model.safetensors", "pytorch_model.bin"),
+)
 PREPROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _SIDE_FILES = (
     *PREPROCESSORS,
@@ -104,8 +113,14 @@ def bare(name: str) -> str:
     return PurePosixPath(name).name
 
 
+def is_dense(path: str) -> bool:
+    return bool(re.fullmatch(DENSE_FOLDER, PurePosixPath(path).parent.name))
+
+
 def set_name(path: str) -> str:
     """What a file of a folder or a repository is called in a file set."""
+    if is_dense(path):
+        return "/".join(path.split("/")[-2:])
     return POOLING if PurePosixPath(path).match(f"{POOLING_FOLDER}/config.json") else bare(path)
 
 
@@ -115,6 +130,8 @@ def weight_names(files: Files) -> list[str]:
     An adapter that lies beside a model's weights is not one of them.
     """
     names = sorted(
-        name for name in files if bare(name) not in _SIDE_FILES and not name.endswith(".tiktoken")
+        name
+        for name in files
+        if bare(name) not in _SIDE_FILES and not name.endswith(".tiktoken") and not is_dense(name)
     )
     return [name for name in names if name not in _ADAPTERS] or names

@@ -1,7 +1,7 @@
 """The kinds of value in a JSON config, read as people write them: "4" is 4."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,3 +62,20 @@ TEXTS = Kind("a list of names", _list_of(_text))
 FLAGS = Kind("a list of 0 and 1", _list_of(as_flag))
 AMOUNT = Kind("a number, 0 or more", lambda v: 0.0 if as_number(v) == 0 else _positive(v))
 AMOUNTS = Kind("a list of numbers, 0 or more", _list_of(AMOUNT.read))
+
+
+def one_of(words: Mapping[str, str]) -> Kind:
+    """A word, or a class's path that ends in one, as what it stands for."""
+    wanted = f"one of {', '.join(words)}, as edgemake does not implement others"
+    return Kind(wanted, lambda value: words.get((_text(value) or "").rpartition(".")[2]))
+
+
+def _labels(value: Any) -> tuple[str, ...] | None:
+    if isinstance(value, Mapping):
+        by_id = {_whole(key, 0): label for key, label in value.items()}
+        value = [by_id.get(at) for at in range(len(value))]
+    named = isinstance(value, list | tuple) and all(isinstance(x, str | int) for x in value)
+    return tuple(map(str, value)) if named else None
+
+
+LABELS = Kind("a list of labels, or one for each id from 0", _labels)

@@ -90,7 +90,10 @@ def _as_meant(merged: Merged, key: Key, value: Any, entry: Entry) -> Any:
             else:
                 _unknown(merged, (*key, str(name)), entry)
         return found if names is value else [*found.values()]
-    if str in entry.types or (key == ("params", "language") and isinstance(value, bool | str)):
+    if key[:2] == ("params", "prompts") and isinstance(value, str):
+        return value  # its last space counts
+    is_word = key[:2] in (("params", "language"), ("params", "labels"))
+    if str in entry.types or (is_word and isinstance(value, bool | str)):
         return _text(merged, key, value, entry)  # "no" is Norwegian
     if isinstance(next(iter(entry.choices), None), str):
         return str(value).strip()

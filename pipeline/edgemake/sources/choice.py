@@ -7,6 +7,8 @@ from fnmatch import fnmatchcase
 from edgemake.formats.discover import (
     BESIDE_ADAPTER,
     CONFIGS,
+    DENSE_FILES,
+    DENSE_FOLDER,
     POOLING_FOLDER,
     PREPROCESSORS,
     SENTENCE_FILES,
@@ -24,7 +26,7 @@ from edgemake.sources.runs import names_in, way_to_weights
 
 _PARAMS = (*CONFIGS, "generation_config.json")
 _TOKENIZER = (*TOKENIZERS, "*.tiktoken")
-_WITH_ADAPTER = ("adapter_config.json", *BESIDE_ADAPTER, "*.tiktoken")
+_WITH_ADAPTER = ("adapter_config.json", *BESIDE_ADAPTER, *SENTENCE_FILES, "*.tiktoken")
 _IN_FOLDER = {
     "params": _PARAMS,
     "tokenizer": _TOKENIZER + TOKENIZER_EXTRAS,
@@ -61,10 +63,17 @@ def from_folder(address: Address, paths: Sequence[str]) -> list[str]:
     beside = found.get("tokenizer_config.json", folder).removesuffix("tokenizer_config.json")
     if (for_tools := f"{beside}{TEMPLATE_FOLDER}/{TOOL_TEMPLATE}") in paths:
         found[TOOL_TEMPLATE] = for_tools
-    pooling = {f"{folder}{POOLING_FOLDER}/config.json"} & set(
-        paths if address.role == "uri" else ()
-    )
-    return [*(found[name] for name in _among(address, list(found), folder)), *pooling]
+    modules = _of_modules(folder, paths) if address.holds in ("uri", "adapter") else []
+    return [*(found[name] for name in _among(address, list(found), folder)), *modules]
+
+
+def _of_modules(folder: str, paths: Sequence[str]) -> list[str]:
+    """The files of sentence-transformers' modules, which have folders of their own."""
+    dense = {path.rpartition("/")[0] for path in paths}
+    wanted = [f"{folder}{POOLING_FOLDER}/config.json"]
+    for inner in sorted(d for d in dense if re.fullmatch(re.escape(folder) + DENSE_FOLDER, d)):
+        wanted += [path for name in DENSE_FILES if (path := f"{inner}/{name}") in paths][:2]
+    return [path for path in wanted if path in paths]
 
 
 def _among(address: Address, names: Sequence[str], folder: str) -> list[str]:

@@ -21,7 +21,8 @@ def _paths(folder: Path, depth: int = 2) -> list[str]:
     """The folder's files, and those of a training run's checkpoints in it."""
     inner = [entry for entry in folder.iterdir() if depth and may_hold_weights(entry.name)]
     below = [f"{d.name}/{path}" for d in inner if d.is_dir() for path in _paths(d, depth - 1)]
-    for side in filter(Path.is_dir, (folder / POOLING_FOLDER, folder / TEMPLATE_FOLDER)):
+    sides = (folder / POOLING_FOLDER, folder / TEMPLATE_FOLDER, *folder.glob("*_Dense"))
+    for side in filter(Path.is_dir, sides):
         below += [f"{side.name}/{name}" for name in _names(side)]
     return _names(folder) + sorted(below)
 

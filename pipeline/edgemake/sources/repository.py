@@ -13,7 +13,7 @@ from edgemake.sources.address import Address
 from edgemake.sources.choice import from_tree
 from edgemake.sources.records import read_record, write_record
 
-_CHOICE = 3  # rises when a key takes more files of a folder, so that no old download lacks them
+_CHOICE = 4  # rises when a key takes more files of a folder, so that no old download lacks them
 
 
 def resolve(address: Address, name: str) -> str:

@@ -4,12 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
-from edgemake.families.common.family import FULL, SLIDING, Family
+from edgemake.families.common.family import FULL, SLIDING, Family, Tensors
 from edgemake.families.common.sizes import read_sizes
 from edgemake.families.common.stated import Found
+from edgemake.formats.stored import Tensor
+from edgemake.formats.views import PairsToHalves
 from edgemake.graph.builder import Builder, Value
 from edgemake.graph.ops import Part
 from edgemake.graph.rope import Rope
+
+_TURNED = (".q", ".k", ".q.bias", ".k.bias", ".q_norm", ".k_norm")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +120,15 @@ class Decoder(Family):
         return self if same else replace(self, rope=ropes[0], local_rope=ropes[1], windows=windows)
 
     # The checkpoint
+
+    def in_halves(self, tensors: Tensors) -> dict[str, Tensor]:
+        """With the rows of q and k moved from RoPE's order of pairs to that of halves."""
+        return {
+            name: PairsToHalves(each, self.head_dim, self.rope.dim)
+            if self.rope and name.endswith(_TURNED)
+            else each
+            for name, each in tensors.items()
+        }
 
     @classmethod
     def infer(cls, found: Found) -> Self:

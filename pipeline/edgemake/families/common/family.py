@@ -54,6 +54,10 @@ class Family(ModelSpec):
         """The network that the weights files hold."""
         return self
 
+    def for_task(self, task: str | None) -> Self:
+        """The model for the task that a recipe names, where its checkpoint serves several."""
+        return self
+
     def with_table(self, vocab_size: int, tied: bool) -> Self:
         """The model as an adapter that trained its embedding or its classifier leaves it."""
         return replace(self, vocab_size=vocab_size, tied=tied)

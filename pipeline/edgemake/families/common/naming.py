@@ -47,8 +47,11 @@ class Scheme:
         *layer, short = name.split(".")
         table = self.block if layer else self.outer
         if layer[:1] not in ([], ["layers"]) or short not in table.values():
-            prefix = max((each for each in self.towers if name.startswith(each)), key=len)
-            return self.towers[prefix].stored(canonical.removeprefix(prefix))
+            prefix = max(
+                (each for each in self.towers if name.startswith(each)), key=len, default=""
+            )
+            tower = self.towers.get(prefix)
+            return tower.stored(canonical.removeprefix(prefix)) if tower else canonical
         module = next(module for module, known in table.items() if known == short)
         prefix = f"{self.layers}.{layer[1]}." if layer else ""
         prefix = prefix if short in ("classifier", "score") else self.prefix + prefix

@@ -20,10 +20,25 @@ POOLINGS = {
 _SHORTEST = 1e-12  # a shorter vector is not stretched to length 1
 
 
+@dataclass(frozen=True)
+class Dense:
+    """A matrix after the pooling, which sentence-transformers keeps in a `file` of its own."""
+
+    file: str
+    rows: int
+    columns: int
+    bias: bool
+    activation: str | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pooled(Family):
     pooling: str = "mean"
+    dense: tuple[Dense, ...] = ()
     normalize: bool = False
+    truncate_dim: int | None = None  # the values that are kept, after normalising
+    width: int = 0  # of the result
+    similarity: str = "cosine"  # how embeddings are meant to be compared
 
     @property
     def task(self) -> str:
@@ -40,16 +55,23 @@ class Pooled(Family):
 
     def last_part(self) -> Part:
         b = Builder()
-        x = self.last_states(b.input("x", self.dim))
-        row = x.apply(POOLINGS[self.pooling], b.input("attention_mask"))
+        row = self.pool(self.last_states(b.input("x", self.dim)))
         b.output("result", self.finish(row).apply("as_float32"))
         return b.part()
 
     def last_states(self, x: Value) -> Value:
         return x
 
+    def pool(self, x: Value) -> Value:
+        return x.apply(POOLINGS[self.pooling], x.builder.input("attention_mask"))
+
     def finish(self, row: Value) -> Value:
-        return row.norm(None, _SHORTEST**2 / self.dim) * self.dim**-0.5 if self.normalize else row
+        for at, each in enumerate(self.dense):
+            row = row.linear(f"dense{at}", each.rows, bias=each.bias)
+            row = row.apply(each.activation) if each.activation else row
+        if self.normalize:
+            row = row.norm(None, _SHORTEST**2 / row.shape[0]) * row.shape[0] ** -0.5
+        return row.slice(0, self.truncate_dim) if self.truncate_dim else row
 
 
 @dataclass(frozen=True, kw_only=True)
