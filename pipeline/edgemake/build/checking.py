@@ -13,6 +13,7 @@ from edgemake.errors import EdgemakeError, InputError, Problem, VerificationErro
 from edgemake.evaluate.gates import foresee_size, limits
 from edgemake.evaluate.steps import check_eval, wants_score
 from edgemake.inspection.gate import check_profile, foresee_gate
+from edgemake.plugins.registry import using
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.schema import Recipe
 from edgemake.routes.family.model import read_family
@@ -25,9 +26,10 @@ from edgemake.verify.app_runtime import check_arm
 
 @contextmanager
 def located(composed: Composed) -> Iterator[None]:
-    """Point each problem raised inside at the line that set its key."""
+    """Use the recipe's plugins, and point each problem at the line that set its key."""
     try:
-        yield
+        with using(composed.plugins):
+            yield
     except EdgemakeError as error:
         error.problems = error.args = tuple(map(composed.locate, error.problems))
         raise
@@ -35,11 +37,16 @@ def located(composed: Composed) -> Iterator[None]:
 
 def read_source(recipe: Recipe, fetched: Fetched, store: Store) -> Model:
     """Chooses the route. Errors that still leave a model are among its `problems`."""
-    return read_family(recipe, fetched, store)
+    model = read_family(recipe, fetched, store)
+    if recipe.task and model.task not in (recipe.task, get_task(recipe.task).BUILT_AS):
+        message = f"task is {recipe.task}, but the checkpoint is {get_task(model.task).TITLE}"
+        raise InputError(*model.problems, Problem(message, "remove it", key="task"))
+    return replace(model, task=recipe.task or model.task)
 
 
 def load_model(composed: Composed, store: Store) -> Model:
-    """Fetch and read the source. This depends only on the recipe's `source` and `params`."""
+    """Fetch and read the source. This depends only on the recipe's `source`, `params`,
+    `task` and `plugins`."""
     with located(composed):
         vet = partial(check_buildable, params=composed.recipe.params)
         fetched = fetch(composed.recipe.source, store, composed.root, vet)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from edgemake.build.plugins import record_plugins
 from edgemake.engine.graph import in_order
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import File, Step
@@ -113,6 +114,7 @@ def describe(plan: Plan, outputs: Outputs) -> dict[str, Any]:
         "runtime": runtime(linked.result, checked.file_name),
         "verified": _verified(plan.verify, done),
         **({"adapters": adapters} if adapters else {}),
+        **record_plugins(checked, plan.task),
     }
 
 

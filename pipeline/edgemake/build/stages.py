@@ -16,7 +16,7 @@ from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.errors import Problem, VerificationError
 from edgemake.formats import manifest
-from edgemake.recipe.compose import compose
+from edgemake.recipe.compose import RecipeLike, compose
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.targets import each_target
 from edgemake.results import Brief
@@ -138,7 +138,7 @@ def check_out(checked: Checked, out: Path) -> None:
 
 
 def _checked(
-    recipe: str | Path | None, overrides: Sequence[str], root: Path | None, store: Store | None
+    recipe: RecipeLike, overrides: Sequence[str], root: Path | None, store: Store | None
 ) -> tuple[Composed, Store, dict[str, Checked]]:
     composed = compose(recipe, overrides, root=root)
     store = store or Store(shared=composed.recipe.store.shared)
@@ -146,7 +146,7 @@ def _checked(
 
 
 def check(
-    recipe: str | Path | None = None,
+    recipe: RecipeLike = None,
     overrides: Sequence[str] = (),
     *,
     root: Path | None = None,
@@ -180,7 +180,7 @@ def _report(checked: Checked) -> CheckReport:
 
 
 def build(
-    recipe: str | Path | None = None,
+    recipe: RecipeLike = None,
     overrides: Sequence[str] = (),
     *,
     out: str | Path | None = None,

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from edgemake.cli.output import print_problems, prints, short_path
+from edgemake.cli.output import print_problems, prints, short_path, trust_code
 from edgemake.commands.evaluate import evaluate
 from edgemake.evaluate.grading import MATCHES
 from edgemake.recipe.schema.evaluation import Eval
@@ -51,6 +51,7 @@ def _show(done: Report) -> None:
     "--tasks", multiple=True, metavar="A,B", help="lm-eval tasks: names, task files or folders."
 )
 @click.option("--limit", type=int, metavar="N", help="The most examples of each task.")
+@trust_code
 @prints(_show)
 def command(artifact: str, tasks: tuple[str, ...], **options: Any) -> Report:
     """Measure the quality and speed of an artifact, or of any language model's .pte or .bin."""

@@ -16,6 +16,9 @@ from edgemake.errors import EdgemakeError, Problem
 from edgemake.recipe.project import shown
 
 R = TypeVar("R")
+trust_code = click.option(
+    "--trust-code", is_flag=True, help="Run the plugins that came with it from elsewhere."
+)
 
 
 def _plain(value: Any) -> Any:

@@ -1,6 +1,6 @@
 import click
 
-from edgemake.cli.output import prints
+from edgemake.cli.output import prints, trust_code
 from edgemake.commands.release.reproduce import Reproduced, reproduce
 
 
@@ -15,7 +15,8 @@ def _show(result: Reproduced) -> None:
 @click.command()
 @click.argument("release", metavar="NAME@VERSION")
 @click.option("--repo", metavar="URL", help="The git repository; by default, the one here.")
+@trust_code
 @prints(_show)
-def command(release: str, repo: str | None) -> Reproduced:
+def command(release: str, repo: str | None, trust_code: bool) -> Reproduced:
     """Rebuild a release from an empty cache, and compare the bytes."""
-    return reproduce(release, repo=repo)
+    return reproduce(release, repo=repo, trust_code=trust_code)

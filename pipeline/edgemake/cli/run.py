@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from edgemake.cli.output import print_problems, prints
+from edgemake.cli.output import print_problems, prints, trust_code
 from edgemake.commands.run import run
 from edgemake.results import Result
 from edgemake.runtime.native import do_without_torch
@@ -48,6 +48,7 @@ def generation_options(max_new_tokens: int) -> Callable[[Any], Any]:
         click.option(
             "--tokenizer", type=Path, metavar="FILE", help="Instead of the artifact's own."
         ),
+        trust_code,
     ]
 
     def decorate(function: Any) -> Any:

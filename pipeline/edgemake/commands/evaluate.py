@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from edgemake.build.plugins import opening
 from edgemake.commands import provenance
 from edgemake.commands.run import refuse_options
 from edgemake.engine.scheduler import Engine
@@ -59,6 +60,7 @@ def evaluate(
     template: bool = Eval.template,
     max_new_tokens: int | None = None,
     engine: Engine | None = None,
+    trust_code: bool = False,
 ) -> Report:
     """Score the first `tokens` of `text` in independent windows, and time the file.
 
@@ -66,7 +68,8 @@ def evaluate(
     is the float checkpoint, by default the one that the manifest names. `tasks` are lm-eval's, by
     name, file or folder, each cut to `limit` examples. The file answers each of the `examples`, a
     JSONL file, with the three settings after it as in a recipe's `eval`. All but speed is cached.
-    Pass an `engine` to keep its workers warm over several calls.
+    Pass an `engine` to keep its workers warm over several calls. `trust_code` lets the plugins run
+    that an artifact from elsewhere names.
 
     A text model gives `Evaluated`. Any other gives `TaskEvaluated`, and has its task's `examples`.
     """
@@ -83,11 +86,15 @@ def evaluate(
     )
     _check_arguments(settings)
     path, described = locate(artifact)
-    found, task = Artifact(path.absolute(), described), task_in(described)
+    found, store = Artifact(path.absolute(), described), engine.store if engine else Store()
     changed = [name for name, usual in vars(Eval()).items() if getattr(settings, name) != usual]
     changed += ["tokenizer"] * (tokenizer is not None)
-    refuse_options(task, (name for name in changed if name != "examples"))
-    with nullcontext(engine) if engine else Engine(Store()) as running:
+    with (
+        opening(described, found.path, store, trust_code),
+        nullcontext(engine) if engine else Engine(store) as running,
+    ):
+        task = task_in(described)
+        refuse_options(task, (name for name in changed if name != "examples"))
         of_float = partial(provenance.float_model, reference, running.store)
         quantized = partial(provenance.quantized_weights, running)
         return task.evaluate(

@@ -7,7 +7,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from edgemake.build.checking import check_recipe, load_model, read_source
+from edgemake.build.checking import check_recipe, load_model, located, read_source
+from edgemake.build.plugins import for_reading
 from edgemake.engine.record import DamagedError
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import File, Output, Step
@@ -15,6 +16,8 @@ from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem, raise_errors
 from edgemake.formats.discover import BESIDE_ADAPTER, PREPROCESSORS, adapter_weights
 from edgemake.formats.quantized_file import FILE_NAME
+from edgemake.plugins.code import distrusting
+from edgemake.plugins.registry import using
 from edgemake.recipe.compose import compose
 from edgemake.recipe.keys import is_url
 from edgemake.recipe.project import SUFFIXES, find_root, list_recipes
@@ -36,11 +39,12 @@ def _built_from(described: Manifest, files: Mapping[str, File]) -> bool:
     return digests <= {f["sha256"] for f in described["inputs"].values()}
 
 
-def _read(source: Source, root: Path, store: Store, described: Manifest | None) -> Model:
-    fetched = fetch(source, store, root)
-    own = described and _built_from(described, fetched.files)
-    params = described["recipe"].get("params", {}) if described and own else {}
-    model = read_source(Recipe(source=source, params=params), fetched, store)
+def _read(source: Source, root: Path, store: Store, subject: Artifact) -> Model:
+    fetched, described = fetch(source, store, root), subject.manifest or {}
+    stated = described["recipe"] if described and _built_from(described, fetched.files) else {}
+    recipe = Recipe(source=source, params=stated.get("params", {}), task=stated.get("task"))
+    with using(for_reading(described, subject.path, root)):
+        model = read_source(recipe, fetched, store)
     raise_errors(model.problems)
     return model
 
@@ -51,9 +55,10 @@ def _named_model(reference: str | Path, subject: Artifact, store: Store) -> Mode
     if not is_url(text) and (
         text.endswith(SUFFIXES) or (text in list_recipes() and not Path(text).exists())
     ):
-        return load_model(compose(text), store)
+        with distrusting(None):  # the user has named it
+            return load_model(compose(text), store)
     uri = text if is_url(text) else str(Path(text).expanduser().absolute())
-    return _read(Source(uri), find_root(), store, subject.manifest)
+    return _read(Source(uri), find_root(), store, subject)
 
 
 def _own_model(subject: Artifact, store: Store) -> Model | str:
@@ -65,7 +70,7 @@ def _own_model(subject: Artifact, store: Store) -> Model | str:
     reasons = []
     for root in dict.fromkeys((find_root(subject.path.parent), find_root())):
         try:
-            model = _read(source, root, store, subject.manifest)
+            model = _read(source, root, store, subject)
         except EdgemakeError as error:
             reasons.append(f"its source cannot be read here: {error.problems[0].message}")
             continue
@@ -95,7 +100,8 @@ def quantized_weights(engine: Engine, subject: Artifact, model: Model) -> Mappin
         recipe = folder / "artifact.json"
         recipe.write_text(json.dumps({**described["recipe"], "eval": {}, "gates": {}}))
         composed = compose(recipe, root=find_root(subject.path.parent))
-    tensors = check_recipe(composed, model).plan(engine).reference.files
+    with located(composed):
+        tensors = check_recipe(composed, model).plan(engine).reference.files
     if not isinstance(tensors, Step):
         return tensors
     made = engine.run([tensors])[tensors]

@@ -1,13 +1,17 @@
 """`run`: give an artifact of any task an input."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, overload
 
+from edgemake.build.plugins import opening
+from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem, raise_errors
 from edgemake.formats.faults import refuse
 from edgemake.formats.manifest import find_artifact, read_manifest
+from edgemake.plugins.code import blaming
 from edgemake.results import Result
 from edgemake.runtime.open import running
 from edgemake.runtime.session import Conversation, Prompt, check_sampling
@@ -48,6 +52,7 @@ class Session(Conversation):
     """An artifact of any task, loaded once. `run` gives it an input.
 
     A text model's session also holds a conversation, with `say`, `stream` and `generate`.
+    `trust_code` lets a task run that a plugin defines, though the artifact was built elsewhere.
     """
 
     def __init__(
@@ -62,11 +67,14 @@ class Session(Conversation):
         template_args: Mapping[str, Any] | None = None,
         tokenizer: str | Path | None = None,
         tools: Tools | str | Path | None = None,
+        trust_code: bool = False,
     ) -> None:
         values = system, max_new_tokens, temperature, top_p, seed, template_args or None, tokenizer
         options: dict[str, Any] = dict(zip(_OF_SESSION, (*values, tools), strict=True))
         described = read_manifest(folder := find_artifact(artifact))
-        self._task, self._path = task_in(described), folder / described["model_file"]
+        self._path = folder / described["model_file"]
+        with opening(described, self._path, Store(), trust_code):
+            self._task = task_in(described)
         self._request = self._checked(Request(**options))
         check_sampling(self._request.sampling, max_new_tokens)
         self._subject: Any = self
@@ -105,9 +113,8 @@ class Session(Conversation):
             images=tuple(map(Path, _several("images", request.images, str, Path))),
             audio=Path(*audio) if audio else None,
         )
-        if self._task.CONVERSES:  # its text is printed while it runs
-            return self._task.run(self._subject, self._checked(request))
-        with running(self._path):
+        # A conversation's text is printed while it runs.
+        with nullcontext() if self._task.CONVERSES else running(self._path), blaming():
             return self._task.run(self._subject, self._checked(request))
 
 
@@ -134,6 +141,6 @@ def run(artifact: str | Path, prompt: Any = None, **options: Any) -> Result | li
     - `images` are files for a model that takes pictures.
     - `inputs` is an .npz file, or its arrays by name, for a model of plain tensors.
     """
-    kept = {name: options.pop(name) for name in _OF_SESSION if name in options}
+    kept = {name: options.pop(name) for name in (*_OF_SESSION, "trust_code") if name in options}
     done: Result | list[Result] = Session(artifact, **kept).run(prompt, **options)
     return done

@@ -92,11 +92,14 @@ TIMED = (SPEED, PREFILL, LATENCY, MEMORY)
 METRICS = {metric.name: metric for metric in (SIZE, *ANSWERED, *SCORED, *COMPARED, *TIMED)}
 
 
+_SHARED = frozenset(METRICS)
+
+
 def register(*metrics: Metric) -> None:
-    """Lets gates and sweeps name the metrics that a task defines."""
-    for metric in metrics:
-        if metric.name not in METRICS:
-            COMPARED.append(METRICS.setdefault(metric.name, metric))
+    """Lets gates and sweeps name a task's metrics. A plugin's new version replaces its last."""
+    for metric in (each for each in metrics if each.name not in _SHARED):
+        COMPARED[:] = [*(each for each in COMPARED if each.name != metric.name), metric]
+        METRICS[metric.name] = metric
 
 
 def figure_rows(figures: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -14,7 +14,7 @@ import json
 import pickle
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,7 +27,7 @@ from edgemake.errors import EdgemakeError, InputError, Problem
 
 ENTRY_POINTS = "edgemake.plugins"
 _KNOWN: dict[str, "Code"] = {}  # by package
-_DISTRUSTED: ContextVar[str | None] = ContextVar("distrusted", default=None)
+_DISTRUSTED = ContextVar[tuple[str, Callable[[str], bool]] | None]("distrusted", default=None)
 
 
 def imports(node: ast.AST, package: str) -> Iterator[tuple[str, str]]:
@@ -139,23 +139,35 @@ class _Importer:
 
 
 @contextlib.contextmanager
-def distrusting(origin: str | None) -> Iterator[None]:
-    """Within it, files that would run code are refused, since they came from `origin`."""
-    token = _DISTRUSTED.set(origin)
+def distrusting(
+    origin: str | None, is_known: Callable[[str], bool] = lambda digest: False
+) -> Iterator[None]:
+    """Within it, code is named by `origin` and not by the user, so only known digests may run."""
+    token = _DISTRUSTED.set((origin, is_known) if origin else None)
     try:
         yield
     finally:
         _DISTRUSTED.reset(token)
 
 
-def require_own(path: Path, root: Path, key: str | None = None) -> None:
-    """Call this before using a file that can run code: it must be the project's, and trusted."""
-    if origin := _DISTRUSTED.get():
-        message = f"{origin} would run code from {path.name}, which came from elsewhere"
+def require_trust(name: str, digest: str = "") -> None:
+    if (distrust := _DISTRUSTED.get()) and not distrust[1](digest):
+        message = f"{distrust[0]} would run code that came from elsewhere: {name}"
         raise InputError(Problem(message, "if you trust its authors, add --trust-code"))
+
+
+def _require_inside(path: Path, root: Path, key: str | None) -> None:
     if not path.is_relative_to(root) or not path.resolve().is_relative_to(root.resolve()):
         message = f"{path} can run code, and is not inside the project"
         raise InputError(Problem(message, f"if you trust it, copy it into {root}", key=key))
+
+
+def require_own(path: Path, root: Path, key: str | None = None) -> None:
+    """Call this before using a file that can run code: it must be the project's, and trusted."""
+    _require_inside(path, root, key)
+    if _DISTRUSTED.get():
+        with path.open("rb") as file:
+            require_trust(path.name, hashlib.file_digest(file, "sha256").hexdigest())
 
 
 def _reached(folder: Path, module: str, member: str) -> list[Path]:
@@ -177,7 +189,7 @@ def read_code(path: Path, root: Path, key: str | None = None) -> Code:
     files: dict[str, str] = {}
     beside, libraries, pending = set(), set(), [path]
     while pending:
-        require_own(file := pending.pop(), root, key)
+        _require_inside(file := pending.pop(), root, key)
         if (name := file.relative_to(root).as_posix()) in files:
             continue
         try:
@@ -201,7 +213,9 @@ def read_code(path: Path, root: Path, key: str | None = None) -> Code:
                 pending += near or far
                 beside |= {top} if near else set()
     name = path.relative_to(root).as_posix()
-    return Code(root, name, files, tuple(sorted(beside)), tuple(sorted(libraries)))
+    code = Code(root, name, files, tuple(sorted(beside)), tuple(sorted(libraries)))
+    require_trust(name, code.digest)
+    return code
 
 
 def _unpacked(codes: list[Code], data: bytes) -> Any:

@@ -38,13 +38,7 @@ def installed() -> dict[str, ModuleType]:
 
 def _load(plugin: Plugin) -> ModuleType:
     if isinstance(plugin, Code):
-        module = plugin.load()
-        with blaming():
-            if any(each.defined_by(module) for each in _REGISTRIES):
-                return module
-        message = f"{plugin.name} defines no family, task, metric, method or backend"
-        fix = "subclass one from edgemake.extend, and give the class a NAME"
-        raise InputError(Problem(message, fix, key="plugins"))
+        return plugin.load()
     if plugin not in installed():
         message = f"no installed package has the plugin {plugin}"
         fix = f"install the package with that {ENTRY_POINTS} entry point, or name a .py file"
@@ -52,10 +46,24 @@ def _load(plugin: Plugin) -> ModuleType:
     return installed()[plugin]
 
 
+def definitions(plugin: Plugin) -> dict[str, list[str]]:
+    """The names that a plugin defines, by kind. One that defines nothing is an InputError."""
+    module, found = _load(plugin), dict[str, list[str]]()
+    with blaming():
+        for registry in _REGISTRIES:
+            for name in registry.defined_by(module):
+                found.setdefault(registry.kind, []).append(name)
+    if not found:
+        message = f"{getattr(plugin, 'name', plugin)} defines no family, task, method or backend"
+        fix = "subclass one from edgemake.extend, and give the class a NAME"
+        raise InputError(Problem(message, fix, key="plugins"))
+    return dict(sorted(found.items()))
+
+
 @contextlib.contextmanager
 def using(plugins: Iterable[Plugin]) -> Iterator[None]:
     """Within it the registries have what `plugins` define, and their errors name their lines."""
-    token = _IN_USE.set(tuple(map(_load, plugins)))
+    token = _IN_USE.set(tuple(_load(each) for each in plugins if definitions(each)))
     try:
         with blaming():
             yield

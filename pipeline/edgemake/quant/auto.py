@@ -18,12 +18,12 @@ _MANY_WEIGHTS = 10**9
 def _backend_default(composed: Composed) -> str | None:
     if (name := composed.recipe.backend.name) == "xnnpack":
         return None
-    option = compose(None, [f"backend={name}"], root=composed.root).groups["quant"]
+    option = compose(composed.bare(), [f"backend={name}"], root=composed.root).groups["quant"]
     return None if option == AUTO else option
 
 
 def _group(composed: Composed, option: str) -> Composed:
-    return compose(None, [f"quant={option}"], root=composed.root)
+    return compose(composed.bare(), [f"quant={option}"], root=composed.root)
 
 
 def _with_group(composed: Composed, option: str) -> Composed:

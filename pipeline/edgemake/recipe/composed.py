@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.errors import Problem
+from edgemake.plugins.code import Code, read_code
 from edgemake.plugins.registry import Plugin
 from edgemake.recipe.keys import entry_at, is_url, plain, split_key
 from edgemake.recipe.project import shown
@@ -43,6 +44,17 @@ class Composed:
     def by_target(self) -> Mapping[str, "Composed"]:
         """What is to be built: each target, or the recipe itself under the name ""."""
         return self.targets or {"": self}
+
+    @property
+    def code(self) -> list[Code]:
+        """The project's Python files that the recipe names."""
+        module = getattr(self.recipe.source, "module", None)
+        named = [read_code(Path(module.rpartition(":")[0]), self.root)] if module else []
+        return [*(each for each in self.plugins if isinstance(each, Code)), *named]
+
+    def bare(self) -> dict[str, Any]:
+        """A recipe with nothing but this one's plugins, in which their names can be tried."""
+        return {"plugins": [*map(escape, self.recipe.plugins)]}
 
     def stated(self, key: str) -> bool:
         """Whether a recipe or the command line sets `key` or a key under it."""
@@ -126,5 +138,8 @@ class Composed:
             return escape(value)
 
         sections = plain(self.recipe)
-        left_out = (*left_out, *(name for name in ("targets", "plugins") if not sections[name]))
+        left_out = (
+            *left_out,
+            *(name for name in ("targets", "plugins", "task") if not sections[name]),
+        )
         return {name: write(sections[name], (name,)) for name in sections if name not in left_out}

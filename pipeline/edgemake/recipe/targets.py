@@ -10,7 +10,17 @@ from edgemake.recipe.settings import DELETE, Setting, leaves
 
 TARGET_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
 MOST_TARGETS = 64
-_SHARED = ("source", "params", "plugins", "launcher", "store", "sweep", "targets", "defaults")
+_SHARED = (
+    "source",
+    "params",
+    "plugins",
+    "task",
+    "launcher",
+    "store",
+    "sweep",
+    "targets",
+    "defaults",
+)
 A = TypeVar("A")
 B = TypeVar("B")
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from edgemake.build import stages
+from edgemake.build.checking import located
 from edgemake.build.targets import check_targets
 from edgemake.commands.release import dvc_file
 from edgemake.commands.release.changes import changes
@@ -100,5 +101,5 @@ def audit(composed: Composed, store: Store, *, allow_unrun: bool) -> dict[str, T
         raise InputError(Problem(f"{name} has not been built", fix, where=str(folder)))
     if (built := read_targets(folder)) != list(composed.targets):
         _stale(name, f"it was built with other targets ({', '.join(built) or 'none'})")
-    with stages.engine_for(composed, store) as engine:
+    with located(composed), stages.engine_for(composed, store) as engine:
         return each_target(targets, lambda t, each: _audit(each, folder / t, engine, allow_unrun))

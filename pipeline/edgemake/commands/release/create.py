@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from edgemake.build.checking import located
 from edgemake.build.publish import with_targets
 from edgemake.commands.release import (
     audit,
@@ -209,7 +210,7 @@ def release(
     store = store or Store(shared=composed.recipe.store.shared)
     traces = audit.audit(composed, store, allow_unrun=allow_unrun)
     committing.require_clean(root, name)  # a first use of a source has made a pin
-    with committing.undone_on_failure(root, name, version):
+    with committing.undone_on_failure(root, name, version), located(composed):
         record = _record(composed, traces, version, locked)
         _commit(root, record)
     commit = git.run(root, "rev-parse", "HEAD")

@@ -52,7 +52,7 @@ def other_files(composed: Composed) -> dict[str, Path]:
             key = (*above, name)
             if isinstance(value, dict):
                 yield from walk(value, key)
-            elif value and (entry := entry_at(key)) and entry.path:
+            elif isinstance(value, str) and (entry := entry_at(key)) and entry.path:
                 path = Path(value)
                 if path.is_absolute() and path.exists():  # else it is a name, as of a runtime
                     yield ".".join(key), path
@@ -109,6 +109,7 @@ def _entries(composed: Composed, fetched: Fetched) -> dict[str, Any]:
             if pins.moving_name(address)
         ),
         *local_sources(composed, fetched),
+        *(root / file for code in composed.code for file in sorted(code.files)),
         *(path for each in composed.by_target.values() for path in other_files(each).values()),
         *(path for each in recipes for path in _named_media(composed, each, fetched)),
         *sorted(task_paths([t for each in recipes for t in each.eval.tasks], root)),

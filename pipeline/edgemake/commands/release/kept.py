@@ -1,6 +1,7 @@
 """What a release keeps so that it can be rebuilt: its inputs, and its calibrated results.
 
     kept/source.uri/model.safetensors     a folder for each recipe key that names files
+    kept/code/plugins/acme.py             the project's Python files, under their own paths
     kept/stages/PLACE/...                 a folder for each calibrated output
 
 DVC stores equal files once, so a checkpoint that it tracks already costs the remote no more.
@@ -40,6 +41,8 @@ def choose(traced: Trace, target: str) -> tuple[dict[str, File], dict[str, str]]
         if not key.startswith(MEASURING):
             paths[key] = str(Path(key, target, path.name))
             files[paths[key]] = store.file(path)
+    for code in composed.code:
+        files |= {f"code/{name}": store.file(composed.root / name) for name in code.files}
     for place, output in traced.calibrated().items():
         files |= {f"stages/{place}/{name}": file for name, file in output.files.items()}
     return files, paths

@@ -1,9 +1,12 @@
 """Rebuilding a release from an empty store, and comparing the bytes."""
 
 import copy
+import importlib.util
 import json
 import os
+import re
 import shlex
+import shutil
 import subprocess
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -22,6 +25,7 @@ from edgemake.engine import keys
 from edgemake.engine.digests import digest_text
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem, VerificationError
+from edgemake.plugins.code import distrusting, require_trust
 from edgemake.recipe.compose import compose
 from edgemake.recipe.references import escape
 from edgemake.recipe.targets import each_target
@@ -102,12 +106,14 @@ def _other_toolchain(record: Mapping[str, Any], found: Sequence[str], venv: Path
     )
 
 
-def _delegate(python: Path, release: str, root: Path, store: Store) -> Reproduced:
+def _delegate(
+    python: Path, release: str, root: Path, store: Store, flags: Sequence[str]
+) -> Reproduced:
     print(f"using the release's toolchain in {python.parents[1]}", file=sys.stderr)
     command = [str(python), "-I", "-m", "edgemake", "reproduce", release, "--repo", str(root)]
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     env["EDGEMAKE_CACHE"] = str(store.root)
-    done = subprocess.run([*command, "--json"], env=env, capture_output=True, text=True)
+    done = subprocess.run([*command, *flags, "--json"], env=env, capture_output=True, text=True)
     try:
         said = json.loads(done.stdout)
     except ValueError:
@@ -124,7 +130,7 @@ def _write_recipe(record: Mapping[str, Any], project: Path) -> Path:
     """The release's resolved recipe, reading the files that the release kept."""
     recipe = copy.deepcopy(record["manifest"]["recipe"])
     recipe = {name: section for name, section in recipe.items() if name not in kept.MEASURING}
-    recipe["source"] = {}
+    recipe["source"] = {key: value for key, value in recipe["source"].items() if key == "module"}
     for key, path in record["paths"].items():
         *above, last = key.split(".")
         section = recipe
@@ -152,6 +158,8 @@ def _rebuild_target(record: Mapping[str, Any], project: Path) -> tuple[Stages, C
 
 def _rebuild(record: Mapping[str, Any], project: Path) -> Reproduced:
     parts = registry.by_target(record)
+    if (project / "kept/code").is_dir():
+        shutil.copytree(project / "kept/code", project, dirs_exist_ok=True)
     done = each_target(parts, lambda _, part: _rebuild_target(part, project))
     stages = {
         stage["place"]: (_title(stage), stage["place"] in restored)
@@ -171,23 +179,44 @@ def _rebuild(record: Mapping[str, Any], project: Path) -> Reproduced:
     )
 
 
+def _require_packages(record: Mapping[str, Any]) -> None:
+    """Those of installed plugins, which a release names and does not keep."""
+    stages = (stage for part in registry.by_target(record).values() for stage in part["stages"])
+    modules = (name for stage in stages for name in stage["depends_on"]["code"])
+    for package in sorted({name.partition(".")[0] for name in modules} - {""}):
+        if importlib.util.find_spec(package) is None:
+            message = f"{record['name']}@{record['version']} was built with the package {package}"
+            raise InputError(Problem(message, "install the version of it that made the release"))
+
+
 def reproduce(
-    release: str, *, repo: str | Path | None = None, store: Store | None = None
+    release: str,
+    *,
+    repo: str | Path | None = None,
+    store: Store | None = None,
+    trust_code: bool = False,
 ) -> Reproduced:
     """Rebuild NAME@VERSION from what it kept. Raises VerificationError if any byte differs.
 
-    `store` lends its disk and holds other toolchains. None of its entries is used.
+    `store` lends its disk and holds other toolchains. None of its entries is used. The code that
+    a release of another `repo` keeps is run only with `trust_code`.
     """
     store = store or Store()
-    with registry.repository(repo) as root:
+    origin = release if repo and not trust_code else None
+    with registry.repository(repo) as root, distrusting(origin):
         found = registry.find(root, release)
         record = registry.read_record(root, found)
+        if code := [name for name in record["kept"] if re.match(r"code/|.*\.pt2$", name)]:
+            require_trust(", ".join(name.partition("/")[2] for name in code))
         different, venv = toolchain.differences(record["toolchain"]), _environment(record, store)
         unnamed = record["toolchain"]["edgemake"] == UNNAMED
         if (different or unnamed) and _is_usable(venv):
-            return _delegate(venv / "bin/python", str(found), root, store)
+            return _delegate(
+                venv / "bin/python", str(found), root, store, ["--trust-code"] * bool(code)
+            )
         if different:
             raise _other_toolchain(record, different, venv)
+        _require_packages(record)
         size = sum(file["bytes"] for file in (record["kept"] | record["files"]).values())
         store.require_room(size, f"rebuilding {found}")
         with store.scratch() as project:

@@ -75,7 +75,8 @@ def check_points(
     def check(words: Sequence[Word]) -> Checked:
         composed = composer.compose(words)
         composed = _scoring(composed) if scored else composed
-        source = repr((composed.recipe.source, composed.recipe.params))
+        recipe = composed.recipe
+        source = repr((recipe.source, recipe.params, recipe.task, recipe.plugins))
         if source not in models:
             try:
                 models[source] = load_model(composed, store)
@@ -87,7 +88,7 @@ def check_points(
 
     def check_for_its_backend(words: list[Word], swept: Word) -> tuple[Checked, list[Word]]:
         """The point leaves out other backends' keys, and a scheme that its backend cannot take."""
-        own = Composer(None, root=composer.root).compose([swept])
+        own = Composer(grid.base.bare(), root=composer.root).compose([swept])
         keys = [word for word in words if word.key[0] == "backend" and word.key[1:]]
         alien = [w for w in keys if entry_at(w.key) and not hasattr(own.recipe.backend, w.key[1])]
         notes = [f"backend={swept.text} has no {'.'.join(word.key)}" for word in alien]

@@ -44,6 +44,7 @@ class Verify:
 @dataclass(frozen=True)
 class Recipe:
     plugins: tuple[str, ...] = doc("Python files of the project, or entry points.", (), path=True)
+    task: str | None = doc("What the model does, where the checkpoint doesn't say.", None)
     source: Source = doc("Where the checkpoint is.", Source)
     params: dict[str, Any] = doc("Model parameters in Meta's names, such as rope_theta.", dict)
     quant: Quant = doc("How weights are quantized.", Quant)

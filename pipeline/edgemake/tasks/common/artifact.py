@@ -58,7 +58,7 @@ class Artifact:
 
     def load(self, task: "Task") -> LoadedModel:
         setup, files = self.described(task)
-        if task_of(read_outline(self.path)) not in (None, task.NAME):
+        if task_of(read_outline(self.path)) not in (None, task.NAME, task.BUILT_AS):
             raise refuse(f"{self.path} is not the file that its manifest describes", _AGAIN)
         tokenizer = {name: path for name, path in files.items() if is_tokenizer_file(name)}
         return LoadedModel(setup, open_methods(self.path), {"tokenizer": tokenizer})
@@ -143,7 +143,7 @@ def evaluate(task: "Task", found: Artifact, request: EvalRequest, engine: Engine
     if isinstance(model, str):
         message = f"the file is not compared with its float model: {model}"
         problems.append(Problem(message, "name the checkpoint with --reference", severity="note"))
-    elif model.task == task.NAME and model.fits(setup.settings, setup.context):
+    elif model.task in (task.NAME, task.BUILT_AS) and model.fits(setup.settings, setup.context):
         exact, samples = model.float_reference(setup.context), {**model.samples}
     else:
         message = f"the reference is not {task.TITLE} of this file's sizes"

@@ -9,7 +9,7 @@ from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import Step
 from edgemake.errors import Problem
 from edgemake.evaluate.examples import Example
-from edgemake.evaluate.metrics import LATENCY, MEMORY, PREFILL, SIZE, Metric, metric_named, register
+from edgemake.evaluate.metrics import LATENCY, MEMORY, PREFILL, SIZE, Metric, register
 from edgemake.evaluate.own_task_checks import EvalInputs
 from edgemake.recipe.schema.evaluation import Eval
 from edgemake.results import Result
@@ -37,6 +37,7 @@ class Task:
     HUB_TAG: ClassVar[str | None] = None  # a published release's pipeline_tag
     BUNDLED: ClassVar[Path | None] = None  # examples for a recipe that names none, in a folder
     USAGE: ClassVar[Path | None] = None  # a template of the app's code, for USAGE.md
+    BUILT_AS: ClassVar[str | None] = None  # the task whose models `task: NAME` gives to this one
     CONVERSES: ClassVar[bool] = False  # `run` is given the `Session`, in place of a loaded model
 
     # For a transformers checkpoint that has no family:
@@ -106,7 +107,7 @@ class Task:
 
     def why_not_measured(self, metric: str, settings: Eval) -> tuple[str, str] | None:
         """Why no model of this task has the metric, and the fix."""
-        if metric_named(metric) in (*self.METRICS, SIZE, PREFILL, MEMORY, LATENCY):
+        if metric in (each.name for each in (*self.METRICS, SIZE, PREFILL, MEMORY, LATENCY)):
             return None
         names = ", ".join(each.name for each in self.METRICS)
         return f"{metric} is not measured on {self.TITLE}", f"use one of {names}"
