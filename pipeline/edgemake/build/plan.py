@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from edgemake.build.plugins import record_plugins
 from edgemake.engine.graph import in_order
 from edgemake.engine.scheduler import Engine
-from edgemake.engine.step import File, Step
+from edgemake.engine.step import File, Step, after
 from edgemake.errors import Problem
 from edgemake.evaluate.gates import check_gates, size_mb
+from edgemake.evaluate.large_loss import large_loss
 from edgemake.evaluate.own_task import warnings_of
 from edgemake.formats import manifest
 from edgemake.routes.family.adapter_checks import about
@@ -37,6 +38,13 @@ class Plan:
     def verify(self) -> Step | None:
         return self.steps.verify if self.checked.composed.recipe.verify.enabled else None
 
+    @cached_property
+    def evaluation(self) -> Step | None:
+        """The full one if the recipe or a gate asks for it, or else the loss probe."""
+        if self.steps.evaluation or not (self.verify and self.steps.probe):
+            return self.steps.evaluation
+        return after(self.verify, self.steps.probe)
+
     @property
     def shipped(self) -> list[Step]:
         """The steps whose files are published."""
@@ -45,7 +53,7 @@ class Plan:
     @property
     def wanted(self) -> tuple[Step, ...]:
         """What a build must run."""
-        measures = (self.verify, self.steps.evaluation, self.program.costs, *self.steps.own_task)
+        measures = (self.verify, self.evaluation, self.program.costs, *self.steps.own_task)
         adapted = (s for a in self.program.adapters.values() for s in (a.verify, a.evaluation))
         return tuple(filter(None, (*self.shipped[::-1], *measures, *adapted)))
 
@@ -128,7 +136,7 @@ def measure(plan: Plan, outputs: Outputs) -> dict[str, Any]:
     program, own, done = plan.program, plan.steps.own_task, partial(output_of, outputs)
     model = done(program.link).files[plan.checked.file_name]
     found: dict[str, Any] = {"size_mb": size_mb(model.path)}
-    for step in filter(None, (plan.steps.evaluation, program.costs)):
+    for step in filter(None, (plan.evaluation, program.costs)):
         found |= done(step).result
     if program.adapters:
         found["adapters"] = {n: _adapter_metrics(a, done) for n, a in program.adapters.items()}
@@ -140,11 +148,20 @@ def failed_gates(plan: Plan, outputs: Outputs, metrics: Mapping[str, Any]) -> li
     return check_gates(plan.checked.composed.recipe.gates, model.path, metrics)
 
 
+def _large_loss(plan: Plan, metrics: Mapping[str, Any]) -> list[Problem]:
+    names, composed = (metric.name for metric in plan.task.METRICS), plan.checked.composed
+    return list(map(composed.locate, large_loss(metrics, names, composed.recipe)))
+
+
 def warnings(plan: Plan, outputs: Outputs, metrics: Mapping[str, Any]) -> list[Problem]:
     """What verifying and scoring the model warned of."""
     verified = _verified(plan.verify, partial(output_of, outputs))
     said = verified["warnings"] if verified else [_UNVERIFIED]
-    return [*warnings_of(metrics), *(Problem(text, severity="warning") for text in said)]
+    return [
+        *warnings_of(metrics),
+        *_large_loss(plan, metrics),
+        *(Problem(text, severity="warning") for text in said),
+    ]
 
 
 def adapter_problems(plan: Plan, outputs: Outputs) -> list[Problem]:
@@ -152,7 +169,9 @@ def adapter_problems(plan: Plan, outputs: Outputs) -> list[Problem]:
     found, done = [], partial(output_of, outputs)
     for name, each in plan.program.adapters.items():
         path, verified = done(each.link).files[each.file].path, _verified(each.verify, done)
-        own = check_gates(plan.checked.composed.recipe.gates, path, _adapter_metrics(each, done))
+        metrics = _adapter_metrics(each, done)
+        own = check_gates(plan.checked.composed.recipe.gates, path, metrics)
+        own += _large_loss(plan, metrics)
         own += [Problem(text, severity="warning") for text in (verified or {}).get("warnings", ())]
         found += [about(name, problem) for problem in own]
     return found

@@ -38,6 +38,12 @@ def _show_artifact(built: stages.Built) -> None:
         for metric, title in (titles | {KL: "KL", PERPLEXITY: "perplexity"}).items()
         if metric.name in built.metrics
     ]
+    if built.metrics.get("probe"):
+        count = built.metrics.get("scored_tokens")
+        size = f"{count} tokens" if count else f"{built.metrics['examples']} examples"
+        facts[-1] += f" on a probe of {size}"
+    elif "scored_tokens" in built.metrics:
+        facts[-1] += f" on {built.metrics['scored_tokens']} tokens"
     if verified:
         facts.append(
             f"verified on {verified['ran_on']}" if verified["ran_on"] else "checked, but not run"

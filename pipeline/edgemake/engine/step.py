@@ -1,7 +1,7 @@
 """What the engine runs: stages, the steps made from them, and what a running step is handed."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
@@ -60,6 +60,11 @@ class Step:
 
 
 Input = Step | Mapping[str, File]
+
+
+def after(first: Step, step: Step) -> Step:
+    """`step`, which now starts only once `first` has passed. Its key stays."""
+    return replace(step, inputs={**step.inputs, "after": first}, unkeyed=(*step.unkeyed, "after"))
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,10 @@ from edgemake.errors import Problem, VerificationError
 from edgemake.evaluate.statistics import mean_and_error, rounded, share_error
 from edgemake.graph.spec import Floats, ModelSpec
 from edgemake.linker.target import Target
+from edgemake.recipe.schema.backend import CpuOptions
 from edgemake.runtime.native import do_without_torch
 from edgemake.runtime.open import describe_runner, find_model, open_runner, running
-from edgemake.verify.steps import int8_inputs
+from edgemake.verify.steps import int8_inputs, past_metadata
 
 _RUNTIMES = ("torch", "executorch", "onnxruntime-qnn", "openvino")
 _OF_FILE = Stage("loss", f"{__name__}:of_file", _RUNTIMES)
@@ -35,15 +36,24 @@ class Simulation:
     cache_bits: int | None
 
 
-def probe_step(target: Target, steps: Steps, tensors: Input, judge: Step, memory: int) -> Step:
-    """`memory` is what running the file takes. If that is too much, its weights are scored."""
+def probe_step(
+    target: Target,
+    steps: Steps,
+    weights: Mapping[str, Input],
+    judge: Step,
+    memory: int,
+    file: str | None = None,
+) -> Step:
+    """`memory` is what running the file takes. If that is too much, its `weights` are scored:
+    "tensors", and for an adapter's `file` the "adapter"."""
     spec, fits = target.spec, target.memory is None or _LIBRARIES + memory <= target.memory
     if steps.runs_here and fits:
         inputs = {"model": steps.link, "float": judge}
-        return Step(_OF_FILE, None, inputs, steps.link.label, _LIBRARIES + memory)
+        step = Step(_OF_FILE, file, inputs, file or "", _LIBRARIES + memory)
+        return past_metadata(step, target) if isinstance(target.options, CpuOptions) else step
     params = Simulation(spec, target.export.context_length, int8_inputs(target), target.cache_bits)
     needs = _LIBRARIES + 6 * spec.block_weights
-    return Step(_OF_WEIGHTS, params, {"tensors": tensors, "float": judge}, memory=needs)
+    return Step(_OF_WEIGHTS, params, {**weights, "float": judge}, file or "", needs)
 
 
 def _log_probabilities(logits: Floats) -> Any:
@@ -69,6 +79,7 @@ def _figures(job: Job[Any], logits: Floats, label: str) -> dict[str, Any]:
         "top1_error": rounded(share_error(top1, top1_error, len(logits)), 2),
         "scored_tokens": len(logits),
         "scored_on": label,
+        "probe": True,
     }
 
 
@@ -76,8 +87,8 @@ def _tokens(files: Mapping[str, Any], context: int) -> list[int]:
     return list(np.load(files["tokens.npy"])[:context].tolist())
 
 
-def of_file(job: Job[None]) -> dict[str, Any]:
-    path = find_model(job.files["model"])
+def of_file(job: Job[str | None]) -> dict[str, Any]:
+    path = job.files["model"][job.params] if job.params else find_model(job.files["model"])
     constants = job.results["model"]["runtime"].get("constants")
     with running(path):
         do_without_torch()
@@ -89,11 +100,12 @@ def of_file(job: Job[None]) -> dict[str, Any]:
 def of_weights(job: Job[Simulation]) -> dict[str, Any]:
     import torch
 
+    from edgemake.checkpoint.unmerged import with_updates
     from edgemake.checkpoint.weights import open_tensors
     from edgemake.interpreter import reference
 
     spec, context = job.params.spec, job.params.context
-    weights = open_tensors(job.files["tensors"], spec)
+    weights = with_updates(open_tensors(job.files["tensors"], spec), job.files)
     linear = reference.int8_linear(set(job.params.rounded))
     kept = {8: reference.round_activations, 16: lambda x: x.half().float()}
     with torch.no_grad():

@@ -57,7 +57,7 @@ class AdapterPlan:
     file: str
     link: Step  # of all the files
     verify: Step | None
-    evaluation: Step | None
+    evaluation: Step | None  # the full one, or else the loss probe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +108,13 @@ class Model(ABC):
     @abstractmethod
     def float_reference(self, context: int) -> Reference | None:
         """The model as it was trained, if the source has that."""
+
+    def judge(
+        self, recipe: Recipe, run: str, subject: Any, inputs: Mapping[str, Input]
+    ) -> Step | None:
+        """A step that holds the float reference to transformers, unless the publisher's own code
+        is that reference. `run` names a function that takes a `Judging` with this `subject`."""
+        return None
 
     @abstractmethod
     def fits(self, settings: Mapping[str, Any], context: int) -> bool:

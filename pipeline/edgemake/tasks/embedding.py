@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from edgemake.tasks.common.figures import SIMILARITIES, kept_close, recall
 from edgemake.tasks.common.model import Encoded, LoadedModel, Request
 from edgemake.tasks.common.usage import Quoted
 from edgemake.tasks.common.whole_text import Corpus, SearchTask
+
+if TYPE_CHECKING:
+    from edgemake.verify.judge import Verdict
 
 _DOCUMENT_ROLES = ("document", "passage", "corpus")  # in sentence-transformers' order
 
@@ -47,6 +50,7 @@ class Embedding(SearchTask):
     NAME, TITLE, HUB_TAG = "embedding", "an embedding model", "sentence-similarity"
     METRICS = (COSINE, NEIGHBOURS, RECALL)
     OPTIONS = (*SearchTask.OPTIONS, "role")
+    AUTO_CLASS, JUDGED = "AutoModel", "last_hidden_state"
 
     def run(self, model: LoadedModel, request: Request) -> Embedded:
         if request.role and request.role not in model.setup.prompts:
@@ -57,6 +61,10 @@ class Embedding(SearchTask):
             raise refuse("the prompt has no tokens", "give some text")
         (row,) = model.call("forward", *text.inputs)
         return Embedded(tuple(row.tolist()), text.ids, text.cut, RUNNER)
+
+    def judged_output(self, model: LoadedModel, verdict: "Verdict", text: Encoded) -> Floats:
+        """transformers does not pool."""
+        return verdict.token_states(text.inputs)
 
     def samples(self, model: LoadedModel, corpus: Corpus) -> list[Encoded]:
         role = next((role for role in _DOCUMENT_ROLES if role in model.setup.prompts), "")

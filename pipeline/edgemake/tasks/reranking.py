@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from edgemake.tasks.common.figures import best_kept, figure, recall
 from edgemake.tasks.common.model import Encoded, LoadedModel, Request
 from edgemake.tasks.common.usage import Quoted
 from edgemake.tasks.common.whole_text import PROBES, Corpus, SearchTask
+
+if TYPE_CHECKING:
+    from edgemake.verify.judge import Verdict
 
 _CANDIDATES, _BEST = 10, 3  # to a query; and how many of the best should be kept
 _QUERY_EVERY = 3  # sentences
@@ -74,6 +77,9 @@ class Reranking(SearchTask):
 
     def probes(self, model: LoadedModel) -> list[Encoded]:
         return [model.encode(query, document) for query, _ in PROBES for _, document in PROBES]
+
+    def judged_output(self, model: LoadedModel, verdict: "Verdict", text: Encoded) -> Floats:
+        return verdict.head_logits(text.inputs)
 
     def samples(self, model: LoadedModel, corpus: Corpus) -> list[Encoded]:
         groups = (*_of_text(corpus), *_of_pairs(corpus))

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Request,
 from edgemake.tasks.common.verify import fail
 from edgemake.tasks.common.writing import TOO_LONG, WritingTask, follow, longs, stopping_rows, write
 from edgemake.tokenizer.load import Tokenizer
+
+if TYPE_CHECKING:
+    from edgemake.verify.judge import Verdict
 
 _OWN = Path(__file__).with_name("common") / "clips" / "clips.jsonl"
 _CLIP_KEYS = ("audio", "audio_filepath", "file_name", "path")
@@ -148,6 +151,29 @@ class Speech(WritingTask):
         # In place of a second clip's rows, which would take as long again.
         other = _start(model, np.roll(encoded, 1, 2))
         follow(other, model.setup, [*ids[:3], *model.tokenizer.encode(_SPOKEN)[:4]])
+
+    def judge(self, model: LoadedModel, verdict: "Verdict") -> None:
+        """transformers applies its rules for the language, silence and suppressed tokens later."""
+        samples, setup, heard = _probe_samples(model), model.setup, model.settings["preprocessing"]
+        features, ids = model.call(PREPROCESSOR, samples), model.tokenizer.encode(_SPOKEN)
+        with verdict.on("the log-mel features", "the log-mel features are those of transformers"):
+            options = {"sampling_rate": heard["sampling_rate"], "return_tensors": "np"}
+            found = verdict.process("AutoFeatureExtractor", samples, **options)
+            verdict.same_outputs(features, found["input_features"], "the log-mel features")
+        verdict.hold_plain_texts(model.tokenizer.encode)
+        with verdict.on("the float model", "the float model's logits are those of transformers"):
+            loaded = verdict.model("AutoModelForSpeechSeq2Seq")
+            started = _start(model, model.call("encoder", features))
+            ours = np.concatenate(follow(started, setup, ids[:_PROBED]))
+            given = longs([setup.bos_id, *ids][: len(ours)])
+            (theirs,) = loaded.output("logits", input_features=features, decoder_input_ids=given)
+            ours[0, list(setup.eos_ids)] = self.RULED_OUT
+            verdict.same_outputs(
+                np.where(ours > self.RULED_OUT, ours, theirs), theirs, "the logits"
+            )
+
+    def tokens_in(self, model: LoadedModel, done: Attempts) -> int:
+        return sum(len(model.tokenizer.encode(exact.text or "")) for _, exact in done.pairs)
 
     def check_file(
         self, model: LoadedModel, path: Path, limit: float

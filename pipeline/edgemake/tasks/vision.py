@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,6 +26,9 @@ from edgemake.tasks.common.usage import Quoted
 from edgemake.tasks.common.verify import fail
 from edgemake.tasks.common.writing import TOO_LONG, WritingTask, follow, longs, stopping_rows, write
 from edgemake.tokenizer.conversations import conversation
+
+if TYPE_CHECKING:
+    from edgemake.verify.judge import Verdict
 
 Turns = Sequence[Mapping[str, Any]]
 
@@ -127,6 +130,11 @@ def _probe(model: LoadedModel) -> list[Piece]:
     return found
 
 
+def _tiles(pieces: Sequence[Piece]) -> Floats:
+    """As transformers takes them."""
+    return np.concatenate([each for each in pieces if not isinstance(each, str)])[None]
+
+
 def _path_of(item: Any) -> str:
     path = item.get("path") or item.get("image") if isinstance(item, dict) else item
     if not (path and isinstance(path, str)):
@@ -212,6 +220,31 @@ class Vision(WritingTask):
     def probe(self, model: LoadedModel) -> None:
         follow(self.workload(model), model.setup, model.tokenizer.encode(_SECOND)[:3])
         follow(_start(model, [_SECOND]), model.setup, model.tokenizer.encode(_QUESTION)[:1])
+
+    def judge(self, model: LoadedModel, verdict: "Verdict") -> None:
+        """The processor is told whether the file splits a picture. The model sees a single tile."""
+        how, image = _seeing(model), _OWN.with_name("1.png")
+        turns = [{"role": "user", "content": _QUESTION}]
+        options: dict[str, Any] = {"do_image_splitting": how.do_image_splitting}
+        options |= {"size": {"longest_edge": how.longest_edge}} if how.do_image_splitting else {}
+        with verdict.on("the processor", "transformers' processor gives the same ids and pixels"):
+            pieces, text = _pieces(model, turns, [image]), model.tokenizer.chat(_typed(turns, 1))
+            options |= {"text": text, "images": [pictures.read_picture(image)]}
+            found = verdict.process(
+                "AutoProcessor", add_special_tokens=False, return_tensors="np", **options
+            )
+            verdict.same_ids(text, _ids(model, pieces), found["input_ids"][0].tolist())
+            verdict.same_outputs(_tiles(pieces), found["pixel_values"], "the pixels")
+        with verdict.on("the float model", "the float model's logits are those of transformers"):
+            loaded, pieces = verdict.model("AutoModelForImageTextToText"), _probe(model)
+            more = model.tokenizer.encode(_SECOND)[:3]
+            ours = np.concatenate(follow(_start(model, pieces), model.setup, more))
+            ids = longs(_ids(model, pieces) + more)
+            (theirs,) = loaded.output("logits", input_ids=ids, pixel_values=_tiles(pieces))
+            verdict.same_outputs(ours, theirs[-len(ours) :], "the logits")
+
+    def tokens_in(self, model: LoadedModel, done: Attempts) -> int:
+        return sum(len(got.values) for got, _ in done.pairs)
 
     def check_file(
         self, model: LoadedModel, path: Path, limit: float

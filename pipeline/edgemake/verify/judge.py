@@ -3,17 +3,25 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import numpy as np
+import torch
 
+from edgemake.checkpoint.weights import open_weights
 from edgemake.engine.step import Job
 from edgemake.errors import Problem, VerificationError
-from edgemake.formats.discover import Files, bare
+from edgemake.families.common.pooled import Pooled
+from edgemake.formats.discover import PREPROCESSORS, Files, bare
+from edgemake.graph.builder import Builder
+from edgemake.graph.ops import Part
 from edgemake.graph.spec import Floats
+from edgemake.interpreter.operations import Interpreter
+from edgemake.interpreter.reference import Reader, run_part
 from edgemake.tokenizer.files import read_settings
 from edgemake.verify import transformers_model
+from edgemake.verify.ids import TEXTS
 from edgemake.verify.judge_steps import Judging, config_name
 from edgemake.verify.transformers_model import CannotJudgeError, asking
 
@@ -31,6 +39,16 @@ class Encoding:
     ids: list[int]
     ask: Callable[[Any], list[int] | None]
     is_plain: bool = False
+
+
+def plain_encodings(encode: Callable[[str], list[int]]) -> list[Encoding]:
+    """Of texts without special tokens."""
+
+    def ask(text: str, theirs: Any) -> list[int]:
+        return list(theirs.encode(text, add_special_tokens=False))
+
+    texts = (*PLAIN_WORDS, *TEXTS)
+    return [Encoding(t, encode(t), functools.partial(ask, t), t in PLAIN_WORDS) for t in texts]
 
 
 @dataclass
@@ -51,12 +69,70 @@ class Verdict:
         else:
             self.checks.append(check)
 
+    def same_outputs(self, ours: Floats, theirs: Floats, what: str) -> None:
+        """Each row on its own, so that a fault in a few positions is not averaged away."""
+        message = f"edgemake reads this checkpoint otherwise than transformers: {what} differ"
+        fix = "state the setting that the model was trained with in params, and report this"
+        if ours.shape != theirs.shape:
+            _fail(
+                message, fix, f"They have the shape {list(ours.shape)}, not {list(theirs.shape)}."
+            )
+        ours, theirs = (each.reshape(-1, each.shape[-1]) for each in (ours, theirs))
+        spread = float(theirs.std()) if theirs.size > 1 else 1.0
+        error = max(np.sqrt(np.square(a - b).mean()) for a, b in zip(ours, theirs, strict=True))
+        if not (error := error / max(spread, 1e-6)) <= _TOLERANCE:
+            detail = f"In float, their relative error is {error:.3g}, where {_TOLERANCE} passes."
+            _fail(message, fix, detail)
+
+    def same_ids(self, text: object, ours: Sequence[int], theirs: Sequence[int]) -> None:
+        if (ours := list(ours)) != (theirs := list(theirs)):
+            at = next(i for i in range(len(ours) + 1) if ours[i : i + 1] != theirs[i : i + 1])
+            _fail(
+                "edgemake reads this tokenizer otherwise than transformers: the ids differ",
+                "save the tokenizer with AutoTokenizer's save_pretrained, name that folder in "
+                "source.tokenizer, and report this",
+                f"For {str(text)[:200]!r}, from token {at} on, it gives {ours[at : at + 8]}, "
+                f"not {theirs[at : at + 8]}.",
+            )
+
     def model(self, auto_class: str) -> transformers_model.Loaded:
         params, files = self.job.params, self.job.files
         if params.excuse:
             raise CannotJudgeError(params.excuse)
         given = {**files["configs"], **files["weights"]}
         return transformers_model.load_model(given, params.overrides, auto_class)
+
+    def process(self, class_name: str, *inputs: Any, **options: Any) -> Any:
+        """What a feature extractor or a processor makes of the inputs."""
+        configs = {n: path for n, path in self.job.files["configs"].items() if n in PREPROCESSORS}
+        files = {**configs, **self.files_with_config(self.job.files["source"])}
+        if not configs:
+            raise CannotJudgeError(f"there is no {PREPROCESSORS[0]}")
+        # Without torchvision this is the only backend, and the other resizes otherwise.
+        processor = transformers_model.load_from(files, class_name, backend="pil")
+        with asking():
+            return processor(*inputs, **options)
+
+    def token_states(self, inputs: Sequence[Any]) -> Floats:
+        """What edgemake's float model of whole texts pools, for one call's inputs."""
+        spec, b = self.job.params.spec, Builder()
+        assert isinstance(spec, Pooled)
+        b.output("x", spec.last_states(b.input("x", spec.dim)))
+        return self._ending_in(b.part(), inputs)
+
+    def head_logits(self, inputs: Sequence[Any]) -> Floats:
+        """A reranker's score, without the sigmoid that sentence-transformers may add."""
+        spec: Any = self.job.params.spec
+        return self._ending_in(replace(spec, score="logit").parts[-1], inputs)
+
+    def _ending_in(self, last: Part, inputs: Sequence[Any]) -> Floats:
+        spec = self.job.params.spec
+        interpreter = Interpreter(Reader(open_weights(self.job.files["weights"], spec)))
+        values = dict(zip(spec.inputs, map(torch.from_numpy, inputs), strict=True))
+        for part in (*spec.parts[:-1], last):
+            values |= run_part(part, interpreter, values)
+        output: Floats = values[last.outputs[0]].numpy()
+        return output
 
     def files_with_config(self, source: Files) -> Files:
         """transformers chooses a tokenizer's class by the model's config too."""
@@ -86,7 +162,26 @@ class Verdict:
                         if of_file not in (ids, each.ids):
                             raise CannotJudgeError("its class and tokenizer.json give other ids")
                         ids = of_file
-                same_ids(each.text, each.ids, each.ids if ids is None else ids)
+                self.same_ids(each.text, each.ids, each.ids if ids is None else ids)
+
+    def hold_plain_texts(self, encode: Callable[[str], list[int]]) -> None:
+        """`encode` adds no special token."""
+        self.hold_ids(self.job.files["source"], plain_encodings(encode))
+
+    def hold_whole_texts(
+        self, encode: Callable[..., Sequence[int]], prompt: str, limit: int
+    ) -> None:
+        """`encode` takes a text or a pair, puts `prompt` first and cuts at `limit` tokens."""
+
+        def ask(texts: Sequence[str], theirs: Any) -> list[int]:
+            given = [prompt + texts[0], *texts[1:]]
+            given = [text.lower() for text in given] if self.job.params.lower_case else given
+            return list(theirs(*given, truncation=True, max_length=limit)["input_ids"])
+
+        plain = [(text,) for text in PLAIN_WORDS]
+        given = [*plain, PLAIN_WORDS[:2], *((text,) for text in TEXTS)]
+        found = (Encoding(t, [*encode(*t)], functools.partial(ask, t), t in plain) for t in given)
+        self.hold_ids(self.job.files["source"], list(found))
 
     def result(self) -> dict[str, Any]:
         return {"checks": self.checks, "not_checked": self.not_checked}
@@ -94,29 +189,3 @@ class Verdict:
 
 def _fail(message: str, fix: str, detail: str) -> NoReturn:
     raise VerificationError(Problem(f"verification failed: {message}", fix, detail))
-
-
-def same_outputs(ours: Floats, theirs: Floats, what: str) -> None:
-    """Each row on its own, so that a fault in a few positions is not averaged away."""
-    message = f"edgemake reads this checkpoint otherwise than transformers: {what} differ"
-    fix = "state the setting that the model was trained with in params, and report this"
-    if ours.shape != theirs.shape:
-        _fail(message, fix, f"They have the shape {list(ours.shape)}, not {list(theirs.shape)}.")
-    ours, theirs = (each.reshape(-1, each.shape[-1]) for each in (ours, theirs))
-    spread = float(theirs.std()) if theirs.size > 1 else 1.0
-    error = max(np.sqrt(np.square(a - b).mean()) for a, b in zip(ours, theirs, strict=True))
-    if not (error := error / max(spread, 1e-6)) <= _TOLERANCE:
-        detail = f"Before any quantizing, their relative error is {error:.3g}; {_TOLERANCE} passes."
-        _fail(message, fix, detail)
-
-
-def same_ids(text: object, ours: Sequence[int], theirs: Sequence[int]) -> None:
-    if (ours := list(ours)) != (theirs := list(theirs)):
-        at = next(i for i in range(len(ours) + 1) if ours[i : i + 1] != theirs[i : i + 1])
-        _fail(
-            "edgemake reads this tokenizer otherwise than transformers: the ids differ",
-            "save the tokenizer again with AutoTokenizer's save_pretrained, name that folder in "
-            "source.tokenizer, and report this",
-            f"For {str(text)[:200]!r}, from token {at} on, it gives {ours[at : at + 8]}, "
-            f"not {theirs[at : at + 8]}.",
-        )

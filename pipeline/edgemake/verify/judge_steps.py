@@ -6,18 +6,20 @@ of the target, so all builds of a checkpoint share one run. Planning imports no 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from edgemake.checkpoint import modules
 from edgemake.checkpoint.config import read_statements, spellings_of
 from edgemake.checkpoint.load import Checkpoint
 from edgemake.engine.step import File, Input, Stage, Step
-from edgemake.families import FAMILIES
+from edgemake.families.common.family import Family
 from edgemake.families.common.fields import LOCAL
+from edgemake.families.common.media import Media
 from edgemake.formats.discover import PREPROCESSORS
 from edgemake.graph.spec import ModelSpec
 
-NAME = "verify-source"
+JUDGE = "verify-source"
 _LIBRARIES = ("tokenizers", "sentencepiece", "tiktoken", "jinja2")
 _IMPORTS = 700 << 20  # what torch and transformers take
 # These `params` say what to do with a model's outputs, and nothing of how it computes them.
@@ -42,6 +44,7 @@ class Judging:
     overrides: tuple[Override, ...]
     excuse: str | None
     subject: Any
+    lower_case: bool  # sentence-transformers does this before the tokenizer sees a text
 
 
 def config_name(files: Mapping[str, Any]) -> str | None:
@@ -53,11 +56,12 @@ def config_name(files: Mapping[str, Any]) -> str | None:
     )
 
 
-def _overrides(checkpoint: Checkpoint, params: Mapping[str, Any]) -> tuple[Override, ...]:
-    spelled = spellings_of(FAMILIES[checkpoint.family]) if checkpoint.family in FAMILIES else {}
-    if not spelled:
-        return tuple(Override(name, value, (name,)) for name, value in sorted(params.items()))
-    stated = read_statements(params, None, None, FAMILIES[checkpoint.family], [])
+def _overrides(spec: ModelSpec, params: Mapping[str, Any]) -> tuple[Override, ...]:
+    if not isinstance(spec, Family) or isinstance(spec, Media):  # whose task reads its params
+        return ()
+    family = type(spec.body)
+    of_network = {name: value for name, value in params.items() if name not in modules.PARAMS}
+    spelled, stated = spellings_of(family), read_statements(of_network, None, None, family, [])
     return tuple(
         Override(
             name,
@@ -94,5 +98,19 @@ def judge_step(
     described = (config_name(files), *PREPROCESSORS)
     weights = {name: files[name] for name in checkpoint.weight_files}
     own = {"weights": weights, "configs": {n: files[n] for n in described if n and n in files}}
-    judging = Judging(spec, _overrides(checkpoint, params), excuse, subject)
-    return Step(Stage(NAME, run, _LIBRARIES, wide=True), judging, {**own, **inputs}, memory=memory)
+    lower_case = bool(checkpoint.reading and checkpoint.reading.lower_case)
+    judging = Judging(spec, _overrides(spec, params), excuse, subject, lower_case)
+    return Step(Stage(JUDGE, run, _LIBRARIES, wide=True), judging, {**own, **inputs}, memory=memory)
+
+
+def text_judge_step(
+    checkpoint: Checkpoint,
+    files: Mapping[str, File],
+    params: Mapping[str, Any],
+    shipped: Step | None,
+    most_memory: int | None,
+) -> Step:
+    """Its files are the loss probe's tokens.npy and logits.npy. `shipped` ships the tokenizer."""
+    shipment = shipped and replace(shipped.params, paired_merges=False)
+    run, inputs = "edgemake.verify.judge_text:judge", shipped.inputs if shipped else {}
+    return judge_step(run, shipment, checkpoint, files, params, inputs, most_memory)

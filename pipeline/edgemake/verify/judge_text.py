@@ -4,7 +4,6 @@ import bisect
 import contextlib
 from collections.abc import Iterator
 from datetime import datetime
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,8 @@ from edgemake.graph.spec import Floats, ModelSpec
 from edgemake.interpreter import reference
 from edgemake.tokenizer.convert import convert
 from edgemake.tokenizer.load import Shipment, Tokenizer
-from edgemake.verify.ids import CHAT, TEXTS
-from edgemake.verify.judge import PLAIN_WORDS, Encoding, Verdict, same_outputs
+from edgemake.verify.ids import CHAT
+from edgemake.verify.judge import Encoding, Verdict, plain_encodings
 from edgemake.verify.judge_steps import Judging
 from edgemake.verify.steps import PLAIN_ENGLISH, multiplications
 from edgemake.verify.transformers_model import Loaded
@@ -65,20 +64,16 @@ def _hold_long_texts(verdict: Verdict, loaded: Loaded, tokens: Ids) -> None:
             verdict.not_checked.append(left)
             return
         what = f"the logits past position {edge}"
-        same_outputs(_ours(job, text, _PAST), _theirs(loaded, text, _PAST), what)
+        verdict.same_outputs(_ours(job, text, _PAST), _theirs(loaded, text, _PAST), what)
 
 
 def _encodings(ours: Tokenizer) -> Iterator[Encoding]:
-    def bare(text: str, theirs: Any) -> list[int]:
-        return list(theirs.encode(text, add_special_tokens=False))
-
     def chatted(theirs: Any) -> list[int] | None:
         options = {"add_generation_prompt": True, "strftime_now": _TODAY.strftime}
         has_one = theirs.chat_template
         return theirs.apply_chat_template([*CHAT], **options)["input_ids"] if has_one else None
 
-    for text in (*PLAIN_WORDS, *TEXTS):
-        yield Encoding(text, ours.encode(text), partial(bare, text), text in PLAIN_WORDS)
+    yield from plain_encodings(ours.encode)
     # A text that is to be continued has no closing token.
     opened = ours.opened(ours.encode("one"))
     yield Encoding("one", opened, lambda theirs: theirs.encode("one")[: len(opened)], True)
@@ -103,7 +98,7 @@ def judge(job: Job[Judging]) -> dict[str, Any]:
     check = f"the float model's logits on {len(tokens)} tokens are those of transformers"
     with verdict.on("the float model", check):
         loaded = verdict.model("AutoModelForCausalLM")
-        same_outputs(logits, logits := _theirs(loaded, tokens, len(tokens)), "the logits")
+        verdict.same_outputs(logits, logits := _theirs(loaded, tokens, len(tokens)), "the logits")
         _hold_long_texts(verdict, loaded, tokens)
     np.save(job.out / "tokens.npy", tokens)
     np.save(job.out / "logits.npy", logits)

@@ -186,6 +186,11 @@ class Loaded:
             raise CannotJudgeError(lacks if self.missing else "its outputs are not finite")
         return result.numpy()
 
+    def output(self, field: str, **inputs: Any) -> Any:
+        """One field of what the model returns for these arrays."""
+        tensors = {name: torch.as_tensor(array) for name, array in inputs.items()}
+        return self.run(lambda model: model(**tensors)[field])
+
 
 def _add_adapter(model: Any, files: Files, streaming: _Streaming) -> None:
     import peft

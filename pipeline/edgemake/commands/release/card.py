@@ -46,12 +46,15 @@ def _metrics(metrics: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
     figures = [metric_named(name) for name in dict.fromkeys(names) if name in metrics]
     rows = [(each.name, each.text(metrics), each.of_float.text(metrics)) for each in figures]
     told = {n for each in figures for m in (each, each.of_float) for n in (m.name, m.error)}
+    text = settings.get("text") or "edgemake's bundled one"
     notes = {
-        "text": "scored_tokens" in metrics and (settings.get("text") or "edgemake's bundled one"),
+        "text": "scored_tokens" in metrics and ("a short probe" if "probe" in metrics else text),
         "examples file": settings.get("examples"),
     }
     notes = {name: value for name, value in notes.items() if value}
-    notes |= {k: v for k, v in metrics.items() if k not in {*told, "lower_is_better", "adapters"}}
+    notes |= {
+        k: v for k, v in metrics.items() if k not in {*told, "lower_is_better", "adapters", "probe"}
+    }
     table = _table(("Metric", "Value ± one standard error", "Float model"), rows)
     items = "\n".join(f"- {_text(name)}: {_text(value)}" for name, value in notes.items())
     return f"{table}\n\n{items}".rstrip()

@@ -58,6 +58,7 @@ def _results(record: Mapping[str, Any]) -> Iterator[Any]:
         data = " and ".join(filter(None, (settings.get("text"), settings.get("examples"))))
         is_scored = metrics.keys() & {"scored_tokens", "examples"}
         bundled = "text" if "scored_tokens" in metrics else "examples"
+        data = "edgemake's short probe" if metrics.get("probe") and not data else data
         data = data or (f"edgemake's bundled {bundled}" if is_scored else "none")
         figures = (name for name, value in metrics.items() if isinstance(value, float))
         for name in (n for n in figures if not re.search("^float_|_error$", n)):

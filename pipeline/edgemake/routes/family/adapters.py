@@ -4,13 +4,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from edgemake.backends.protocol import Steps
-from edgemake.engine.step import Stage, Step
+from edgemake.engine.step import Stage, Step, after
+from edgemake.evaluate.loss_probe import probe_step
 from edgemake.evaluate.steps import score_step, wants_score
 from edgemake.linker.adapters import link_together
 from edgemake.linker.target import Upstream
 from edgemake.routes.protocol import AdapterPlan
 from edgemake.verify.app_runtime import with_app_checks
-from edgemake.verify.steps import reference_step
+from edgemake.verify.judge_steps import JUDGE, text_judge_step
+from edgemake.verify.steps import reference_step, split_by_inputs
 
 if TYPE_CHECKING:
     from edgemake.routes.family.plan import FamilyChecked
@@ -50,7 +52,16 @@ def plan_adapters(
     for (name, adapter), file in zip(adapters.items(), links, strict=True):
         verify = evaluation = None
         if recipe.verify.enabled:
+            target = replace(checked.target, spec=adapter.spec)
+            files = {**checked.model.fetched.files, **adapter.weights}
+            judge = text_judge_step(
+                adapter.merged, files, recipe.params, upstream.tokenizer, target.memory
+            )
             verify = with_app_checks(_on(_given(proofs[name], model=link), file), recipe)
+            verify = split_by_inputs(_given(verify, **{JUDGE: judge}), target)
+            weights = {"tensors": upstream.tensors, "adapter": links[file].inputs["adapter"]}
+            memory = checked.estimate.runtime_memory_bytes
+            evaluation = after(verify, probe_step(target, steps, weights, judge, memory, file))
         if wants_score(recipe):
             merged, text = (
                 replace(upstream, weights=adapter.weights),

@@ -12,7 +12,7 @@ from edgemake.checkpoint.ids import resolve_ids
 from edgemake.checkpoint.load import Checkpoint
 from edgemake.checkpoint.reader import read_model
 from edgemake.engine.machine import total_memory
-from edgemake.engine.step import File
+from edgemake.engine.step import File, Input, Step
 from edgemake.engine.store import Store
 from edgemake.errors import Problem
 from edgemake.evaluate.gates import limits
@@ -34,6 +34,7 @@ from edgemake.routes.family.plan import FamilyChecked, file_size, in_pytorch
 from edgemake.routes.protocol import Model, Reference
 from edgemake.sources import Fetched
 from edgemake.verify.app_runtime import check_min_runtime
+from edgemake.verify.judge_steps import judge_step
 
 _WHOLE_FILE_GB = 5
 _ROOM = 256  # tokens that a default context leaves beside the shortest
@@ -49,7 +50,11 @@ class FamilyModel(Model):
         return {name: self.fetched.files[name] for name in self.checkpoint.weight_files}
 
     def float_reference(self, context: int) -> Reference:
-        return in_pytorch(self.checkpoint.spec.for_context(context), context, self.weights)
+        return in_pytorch(self.checkpoint.spec, context, self.weights)
+
+    def judge(self, recipe: Recipe, run: str, subject: Any, inputs: Mapping[str, Input]) -> Step:
+        files, memory = self.fetched.files, _memory_for_a_run(recipe)
+        return judge_step(run, subject, self.checkpoint, files, recipe.params, inputs, memory)
 
     def fits(self, settings: Mapping[str, Any], context: int) -> bool:
         spec = self.checkpoint.spec

@@ -58,6 +58,7 @@ def _attempt_all(
 ) -> list[Example]:
     task = params.setup.task
     examples = with_paths(params.examples, job.files.get("media", {})) or task.own_examples(model)
+    examples = examples[: task.PROBED] if params.is_probe else examples
 
     def counted() -> Iterable[Attempt]:
         for done, attempt in enumerate(task.attempts(model, examples), 1):
@@ -83,6 +84,16 @@ def _answers(given: Sequence[Example], names: Sequence[str], done: Attempts) -> 
             yield Answer(each.line, subject, each.wanted, got.text, got.right, got.cut, *of_float)
 
 
+def _loss(model: LoadedModel, done: Attempts, figures: Mapping[str, float]) -> dict[str, Any]:
+    """Of a probe's figures, only the task's first metric has enough behind it."""
+    task = model.setup.task
+    first = [each for each in task.METRICS if each.name in figures][:1]
+    found = {name: figures[name] for m in first for name in (m.name, m.error) if name in figures}
+    tokens = figures.get("scored_tokens") or task.tokens_in(model, done)
+    size = {"scored_tokens": tokens} if tokens else {"examples": len(done.examples)}
+    return {**found, **size, "scored_on": RUNNER, "probe": True}
+
+
 def score(job: Job[tuple[ScoreParams, Sequence[str]]]) -> dict[str, Any]:
     """The params end with the names that the user's examples give their media."""
     (params, names), path = job.params, job.files["model"]["model.pte"]
@@ -94,6 +105,8 @@ def score(job: Job[tuple[ScoreParams, Sequence[str]]]) -> dict[str, Any]:
         exact = _load(job.files["float"]) if "float" in job.files else None
         done = Attempts(examples, got, exact, bool(params.examples))
         figures = params.setup.task.measure(model, done)
+    if params.is_probe:
+        return _loss(model, done, figures)
     write_answers(job.out, list(_answers(params.examples, names, done)))
     warnings = [
         f"line {example.line} of eval.examples: {text.replace(example.media[0], 'its file')}"

@@ -17,6 +17,7 @@ from edgemake.routes.protocol import Checked, Opener, Program, Reference
 from edgemake.tasks.common.model import Setup
 from edgemake.tokenizer.text import is_jsonl
 from edgemake.verify.app_runtime import with_app_checks
+from edgemake.verify.judge_steps import JUDGE
 from edgemake.verify.steps import ids_check
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ _VERIFY = Stage("verify", f"{_HERE}.verify:verify", (*_RUNTIME, "pytorch-tokeniz
 _FLOAT = replace(_RECORD, name="eval-float", run=f"{_HERE}.measure:float_attempts")
 _SCORE = Stage("eval", f"{_HERE}.measure:score", _RUNTIME)
 _SPEED = Stage("speed", f"{_HERE}.measure:speed", _RUNTIME, exclusive=True)
+_JUDGE = f"{_HERE}.judging:judge"
+_PROBE = Eval(tokens=256, max_new_tokens=8)
 _LIBRARIES = 700 << 20  # what torch and the runtime take
 
 
@@ -37,7 +40,8 @@ _LIBRARIES = 700 << 20  # what torch and the runtime take
 class TaskSteps:
     """A task's share of a build. `sensitivity` is run only by a sweep.
 
-    The files of `answers` have the graded answers to the user's examples.
+    The files of `answers` have the graded answers to the user's examples. `probe` states the loss
+    of a verified build that has no `evaluation`.
     """
 
     verify: Step
@@ -45,6 +49,7 @@ class TaskSteps:
     answers: Step | None = None
     own_task: OwnTask = OwnTask()
     sensitivity: Step | None = None
+    probe: Step | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,7 @@ class ScoreParams:
     setup: Setup
     examples: tuple[Example, ...]
     exact: Opener | None = None
+    is_probe: bool = False
 
 
 def setup_of(task: "Task", checked: Checked) -> Setup:
@@ -132,12 +138,14 @@ def score_step(
     text: File | None,
     wanted: EvalInputs,
     exact: Reference | None,
+    *,
+    is_probe: bool = False,
 ) -> Step:
     """`own` are the `own_inputs`. Every build of a float model shares that model's attempts."""
     asking = {name: getattr(settings, name) for name in ("match", "max_new_tokens", "tokens")}
     numbers = {name: str(at) for at, name in enumerate(wanted.media)}
     given = (replace(e, media=tuple(numbers[name] for name in e.media)) for e in wanted.listed)
-    params, reads = ScoreParams(replace(setup, **asking), tuple(given)), dict(own)
+    params, reads = ScoreParams(replace(setup, **asking), tuple(given), None, is_probe), dict(own)
     if "eval.text" in (setup.task.KEYS or ()):
         text = text or default_text()
         reads["text"] = {f"text.{'jsonl' if is_jsonl(text.path) else 'txt'}": text}
@@ -147,17 +155,31 @@ def score_step(
     if exact:
         of_float, weights = replace(params, exact=exact.exact), {"weights": exact.files}
         inputs["float"] = Step(_FLOAT, of_float, reads | weights, memory=exact.memory)
-    return Step(_SCORE, (params, tuple(wanted.media)), inputs, memory=_LIBRARIES + 2 * _size(model))
+    stage = replace(_SCORE, name="loss") if is_probe else _SCORE
+    return Step(stage, (params, tuple(wanted.media)), inputs, memory=_LIBRARIES + 2 * _size(model))
 
 
 def plan(task: "Task", checked: Checked, program: Program) -> TaskSteps:
     setup, recipe, model = setup_of(task, checked), checked.composed.recipe, checked.model
     verify = with_checks(task, _verify_step(setup, checked, program), checked, program)
+    own, exact = (
+        own_inputs(task, program.tokenizer, model.samples),
+        model.float_reference(setup.context),
+    )
+    read = program.tokenizer and program.tokenizer.inputs.get("tokenizer")
+    source = {"source": read} if read else {}
+    if exact and (judge := model.judge(recipe, _JUDGE, (setup, exact.exact), own | source)):
+        verify = replace(verify, inputs={JUDGE: judge, **verify.inputs})
     gated = {each.metric for _, each in limits(recipe.gates)} & {m.name for m in task.METRICS}
     if not (recipe.eval.enabled or recipe.eval.examples or gated):
-        return TaskSteps(verify)
-    own, text = own_inputs(task, program.tokenizer, model.samples), checked.texts.get("eval.text")
-    exact = model.float_reference(setup.context)
+        has_inputs = task.BUNDLED or model.samples or "eval.text" in (task.KEYS or ())
+        if program.unrun or not (exact and has_inputs):
+            return TaskSteps(verify)
+        probe = score_step(
+            setup, program.link, own, _PROBE, None, EvalInputs(), exact, is_probe=True
+        )
+        return TaskSteps(verify, probe=probe)
+    text = checked.texts.get("eval.text")
     score = score_step(setup, program.link, own, recipe.eval, text, checked.wanted, exact)
     return TaskSteps(verify, score, score if recipe.eval.examples else None)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import Step
@@ -18,6 +18,9 @@ from edgemake.tasks.common import artifact, examples, planning, usage
 from edgemake.tasks.common.artifact import Artifact, EvalRequest, Report
 from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Request, Started
 from edgemake.tasks.common.planning import TaskSteps
+
+if TYPE_CHECKING:
+    from edgemake.verify.judge import Verdict
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Task:
     RETURNS: ClassVar[tuple[str, ...]] = ("logits",)  # the fields of the model's output
 
     # For verify:
+    PROBED: ClassVar[int] = 16  # of its own examples, on which every build states its loss
     PRECISION: ClassVar[float] = 1e-4  # relative error that float32 may cause
     SLACK: ClassVar[float] = 1.5  # how far chance may put the runtime's rounding over PyTorch's
     RULED_OUT: ClassVar[float] = float("-inf")  # an output below this only has to stay below it
@@ -60,6 +64,14 @@ class Task:
     def probe(self, model: LoadedModel) -> None:
         """Calls the model on ordinary and extreme inputs. Verify repeats the calls on the file."""
         raise NotImplementedError
+
+    def judge(self, model: LoadedModel, verdict: "Verdict") -> None:
+        """Holds a family's float model, which `model` calls, to transformers."""
+        verdict.not_checked.append(f"{self.TITLE} against transformers")
+
+    def tokens_in(self, model: LoadedModel, done: Attempts) -> int | None:
+        """How many tokens the attempts were compared on, if `measure` does not say."""
+        return None
 
     def check_file(
         self, model: LoadedModel, path: Path, limit: float

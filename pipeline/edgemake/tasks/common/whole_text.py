@@ -5,18 +5,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from edgemake.errors import InputError, Problem
 from edgemake.evaluate.examples import Example, read_examples
 from edgemake.formats.faults import refuse
+from edgemake.graph.spec import Floats
 from edgemake.tasks.common.model import Attempt, Attempts, Encoded, LoadedModel, Started
 from edgemake.tasks.common.task import Task
 from edgemake.tasks.common.usage import code
 from edgemake.tasks.common.verify import fail, rms
 from edgemake.tokenizer.text import read_start
+
+if TYPE_CHECKING:
+    from edgemake.verify.judge import Verdict
 
 # A question, and a text that answers it.
 PROBES = (
@@ -31,6 +35,7 @@ PROBES = (
     ("東京の天気", "Tokyo (東京) is warm and wet in June 🙂, and dry in winter."),
 )
 _SHORT, _PADDING, _LONGEST_PROBE, _TIMED_TOKENS = (1, 2, 3), 5, 2048, 128
+_JUDGED = 6  # of the probes
 _BETWEEN = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n")
 _CHARACTERS = 16  # to a token, at most
 _PAIR_KEYS = (("query", "document"), ("query", "positive"), ("anchor", "positive"))
@@ -64,10 +69,30 @@ class WholeTextTask(Task):
     KEYS = ("export.dtype", "eval.text", "eval.tokens")
     OPTIONS: ClassVar[tuple[str, ...]] = ("prompt", "text", "tokens")
     TAKES = "text"
+    AUTO_CLASS: ClassVar[str] = "AutoModelForSequenceClassification"  # that judges a family
+    JUDGED: ClassVar[str] = "logits"
 
     def probes(self, model: LoadedModel) -> list[Encoded]:
         """Ordinary inputs, to which `probe` adds the shortest, the longest and padded ones."""
         return [model.encode(text) for pair in PROBES for text in pair]
+
+    def judge(self, model: LoadedModel, verdict: "Verdict") -> None:
+        prompt, limit = model.setup.prompts.get("", ""), model.setup.context
+        verdict.hold_whole_texts(lambda *texts: model.encode(*texts).ids, prompt, limit)
+        with verdict.on("the float model", "the float model's outputs are those of transformers"):
+            loaded = verdict.model(self.AUTO_CLASS)
+            texts = self.probes(model)[:_JUDGED]
+            texts.append(_resized(texts[0], min(limit, _TIMED_TOKENS)))
+            names = "input_ids", "attention_mask", "token_type_ids"
+            given = (dict(zip(names, text.inputs, strict=False)) for text in texts)
+            theirs = [loaded.output(self.JUDGED, **inputs) for inputs in given]
+            ours = [self.judged_output(model, verdict, text) for text in texts]
+            rows = (np.concatenate([a.reshape(-1, a.shape[-1]) for a in s]) for s in (ours, theirs))
+            verdict.same_outputs(next(rows), next(rows), "the outputs")
+
+    def judged_output(self, model: LoadedModel, verdict: "Verdict", text: Encoded) -> Floats:
+        """What is to equal the field `JUDGED` of transformers' output."""
+        return model.call("forward", *text.inputs)
 
     def _padded(self, model: LoadedModel) -> Iterator[tuple[Encoded, Encoded]]:
         for text in self.probes(model)[:2]:

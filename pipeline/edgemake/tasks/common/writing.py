@@ -20,6 +20,7 @@ class WritingTask(Task):
     """It calls the methods that one of ExecuTorch's runners calls."""
 
     PRECISION, RULED_OUT = 1e-3, PADDED / 2
+    PROBED = 2  # each takes seconds
 
 
 def stopping_rows(manifest: Mapping[str, Any]) -> dict[str, str]:

@@ -9,6 +9,7 @@ from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import Stage, Step
 from edgemake.errors import InputError, Problem
 from edgemake.evaluate.examples import Example, read_examples
+from edgemake.evaluate.loss_probe import probe_step
 from edgemake.evaluate.metrics import (
     ANSWERED,
     LATENCY,
@@ -34,6 +35,8 @@ from edgemake.tasks.text import usage
 from edgemake.tasks.text.evaluate import Evaluated, evaluate_text
 from edgemake.tokenizer.conversations import conversation
 from edgemake.verify.app_runtime import with_app_checks
+from edgemake.verify.judge_steps import JUDGE, text_judge_step
+from edgemake.verify.steps import split_by_inputs
 
 _SENSITIVITY = Stage("sensitivity", f"{__name__}.sensitivity:measure", ("torch", "numpy"))
 
@@ -88,6 +91,13 @@ class TextGeneration(Task):
         recipe, target, steps = checked.composed.recipe, program.target, program.steps
         upstream, context = program.upstream, target.export.context_length
         verify = with_app_checks(with_checks(self, steps.verify, checked, program), recipe)
+        model, shipped, memory = checked.model, program.tokenizer, target.memory
+        judge = text_judge_step(
+            model.checkpoint, model.fetched.files, recipe.params, shipped, memory
+        )
+        verify = split_by_inputs(replace(verify, inputs={JUDGE: judge, **verify.inputs}), target)
+        weights, running = {"tensors": upstream.tensors}, checked.estimate.runtime_memory_bytes
+        probe = probe_step(target, steps, weights, judge, running)
         evaluation, sensitivity, own = None, None, OwnTask()
         # A method that folds the weights leaves only scoring to tell what requantizing costs.
         costed = checked.packed == "requantize" and not program.costs and program.tokenizer
@@ -101,7 +111,7 @@ class TextGeneration(Task):
         if recipe.eval.examples or recipe.eval.tasks:
             like = score_step(target, upstream, replace(steps, twin=None), recipe.eval, None)
             own = plan_own_task(like, recipe.eval, checked.wanted, context, target.eos_ids)
-        return TaskSteps(verify, evaluation, own.graded, own, sensitivity)
+        return TaskSteps(verify, evaluation, own.graded, own, sensitivity, probe)
 
     def timing(self, checked: Checked, program: Program, run: int) -> Step:
         step = speed_step(program.link, program.tokenizer)
