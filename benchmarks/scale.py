@@ -24,7 +24,7 @@ def build(bench: Bench, checkpoint: Path, store: Path, *overrides: str) -> Run:
 
 def peak_before_verify(done: Run) -> int:
     """Verify comes last, and is the runtime's own run of the file."""
-    started = next(when for when, line in done.log if "verify: started" in line)
+    started = next(when for when, line in done.log if "verify-logits: started" in line)
     return max(size for when, size in done.memory if when < started)
 
 

@@ -36,13 +36,13 @@ def test_metadata_change_only_relinks(build):
     change = [
         "metadata.extra={get_name: 'é \"x\"', get_ratio: 1e-13, get_flag: true, get_list: [3, 4]}"
     ]
-    planned = {r.stage: r for r in build(*change, dry_run=True).stages if r.status != "cached"}
-    assert sorted(planned) == ["link", "verify"]
+    planned = {r.stage: r for r in build(*change, dry_run=True).stages if r.status == "run"}
+    assert sorted(planned) == ["link"]
     assert "get_name" in " ".join(planned["link"].reasons) or "constants" in " ".join(
         planned["link"].reasons
     )
     built = build(*change)
-    assert set(ran(built)) <= {"link", "verify"}
+    assert set(ran(built)) <= {"link", "fingerprint", "verify"}
     program = load_program(built.model)
     for name, value in extra.items():
         assert program.run_method(name, []) == (value if isinstance(value, list) else [value])

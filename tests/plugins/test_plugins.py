@@ -161,7 +161,7 @@ def test_editing_a_plugin_reruns_the_stages_that_it_affects_and_no_others(projec
 
     edit(project / "plugins/similarity.py", "return float(one @", "return -float(one @")
     second = api.build("alike", words)
-    assert ran(second) == {"reference", "verify", "eval-float", "eval"}
+    assert ran(second) == {"reference", "verify-source", "verify", "eval-float", "eval"}
     assert second.metrics["pearson"] == pytest.approx(-first.metrics["pearson"])
 
     edit(project / "plugins/stablelm.py", "self.norm_eps)", "self.norm_eps) * 0.5")

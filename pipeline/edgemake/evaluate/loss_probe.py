@@ -15,7 +15,7 @@ from edgemake.errors import Problem, VerificationError
 from edgemake.evaluate.statistics import mean_and_error, rounded, share_error
 from edgemake.graph.spec import Floats, ModelSpec
 from edgemake.linker.target import Target
-from edgemake.recipe.schema.backend import CpuOptions
+from edgemake.recipe.schema.backend import CpuOptions, PluginOptions
 from edgemake.runtime.native import do_without_torch
 from edgemake.runtime.open import describe_runner, find_model, open_runner, running
 from edgemake.verify.steps import int8_inputs, past_metadata
@@ -47,7 +47,8 @@ def probe_step(
     """`memory` is what running the file takes. If that is too much, its `weights` are scored:
     "tensors", and for an adapter's `file` the "adapter"."""
     spec, fits = target.spec, target.memory is None or _LIBRARIES + memory <= target.memory
-    if steps.runs_here and fits:
+    # Only its own plugin can run a plugin backend's file.
+    if steps.runs_here and fits and not isinstance(target.options, PluginOptions):
         inputs = {"model": steps.link, "float": judge}
         step = Step(_OF_FILE, file, inputs, file or "", _LIBRARIES + memory)
         return past_metadata(step, target) if isinstance(target.options, CpuOptions) else step

@@ -23,7 +23,14 @@ JUDGE = "verify-source"
 _LIBRARIES = ("tokenizers", "sentencepiece", "tiktoken", "jinja2")
 _IMPORTS = 700 << 20  # what torch and transformers take
 # These `params` say what to do with a model's outputs, and nothing of how it computes them.
-_AFTER_THE_MODEL = ("bos_id", "eos_ids", "multiple_of", "ffn_dim_multiplier")
+_AFTER_THE_MODEL = (
+    "bos_id",
+    "eos_ids",
+    "multiple_of",
+    "ffn_dim_multiplier",
+    "labels",
+    "problem_type",
+)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from edgemake.checkpoint.contents import read_shards, union
-from edgemake.formats.discover import Files, adapter_weights, bare, own_files, role_files
+from edgemake.formats.discover import (
+    Files,
+    adapter_weights,
+    bare,
+    own_files,
+    role_files,
+    weight_names,
+)
 from edgemake.formats.faults import some
 from edgemake.formats.json_file import read_json
 from edgemake.formats.stored import Tensor
@@ -195,12 +202,13 @@ class Loaded:
 def _add_adapter(model: Any, files: Files, streaming: _Streaming) -> None:
     import peft
 
-    given = role_files(files, "adapter") or {n: files[n] for n in adapter_weights(files)}
-    name = "adapter/adapter_config.json" if role_files(files, "adapter") else "adapter_config.json"
+    role = "adapter/" if role_files(files, "adapter") else ""
+    name = f"{role}adapter_config.json"
+    given = weight_names(role_files(files, "adapter")) if role else adapter_weights(files)
     fields = vars(peft.LoraConfig())
     stated = _without_code(read_json(name, files[name])).items()
     config = peft.LoraConfig(**{key: value for key, value in stated if key in fields})
-    shards = read_shards({f"adapter/{bare(name)}": path for name, path in given.items()})
+    shards = read_shards({f"adapter/{bare(name)}": files[name] for name in given})
     state = {name: _read(tensor) for name, tensor in union(shards).items()}
     with streaming:
         adapted = peft.PeftModel(model, config, low_cpu_mem_usage=True)  # changes `model`

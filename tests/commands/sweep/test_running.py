@@ -89,7 +89,10 @@ def test_a_killed_point_stops_no_other_and_is_built_next_time(run, tmp_path, mon
     assert "was killed" in (tmp_path / "out" / "results.csv").read_text()
 
     again = run("quant.group_size=16,32,64")
-    assert (again.exit_status, again.stages) == (0, QUANTIZED_ONCE | {"link": 1, "verify": 1})
+    assert (again.exit_status, again.stages) == (
+        0,
+        QUANTIZED_ONCE | {"link": 1, "verify": 1, "loss": 1},
+    )
 
 
 def test_an_interrupted_sweep_resumes(run, tmp_path, monkeypatch):
