@@ -4,6 +4,7 @@ This follows the definitions of MIL's operations. It says nothing of Core ML's o
 """
 
 import numpy as np
+import torch
 from coremltools.converters.mil.mil import types
 
 from edgemake.backends.coreml.packages import matrix_of, packages, read_function
@@ -13,6 +14,11 @@ from edgemake.formats.pte.program import read_program
 def _softmax(x, axis):
     powers = np.exp(x - x.max(axis, keepdims=True))
     return powers / powers.sum(axis, keepdims=True)
+
+
+def _gelu(x, mode):
+    form = {"EXACT": "none", "TANH_APPROXIMATION": "tanh"}[mode]
+    return torch.nn.functional.gelu(torch.from_numpy(x), approximate=form).numpy()
 
 
 def _reduction(function):
@@ -33,6 +39,7 @@ OPERATIONS = {
     "add": lambda x, y: x + y,
     "cast": lambda x, dtype: x,
     "concat": _concat,
+    "gelu": _gelu,
     "linear": lambda x, weight, bias: x @ weight.T + bias,
     "matmul": _matmul,
     "maximum": lambda x, y: np.maximum(x, y),
@@ -47,6 +54,7 @@ OPERATIONS = {
     "softmax": _softmax,
     "sqrt": lambda x: np.sqrt(x),
     "sub": lambda x, y: x - y,
+    "tanh": lambda x: np.tanh(x),
     "transpose": lambda x, perm: x.transpose(perm),
 }
 

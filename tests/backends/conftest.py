@@ -5,6 +5,7 @@ import tiny
 from edgemake.build import checking, stages
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
+from edgemake.families import FAMILIES
 from edgemake.recipe.compose import compose
 from plans import publish_plan
 
@@ -72,3 +73,20 @@ def windowed(make_checkpoint):
     """QK norm, biases, and a sliding window in the last layer alone."""
     window = {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 2}
     return make_checkpoint("qwen3", head_dim=32, attention_bias=True, **window)
+
+
+@pytest.fixture(scope="session")
+def gemma3(make_checkpoint):
+    """gelu, two RoPEs, a window, and a soft cap on the logits."""
+    return make_checkpoint("gemma3_text", **FAMILIES["gemma3_text"].TINY["scaled"])
+
+
+@pytest.fixture(scope="session")
+def gemma2(make_checkpoint):
+    """A soft cap inside attention."""
+    return make_checkpoint("gemma2", **FAMILIES["gemma2"].TINY["caps"])
+
+
+@pytest.fixture(scope="session")
+def gpt2(make_checkpoint):
+    return make_checkpoint("gpt2", **FAMILIES["gpt2"].TINY["plain"])

@@ -9,14 +9,15 @@ from coremltools.models import compute_device, compute_plan
 from executorch.backends.apple.coreml import executorchcoreml
 
 import mil_programs
-from edgemake.backends.baked.prologue import prologue
+from edgemake.backends.baked.link_stage import Prologue
 from edgemake.backends.coreml import mac_stage
 from edgemake.backends.coreml.archive import write_archive
 from edgemake.backends.coreml.verify_stage import read_back
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job
 from edgemake.errors import VerificationError
-from edgemake.linker.assembly import Assembly
+from edgemake.interpreter.operations import Interpreter
+from edgemake.interpreter.reference import Reader, run_part
 from edgemake.linker.link import Instance, Method, link
 from edgemake.runtime.native import load_program
 from edgemake.verify.distance import relative_errors
@@ -24,19 +25,18 @@ from edgemake.verify.distance import relative_errors
 SMALL = ("backend=coreml", "export.context_length=64", "export.prefill_chunk=8")
 
 
-def prologue_of(params, tensors, path):
-    """What the file does on the CPU before its first delegate, in the real runtime."""
-    assembly = Assembly()
-    values, weights = prologue(assembly, params, open_tensors(tensors, params.shards[0].spec))
-    del values["count"]
-    part = Instance(
-        assembly.program(list(values.values())), ("tokens", "input_pos"), tuple(values), weights
-    )
-    link(path, {"forward": Method([part], outputs=tuple(values))}, {})
+def prologue_of(params, path):
+    """What the file does on the CPU between the embedding and its first delegate, in the real
+    runtime."""
+    prologue = Prologue(params)
+    values = prologue.inputs(params.shards[0].static())
+    part = Instance(prologue.a.program(list(values.values())), tuple(prologue.names), tuple(values))
+    link(path, {"forward": Method([part], part.inputs, part.outputs)}, {})
     module = load_program(path)
 
-    def run(tokens, position):
-        outputs = module.forward([torch.tensor([tokens]), torch.tensor([position])])
+    def run(given, position):
+        given = given | {"input_pos": torch.tensor([position])}
+        outputs = module.forward([given[name] for name in prologue.names])
         return {name: np.from_dlpack(out).copy() for name, out in zip(values, outputs, strict=True)}
 
     return run
@@ -72,7 +72,8 @@ def test_other_forms_build(build, tiny_llama, overrides):
 
 
 @pytest.mark.parametrize(
-    ("checkpoint", "scheme", "limit"), [("windowed", "8w", 0.04), ("llama", "4w", 0.4)]
+    ("checkpoint", "scheme", "limit"),
+    [("windowed", "8w", 0.04), ("llama", "4w", 0.4), ("gemma3", "8w", 0.04), ("gpt2", "8w", 0.04)],
 )
 def test_stateful_models_compute_what_transformers_does(
     build, planned, request, tokens, tmp_path, checkpoint, scheme, limit
@@ -81,11 +82,17 @@ def test_stateful_models_compute_what_transformers_does(
     overrides = (*SMALL, f"quant={scheme}", "export.logits=all")
     blocks, tail = mil_programs.read_models(build(folder, *overrides).model)
     step, tensors = planned(folder, *overrides)
-    start, rows = prologue_of(step.params, tensors, tmp_path / "prologue.pte"), []
-    blocks(start(tokens[-8:], 0))  # a text that the next must not see
+    spec, prologue, rows = step.params.spec, prologue_of(step.params, tmp_path / "prologue.pte"), []
+
+    def run_blocks(ids, position):
+        interpreter = Interpreter(Reader(open_tensors(tensors, spec)), start=position)
+        embedded = run_part(spec.parts[0], interpreter, {"tokens": torch.tensor([ids])})
+        return blocks(prologue(embedded, position))[0]
+
+    run_blocks(tokens[-8:], 0)  # a text that the next must not see
     for first, end in itertools.pairwise([0, 5, 6, *range(7, 64, 8), 64]):
-        (hidden,) = blocks(start(tokens[first:end], first))
-        rows.append(tail({"final": hidden})[0][0, 0, : end - first])
+        hidden = run_blocks(tokens[first:end], first)
+        rows.append(tail({"tail_input0": hidden})[0][0, 0, : end - first])
     errors = relative_errors(np.concatenate(rows), expected)
     assert np.median(errors) < limit
     assert errors.max() < 3 * limit

@@ -31,7 +31,7 @@ def test_default_build_is_verified_by_running(build, tiny_llama):
     assert manifest["runtime"]["openvino"]["cpu"] in manifest["verified"]["not_checked"][-1]
 
 
-@pytest.mark.parametrize("checkpoint", ["llama", "windowed"])
+@pytest.mark.parametrize("checkpoint", ["llama", "windowed", "gemma3", "gemma2", "gpt2"])
 def test_float_shards_match_transformers(build, request, tokens, checkpoint):
     folder, expected = request.getfixturevalue(checkpoint)
     built = build(folder, *SHARDED)

@@ -25,13 +25,6 @@ def recurrent(make_checkpoint):
     return make_checkpoint("qwen3_5_text", **FAMILIES["qwen3_5_text"].TINY["equal-heads"])[0]
 
 
-@pytest.mark.parametrize("backend", DEVICES)
-def test_gpt2_is_refused_by_its_operations(make_checkpoint, backend):
-    folder, _ = make_checkpoint("gpt2", **FAMILIES["gpt2"].TINY["plain"])
-    with pytest.raises(InputError, match="operations add_positions, mean"):
-        checked(folder, *choose(backend))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "family", "case"),
@@ -45,7 +38,6 @@ def test_gpt2_is_refused_by_its_operations(make_checkpoint, backend):
                 ("ministral3", "growing"),
             ]
         ),
-        ("openvino", "gemma3_text", "one-key-head"),
         ("qnn", "smollm3", "listed"),
     ],
 )

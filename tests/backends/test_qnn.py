@@ -84,6 +84,14 @@ def test_shards_of_a_windowed_model_follow_transformers(build, windowed, tokens)
     assert np.median(errors_of(built, tokens, windowed[1])) < 0.05
 
 
+@pytest.mark.parametrize(
+    "checkpoint", ["gemma3", "gpt2", pytest.param("gemma2", marks=pytest.mark.slow)]
+)
+def test_other_families_follow_transformers(build, request, tokens, checkpoint):
+    folder, expected = request.getfixturevalue(checkpoint)
+    assert np.median(errors_of(build(folder, *S23, CALIBRATION), tokens, expected)) < 0.05
+
+
 @pytest.mark.parametrize("chip", ["SM8350", pytest.param("SM8750", marks=pytest.mark.slow)])
 def test_other_hexagon_versions_verify(build, llama, chip):
     built = build(llama[0], *S23, CALIBRATION, f"backend.soc={chip}")

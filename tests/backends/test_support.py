@@ -85,6 +85,8 @@ print(sorted({{"torch", "executorch", "coremltools", "openvino"}} & set(sys.modu
 
 
 def test_matrix_product_on_the_cpu_fails_the_build():
+    from edgemake.backends.vulkan.compile_stage import check_delegated
+
     steps = [{"instr_args": call} for call in ({"delegate_index": 0}, {"op_index": 0})]
     forward = {"chains": [{"instructions": steps}], "operators": [{"name": "aten::add"}]}
     assert delegation(forward, {"linear": 2}) == {
@@ -92,5 +94,6 @@ def test_matrix_product_on_the_cpu_fails_the_build():
         "delegated": {"linear": 2},
         "on_cpu": {"aten::add": 1},
     }
+    check_delegated(forward)
     with pytest.raises(VerificationError, match="fell back to the CPU: aten::mm"):
-        delegation(forward | {"operators": [{"name": "aten::mm"}]}, {})
+        check_delegated(forward | {"operators": [{"name": "aten::mm"}]})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from edgemake.backends.vulkan import verify_stage
+from edgemake.backends.vulkan import read_back
 from edgemake.engine.step import Job
 from edgemake.errors import VerificationError
 from edgemake.formats.pte.program import read_program
@@ -42,7 +42,7 @@ def test_damaged_weight_fails_verification(built, planned, tiny_llama, tmp_path)
     files = {"model": {"model.pte": tmp_path / "model.pte"}, "tensors": tensors}
     job = Job(step.params.spec, files, {"model": built.manifest}, tmp_path, print)
     with pytest.raises(VerificationError, match="holds other bytes"):
-        verify_stage.run(job)
+        read_back.verify(job)
 
 
 @pytest.mark.slow
@@ -51,3 +51,10 @@ def test_biases_and_qk_norm_are_delegated(build, make_checkpoint, scheme):
     folder, _ = make_checkpoint("qwen3", head_dim=32, attention_bias=True)
     report = build(folder, "backend=vulkan", f"quant={scheme}").manifest["runtime"]["delegation"]
     assert report["delegate_calls"] == 3 + 1
+
+
+@pytest.mark.parametrize("checkpoint", ["gemma3", pytest.param("gpt2", marks=pytest.mark.slow)])
+def test_other_families_are_delegated_whole(build, request, checkpoint):
+    folder, _ = request.getfixturevalue(checkpoint)
+    built = build(folder, "backend=vulkan", "export.context_length=24")
+    assert built.manifest["runtime"]["delegation"]["delegate_calls"] == 3 + 1

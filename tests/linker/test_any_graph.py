@@ -22,6 +22,7 @@ from edgemake.graph.rope import Rope
 from edgemake.interpreter.operations import Interpreter
 from edgemake.interpreter.reference import Reader, ReferenceRunner, logits, run_part
 from edgemake.linker.assembly import Assembly, Value
+from edgemake.linker.contract import constant_methods
 from edgemake.linker.link import Instance, Method, link
 from edgemake.linker.stage import link_model
 from edgemake.linker.target import Target
@@ -44,7 +45,8 @@ def linked(spec, export, options, folder):
         return {"part.json": out / "part.json"}, compile_part(Job(params, {}, {}, out, print))
 
     target = Target(spec, "none", {}, export, None, None, (), {}, None)
-    params, parts = linking(target, options, compiled, fused=options.xnnpack)
+    constants = constant_methods(target, fused_attention=options.xnnpack, rings=True)
+    params, parts = linking(target, options, compiled, constants)
     files = {name: part[0] for name, part in parts.items()} | {
         "tensors": {FILE_NAME: folder / FILE_NAME}
     }

@@ -53,7 +53,9 @@ def test_linked_program_equals_one_lowered_whole(tmp_path, scheme):
 
 
 def test_layers_of_different_widths_link_into_one_program(tiny_llama, tmp_path):
-    built = build(tiny_llama, tmp_path / "out", "quant.rules=[{match: layers.1.*, bits: 8}]")
+    built = build(
+        tiny_llama, tmp_path / "out", "quant=8da4w", "quant.rules=[{match: layers.1.*, bits: 8}]"
+    )
     blocks = [s.label for s in built.stages if s.stage == "compile" and "block" in s.label]
     assert sorted(blocks) == ["block (4-bit/32)", "block (8-bit)"]
     assert built.manifest["verified"]["ran_on"]

@@ -1,32 +1,17 @@
-"""What a program hands to its delegates, and what it leaves on the CPU."""
+"""What a program hands to its delegates and what it leaves on the CPU, and how verify says so."""
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from edgemake.errors import Problem, VerificationError
 from edgemake.formats.pte.program import Tree
 
-_HEAVY = {
-    *(f"aten::{name}" for name in ("mm", "addmm", "bmm", "linear", "convolution", "_softmax")),
-    "llama::custom_sdpa",
-    "llama::sdpa_with_kv_cache",
-}
-
 
 def delegation(forward: Tree, delegated: Mapping[str, int]) -> dict[str, Any]:
-    """The manifest's report. Fails if a matrix product or attention is not delegated."""
+    """The manifest's report."""
     calls = [step["instr_args"] for chain in forward["chains"] for step in chain["instructions"]]
     on_cpu = Counter(forward["operators"][c["op_index"]]["name"] for c in calls if "op_index" in c)
-    if heavy := sorted(_HEAVY & set(on_cpu)):
-        raise VerificationError(
-            Problem(
-                f"heavy operations fell back to the CPU: {', '.join(heavy)}",
-                detail="The delegate does not take them at these shapes.",
-                fix="use backend=xnnpack, or a smaller export.context_length",
-                key="backend.name",
-            )
-        )
     return {
         "delegate_calls": len(calls) - on_cpu.total(),
         "delegated": dict(sorted(delegated.items())),
@@ -39,7 +24,19 @@ def describe(runtime: Mapping[str, Any]) -> str:
     report = runtime["delegation"]
     calls, inside = report["delegate_calls"], sum(report["delegated"].values())
     return (
-        f"{' and '.join(runtime['backends'])} has every linear layer and all attention: "
-        f"{inside} operations in {calls} call{'s' * (calls != 1)}; "
-        f"{sum(report['on_cpu'].values())} lookups, masks and copies stay on the CPU"
+        f"{' and '.join(runtime['backends'])} has all attention and every matrix that a scheme can "
+        f"quantize: {inside} operations in {calls} call{'s' * (calls != 1)}; "
+        f"{sum(report['on_cpu'].values())} others, such as lookups and masks, stay on the CPU"
     )
+
+
+def fail(message: str) -> NoReturn:
+    fix = "report this as a fault in edgemake, with the recipe"
+    raise VerificationError(Problem(f"verification failed: {message}", fix))
+
+
+def unrun_result(runtime: Mapping[str, Any], check: str, *not_checked: str) -> dict[str, Any]:
+    """Of a verify stage that reads a file back because this machine cannot run it."""
+    scores = "its quality: eval scores the same quantized weights on the CPU, in fp32"
+    lists = {"checks": [describe(runtime), check], "not_checked": [*not_checked, scores]}
+    return {"ran_on": None, **lists, "warnings": [], "figures": {}}

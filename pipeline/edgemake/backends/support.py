@@ -1,5 +1,6 @@
 """What an accelerator's backend declares that it can build, and the check against that."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -7,10 +8,10 @@ from edgemake.backends.protocol import Estimate
 from edgemake.errors import Problem
 from edgemake.graph.decompositions import decomposed
 from edgemake.graph.ops import Part, operations
+from edgemake.graph.spec import ModelSpec
 from edgemake.graph.state import states
 from edgemake.linker.contract import check_extra, most_tokens
 from edgemake.linker.target import Target
-from edgemake.recipe.schema import Export
 
 _WIDTHS = {"fp32": 4, "fp16": 2}
 _CODE_PER_LAYER = 200_000  # bytes, at most
@@ -30,6 +31,15 @@ def check_operations(
     return [Problem(message, fix, key=key)]
 
 
+def on_device(spec: ModelSpec) -> range:
+    """The parts that a delegate computes: from the first that has a matrix to the last.
+
+    Portable kernels compute the lookups before them, and any pooling after them.
+    """
+    places = [index for index, part in enumerate(spec.parts) if part.graph.matrices]
+    return range(places[0], places[-1] + 1)
+
+
 @dataclass(frozen=True)
 class Support:
     name: str
@@ -41,7 +51,11 @@ class Support:
 
     def check(self, target: Target) -> list[Problem]:
         export, problems = target.export, check_extra(target)
-        problems += check_operations(target.spec.parts, self.operations, f"the {self.name} backend")
+        parts = [target.spec.parts[index] for index in on_device(target.spec)]
+        problems += check_operations(parts, self.operations, f"the {self.name} backend")
+        if not problems and (forked := [part for part in parts if part.outputs[1:]]):
+            message = f"{forked[0].prefix} has several outputs, but {self.name} takes one a part"
+            problems.append(Problem(message, "use backend=xnnpack", key="backend.name"))
 
         def refuse(key: str, value: object, allowed: str, fix: str) -> None:
             message = f"{key} is {value}, but the {self.name} backend {allowed}"
@@ -76,9 +90,10 @@ class Support:
         return []
 
     def resolve(self, target: Target) -> Target:
-        """The target with its tokens a call stated."""
-        export: Export = target.export
-        chunk = min(export.prefill_chunk or self.chunk, export.context_length)
+        """The target with its tokens a call stated. Without positions, a call is a whole text."""
+        export, chunk = target.export, target.export.context_length
+        if "input_pos" in target.spec.inputs:
+            chunk = min(export.prefill_chunk or self.chunk, chunk)
         return replace(target, export=replace(export, prefill_chunk=chunk))
 
     def estimate(self, target: Target, cache_width: int, scale_width: int) -> Estimate:
@@ -86,6 +101,7 @@ class Support:
         spec, export = target.spec, self.resolve(target).export
         size = sum(stored_bytes(target, name, scale_width) for name in spec.shapes("matrix"))
         size += sum(stored_bytes(target, name) for name in spec.shapes("table"))
+        size += 4 * sum(map(math.prod, spec.shapes("constant", "norm", "bias").values()))
         size += _CODE_PER_LAYER * (spec.n_layers + 1)
         cache = sum(
             s.size for s in states(spec.parts, export.context_length, export.context_length)

@@ -14,7 +14,7 @@ from edgemake.graph.rope import Rope
 
 Role = Literal["matrix", "table", "norm", "bias", "constant"]
 
-INPUTS = ("input", "shared_cache", "samples")
+INPUTS = ("input", "shared_cache", "samples", "rope_rows", "causal_mask", "padding_mask")
 PADDED = -30000.0  # added to a score that is hidden: far below any other, and finite in fp16
 
 
@@ -44,6 +44,7 @@ class Node:
     start: int = 0
     sizes: tuple[int, ...] = ()  # an input's fixed rows, or as the operation says
     order: tuple[int, ...] = ()  # of the axes after `rearrange`
+    name: str = ""  # in the static form
 
 
 @dataclass(frozen=True)
@@ -125,8 +126,16 @@ OPERATIONS = {
     "heads_as_rows": Operation("hw -> rw"),
     "attend_to_all": Operation("hw, rw, rw -> hw", attributes="value"),
     "keep": Operation("* -> *", attributes="sizes"),
+    # Only in the static form
+    "rope_rows": Operation("-> 11tw", attributes="rope value axis?"),
+    **dict.fromkeys(("causal_mask", "padding_mask"), Operation("-> 11tk", attributes="window?")),
+    "after_past": Operation("* -> #", attributes="axis start"),
+    "matmul": Operation("*mk, *kn -> *mn"),
+    "masked_softmax": Operation("*k, #k -> *k"),
+    "transpose": Operation("* -> #", attributes="order"),
+    "concat": Operation("*a, *b -> *c"),
 }
-_UNSET = {field.name: field.default for field in fields(Node)[4:]}
+_UNSET = {field.name: field.default for field in fields(Node)[4:-1]}
 
 
 def _match(patterns: str, shapes: Sequence[tuple[int, ...]], bound: dict[str, Any]) -> bool:
@@ -221,13 +230,16 @@ class Part:
 def operations(parts: Sequence[Part]) -> list[str]:
     """What a backend must have to compute these parts, in order of first use.
 
-    A backend lists by themselves "capped_attention", which has a soft cap, and
-    "relative_attention", which has a table of biases by distance.
+    A backend lists by themselves "capped_attention", which has a soft cap, "relative_attention",
+    which has a table of biases by distance, and an input of "fixed_rows".
     """
 
     def name(node: Node) -> str:
-        relative = node.op == "full_attention" and node.weights
-        return "capped_attention" if node.cap else "relative_attention" if relative else node.op
+        if node.op == "full_attention" and node.weights:
+            return "relative_attention"
+        if node.op == "input":
+            return "fixed_rows" * bool(node.sizes)
+        return "capped_attention" if node.cap else node.op
 
     nodes = (node for graph in dict.fromkeys(part.graph for part in parts) for node in graph.nodes)
-    return list(dict.fromkeys(name(node) for node in nodes if node.op != "input"))
+    return list(dict.fromkeys(filter(None, map(name, nodes))))

@@ -25,6 +25,9 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {  # the operations of their inpu
     "subtract": torch.sub,
     "multiply": torch.mul,
     "mean": partial(torch.mean, dim=-1, keepdim=True),
+    "matmul": torch.matmul,
+    "concat": lambda x, y: torch.cat([x, y], -1),
+    "masked_softmax": lambda x, seen: x.masked_fill(~seen, -torch.inf).softmax(-1),
     "softmax": partial(torch.softmax, dim=-1),
     "relu": F.relu,
     "silu": F.silu,
@@ -273,6 +276,9 @@ class Interpreter:
 
     def slice(self, node: Node, x: Tensor) -> Tensor:
         return x.narrow(2 + node.axis, node.start, node.shape[node.axis])
+
+    def transpose(self, node: Node, x: Tensor) -> Tensor:
+        return x.permute(0, 1, *(2 + axis for axis in node.order))
 
     def scale(self, node: Node, x: Tensor) -> Tensor:
         return x * node.value

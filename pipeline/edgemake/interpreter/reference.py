@@ -55,6 +55,12 @@ def run_part(part: Part, interpreter: Interpreter, values: Mapping[str, Tensor])
     return dict(zip(part.outputs, outputs, strict=True))
 
 
+def inputs_of(spec: ModelSpec, tokens: Tensor) -> Values:
+    """What a model takes for [texts, tokens] of ids, none of which is padding."""
+    more = {"attention_mask": torch.ones_like(tokens), "token_type_ids": torch.zeros_like(tokens)}
+    return {"tokens": tokens} | {name: more[name] for name in spec.inputs if name in more}
+
+
 def still_needed(values: Mapping[str, Tensor], later: Iterable[Part]) -> Values:
     wanted = {name for part in later for name in part.inputs}
     return {name: value for name, value in values.items() if name in wanted}

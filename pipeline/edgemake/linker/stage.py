@@ -29,7 +29,7 @@ class Linking:
     stands for the Nth name of the model's part, and any other name for itself."""
 
     spec: ModelSpec
-    compiled: tuple[str, ...]  # for each of the model's parts, the name of the job's input
+    compiled: tuple[str, ...]  # for each of the model's parts, the name of the job's input, or ""
     context: int
     chunk: int
     constants: dict[str, Any]
@@ -66,13 +66,21 @@ def _method(params: Linking, name: str, instances: list[Instance]) -> Method:
 
 
 def link_model(
-    job: Job[Linking], file: str = "model.pte", shared: Container[str] | None = None
+    job: Job[Any],
+    file: str = "model.pte",
+    shared: Container[str] | None = None,
+    rest: Instance | None = None,
 ) -> dict[str, Any]:
+    """The params are a `Linking`. `rest` takes the place of all parts that were not compiled."""
     params, spec = job.params, job.params.spec
     tensors = ModelTensors(spec, open_tensors(job.files["tensors"], spec), open_updates(job.files))
-    programs = {name: _read(job.files[name]) for name in set(params.compiled)}
+    programs = {name: _read(job.files[name]) for name in set(params.compiled) - {""}}
     chains: dict[str, list[Instance]] = {name: [] for name in spec.methods}
     for part, name in zip(spec.parts, params.compiled, strict=True):
+        if not name:
+            chains[part.method] += [rest] if rest else []
+            rest = None
+            continue
         result = job.results[name]
         names = _bound(result["inputs"], part.inputs), _bound(result["outputs"], part.outputs)
         weights = real_weights(tensors, part.prefix, result["slots"])

@@ -4,9 +4,7 @@ import importlib.util
 import sys
 from dataclasses import replace
 
-from edgemake.backends.baked.graph import OPERATIONS
-from edgemake.backends.baked.params import Delegate
-from edgemake.backends.baked.plan import link_steps
+from edgemake.backends.baked import OPERATIONS, Delegate, link_steps
 from edgemake.backends.coreml.settings import Settings
 from edgemake.backends.protocol import Estimate, Steps
 from edgemake.backends.support import Support

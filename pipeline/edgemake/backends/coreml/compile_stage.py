@@ -10,7 +10,7 @@ from typing import Any
 
 import coremltools as ct
 
-from edgemake.backends.baked.params import BLOB, Compile
+from edgemake.backends.baked import BLOB, Compile
 from edgemake.backends.coreml.archive import write_archive
 from edgemake.backends.coreml.settings import METADATA, MODEL, PACKAGE, ROOT, SPECIFICATIONS
 from edgemake.backends.coreml.translate import Translator
@@ -45,7 +45,7 @@ def run(job: Job[Compile]) -> dict[str, Any]:
     weights = open_tensors(job.files["tensors"], shard.spec)
     version = SPECIFICATIONS[settings.minimum_os]
     model = ct.convert(
-        Translator(weights, settings).translate(shard.graph()),
+        Translator(weights, settings).translate(shard.static().graph),
         convert_to="mlprogram",
         minimum_deployment_target=ct.target(version),
         compute_precision=ct.precision.FLOAT32,  # which leaves every type as it was written

@@ -8,8 +8,7 @@ from coremltools.converters.mil.mil import types
 
 from edgemake.backends.coreml.packages import matrix_of, packages, read_function
 from edgemake.backends.coreml.settings import METADATA
-from edgemake.backends.delegation import describe
-from edgemake.backends.static_checks import fail, unrun_result
+from edgemake.backends.delegation import fail, unrun_result
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job
 from edgemake.formats.pte.program import Tree, read_program
@@ -48,19 +47,15 @@ def read_back(job: Job[ModelSpec]) -> dict[str, Any]:
                 fail(f"Core ML's copy of {name} is not the model's")
     if names:
         fail(f"no Core ML model holds {names[0]}")
-    caches = sum(len(part.graph.of("cache")) for part in spec.parts)
+    caches = sum(len(part.graph.of("cache")) for part in spec.parts) * ("input_pos" in spec.inputs)
     if states != (caches if "state" in runtime["coreml"]["kv_cache"] else 0):
         fail(f"the Core ML models update {states} states, for {spec.n_layers} layers")
     units = runtime["requested"]["compute_units"]
     return unrun_result(
-        [
-            describe(runtime),
-            "each Core ML model loads in coremltools, takes what the program passes it, and "
-            "holds the model's weights",
-        ],
-        [
-            "the file was not run: Core ML needs macOS or iOS, and only its structure was checked",
-            f"which device runs each operation: compute_units={units} is a request, and Core ML "
-            "decides on the device. Build on a Mac to see its compute plan",
-        ],
+        runtime,
+        "each Core ML model loads in coremltools, takes what the program passes it, and holds the "
+        "model's weights",
+        "the file was not run: Core ML needs macOS or iOS, and only its structure was checked",
+        f"which device runs each operation: compute_units={units} is a request, and Core ML "
+        "decides on the device. Build on a Mac to see its compute plan",
     )

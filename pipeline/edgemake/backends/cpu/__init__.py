@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
+from typing import Any
 
 from edgemake.backends.cpu.attention import MOST_SCORES
-from edgemake.backends.cpu.operations import LOWERINGS
+from edgemake.backends.cpu.operations import NATIVE
 from edgemake.backends.cpu.params import WHOLE_OPERATIONS, PartCompile, Settings, WholeCompile
 from edgemake.backends.protocol import Estimate, Steps
 from edgemake.backends.support import check_operations
@@ -63,13 +64,20 @@ def _compiled_as(part: Part, target: Target, settings: Settings) -> tuple[Settin
 
 
 def linking(
-    target: Target, settings: Settings, step: Callable[[PartCompile, str], Step], *, fused: bool
+    target: Target,
+    settings: Settings,
+    step: Callable[[PartCompile, str], Step],
+    constants: dict[str, Any],
+    without: Container[int] = (),
 ) -> tuple[Linking, dict[str, Input]]:
-    """A link's params, and a compile step for each distinct part."""
+    """A link's params, and a compile step for each distinct part whose index is not `without`."""
     names: dict[object, str] = {}
     steps: dict[str, Input] = {}
     compiled = []
-    for part in target.spec.parts:
+    for index, part in enumerate(target.spec.parts):
+        if index in without:
+            compiled.append("")
+            continue
         own, kind = _compiled_as(part, target, settings)
         identity = (
             id(part.graph),
@@ -79,13 +87,8 @@ def linking(
             params = PartCompile.of(part, target.layout, own)
             steps[name] = step(params, _label(params, kind))
         compiled.append(name)
-    constants, external = (
-        constant_methods(target, fused_attention=fused, rings=True),
-        target.export.external_weights,
-    )
-    return Linking(
-        target.spec, tuple(compiled), settings.context, settings.chunk, constants, external
-    ), steps
+    sizes, external = (settings.context, settings.chunk), target.export.external_weights
+    return Linking(target.spec, tuple(compiled), *sizes, constants, external), steps
 
 
 @dataclass(frozen=True)
@@ -94,16 +97,12 @@ class CpuBackend:
     xnnpack: bool
     schemes: tuple[str, ...]
     dtypes: tuple[str, ...]
-    lacks: tuple[str, ...] = ()  # of the operations in `LOWERINGS`
+    lacks: tuple[str, ...] = ()  # of the operations in `NATIVE`
     file_name: str = "model.pte"
 
     def check(self, target: Target) -> list[Problem]:
         export, problems = target.export, check_extra(target)
-        has = [
-            name
-            for name in (*LOWERINGS, "capped_attention", "relative_attention")
-            if name not in self.lacks
-        ]
+        has = [name for name in NATIVE if name not in self.lacks]
         problems += check_operations(target.spec.parts, has, f"the {self.name} backend")
         if not export.link:
             problems += check_operations(
@@ -198,7 +197,8 @@ class CpuBackend:
         def step(params: PartCompile, label: str) -> Step:
             return Step(COMPILE, params, label=label, memory=30 << 20)
 
-        params, compiles = linking(target, self._settings(target), step, fused=self.xnnpack)
+        constants = constant_methods(target, fused_attention=self.xnnpack, rings=True)
+        params, compiles = linking(target, self._settings(target), step, constants)
         return Step(_LINK, params, {"tensors": tensors, **compiles}, memory=100 << 20, disk=size)
 
     def _whole(self, target: Target, tensors: Input, size: int) -> Step:

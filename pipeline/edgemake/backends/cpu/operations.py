@@ -266,3 +266,4 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "as_float32": lambda w, node, x: w.cast(x, "FLOAT"),
     "heads_as_rows": lambda w, node, x: by_head(w, x),
 }
+NATIVE = (*LOWERINGS, "capped_attention", "relative_attention", "fixed_rows")

@@ -18,6 +18,7 @@ class Settings:
     last_only: bool = False
     decode_path: bool = False  # blocks get code of their own for one token
     cache_bits: int | None = None  # if the KV cache is not in `dtype`
+    table: str | None = None  # the type of a float table, if that is not `dtype`
 
     @property
     def quick_attention(self) -> bool:

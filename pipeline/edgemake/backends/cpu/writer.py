@@ -89,7 +89,7 @@ class Writer:
         return self.shared.slots.floats(weight.name, weight.shape, self.settings.dtype)
 
     def lookup(self, table: Weight, ids: Value) -> Value:
-        form, dtype = self.shared.forms.get(table.name), self.settings.dtype
+        form, dtype = self.shared.forms.get(table.name), self.settings.table or self.settings.dtype
         return self.a.cast(
             self.shared.slots.lookup(self.a, table, form, dtype, ids), self.shared.dtype
         )

@@ -5,9 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from edgemake.backends.baked.graph import OPERATIONS
-from edgemake.backends.baked.params import Delegate
-from edgemake.backends.baked.plan import link_steps
+from edgemake.backends.baked import OPERATIONS, Delegate, link_steps
 from edgemake.backends.protocol import Estimate, Steps
 from edgemake.backends.support import Support
 from edgemake.engine.step import Stage
@@ -18,9 +16,7 @@ from edgemake.runtime import vendor_libraries
 from edgemake.verify.steps import verify_step
 
 # Every call computes a whole chunk, and a CPU pays for each row of it.
-SUPPORT = Support(
-    "openvino", ("8w", "4w", "none"), ("fp32",), (4, 8, None), 1, (*OPERATIONS, "gelu")
-)
+SUPPORT = Support("openvino", ("8w", "4w", "none"), ("fp32",), (4, 8, None), 1, OPERATIONS)
 
 _COMPILE = Stage(
     "compile", "edgemake.backends.openvino.compile_stage:run", ("openvino", "numpy"), local=True

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.backends.baked.graph import Node
-from edgemake.backends.baked.params import BLOB, Compile
+from edgemake.backends.baked import BLOB, Compile, operand
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job
 from edgemake.formats.quantized_file import QuantizedFile
+from edgemake.graph.ops import INPUTS, Node
 from edgemake.graph.spec import Weights
+from edgemake.graph.static import caches
 
 _HIDDEN = np.float32(-1e30)
 # Otherwise the CPU that loads the file picks bf16, or rounds activations to 8 bits.
@@ -42,34 +43,35 @@ def _matrix(ov: Any, weights: Weights, name: str) -> Any:
     return ops.convert(ops.reshape(grouped, [len(scale), -1], False), "f32")
 
 
-def _translate(ov: Any, weights: Weights, node: Node, arguments: list[Any]) -> Any:
+def _translate(ov: Any, weights: Weights, node: Node, *arguments: Any) -> Any:
     ops, x, y = ov.opset13, arguments[0], arguments[-1]
     match node.op:
         case "linear":
-            return ops.matmul(x, _matrix(ov, weights, node.weight), False, True)
-        case "bias":
-            return ops.add(x, weights.read(node.weight))
+            return ops.matmul(x, _matrix(ov, weights, node.weights[0].name), False, True)
+        case "scale" | "gain" | "bias":
+            return (ops.add if node.op == "bias" else ops.multiply)(x, operand(weights, node))
         case "norm":
             mean = ops.reduce_mean(ops.multiply(x, x), [3], True)
             normed = ops.divide(x, ops.sqrt(ops.add(mean, np.float32(node.value))))
-            return ops.multiply(normed, weights.read(node.weight))
-        case "scale":
-            return ops.multiply(x, np.float32(node.value))
-        case "gelu":
-            return ops.gelu(x, "tanh")
+            return ops.multiply(normed, operand(weights, node))
+        case "mean":
+            return ops.reduce_mean(x, [3], True)
+        case "gelu" | "exact_gelu":
+            return ops.gelu(x, "tanh" if node.op == "gelu" else "erf")
         case "matmul":
             return ops.matmul(x, y, False, False)
-        case "softmax":
+        case "masked_softmax":
             return ops.softmax(ops.select(y, x, _HIDDEN), 3)
         case "reshape":
             return ops.reshape(x, list(node.shape), False)
         case "transpose":
             return ops.transpose(x, list(node.order))
         case "slice":
-            return ops.slice(x, [node.start], [node.start + node.shape[3]], [1], [3])
-        case "concat":
-            return ops.concat(arguments, node.axis)
-        case _:  # add, multiply, sigmoid
+            stop = node.start + node.shape[node.axis]
+            return ops.slice(x, [node.start], [stop], [1], [node.axis])
+        case "concat" | "after_past":
+            return ops.concat([x, y], node.axis or 3)
+        case _:  # add, subtract, multiply, sigmoid, tanh
             return getattr(ops, node.op)(*arguments)
 
 
@@ -80,19 +82,21 @@ def run(job: Job[Compile]) -> dict[str, Any]:
 
 
 def _compile(job: Job[Compile]) -> dict[str, Any]:
-    ov, graph = import_openvino(), job.params.shard.graph()
+    ov, graph = import_openvino(), job.params.shard.static().graph
     weights = open_tensors(job.files["tensors"], job.params.shard.spec)
-    given, values = graph.of("input") + graph.of("past"), {}
-    for node in given:
-        kind = ov.Type.boolean if node.name.startswith("mask") else ov.Type.f32
-        values[node] = ov.opset13.parameter(list(node.shape), kind)
-    for node in graph.nodes:
-        if node not in values:
-            values[node] = _translate(ov, weights, node, [values[a] for a in node.arguments])
-    for node, value in values.items():
-        value.set_friendly_name(node.name)
-    results = [*(past.arguments[0] for past in graph.of("past")), graph.nodes[-1]]
-    model = ov.Model([values[n] for n in results], [values[n] for n in given], "forward")
+
+    def parameter(name: str, shape: tuple[int, ...]) -> Any:
+        kind = ov.Type.boolean if "mask" in name else ov.Type.f32
+        return ov.opset13.parameter(list(shape), kind, name=name)
+
+    def compute(node: Node, *arguments: Any) -> Any:
+        past = [pasts[node]] if node in pasts else []
+        (value := _translate(ov, weights, node, *past, *arguments)).set_friendly_name(node.name)
+        return value
+
+    given = [parameter(n.name, n.shape) for n in graph.nodes if n.op in INPUTS]
+    pasts = {node: parameter(f"{node.name}_cache", shape) for node, shape, _ in caches(graph)}
+    model = ov.Model(graph.walk(compute, given), [*given, *pasts.values()], "forward")
     for key, value in _PRECISION.items():
         model.set_rt_info(value, ["runtime_options", key])
     compiled = ov.Core().compile_model(model, "CPU", _PRECISION)

@@ -1,13 +1,10 @@
 """Qualcomm's Hexagon NPU, through QNN. Its x86 emulator runs what the phone will run."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from edgemake.backends.baked.graph import OPERATIONS
-from edgemake.backends.baked.params import Delegate
-from edgemake.backends.baked.plan import link_steps
+from edgemake.backends.baked import OPERATIONS, Delegate, link_steps
 from edgemake.backends.protocol import Estimate, Steps
 from edgemake.backends.qnn.chips import HEXAGON, find_chip
-from edgemake.backends.qnn.settings import Calibrate, Settings
 from edgemake.backends.support import Support
 from edgemake.engine.step import Input, Stage, Step
 from edgemake.errors import Problem
@@ -21,11 +18,22 @@ SUPPORT = Support("qnn", ("16a8w", "16a4w", "none"), ("fp16", "fp32"), (4, 8), 3
 
 _SDK = ("executorch", "onnxruntime-qnn")
 _SNAP = Stage("snap", "edgemake.backends.qnn.steps:run", ("numpy",), light=True)
-_RANGES = Stage("ranges", "edgemake.backends.qnn.ranges:run", ("numpy",))
+_RANGES = Stage("ranges", "edgemake.backends.qnn.ranges:run", ("torch", "numpy"))
 _COMPILE = Stage("compile", "edgemake.backends.qnn.compile_stage:run", (*_SDK, "numpy"))
 _VERIFY = Stage("verify", "edgemake.backends.qnn.verify_stage:run", (*_SDK, "torch", "tokenizers"))
 # Relative error of the logits that arithmetic on the NPU may cause, by the KV cache's bits.
 _PRECISION = {16: 0.15, 8: 0.25}
+
+
+@dataclass(frozen=True)
+class Settings:
+    chip: str
+    quantized: bool
+
+    @property
+    def cache_bits(self) -> int:
+        """Before v73, the NPU cannot multiply two matrices of 16-bit integers."""
+        return 8 if self.quantized and HEXAGON[self.chip] < 73 else 16
 
 
 def _options(target: Target) -> QnnOptions:
@@ -70,9 +78,9 @@ class QnnBackend:
         if settings.quantized:
             inputs["ranges"] = Step(
                 _RANGES,
-                Calibrate(spec, target.export.context_length),
+                (spec, target.export.context_length),
                 {"tensors": tensors, "calibration": upstream.calibration},
-                memory=(300 << 20) + 4 * spec.vocab_size * (spec.dim + 512),
+                memory=(600 << 20) + 4 * spec.vocab_size * (spec.dim + 512),
             )
         cache = {8: "BYTE", 16: "SHORT"}[settings.cache_bits] if settings.quantized else "HALF"
         delegate = Delegate("QnnBackend", cache)

@@ -4,10 +4,10 @@ import hashlib
 import json
 from typing import Any
 
-from edgemake.backends.baked.params import BLOB, Compile
-from edgemake.backends.qnn import ranges
+from edgemake.backends.baked import BLOB, Compile
+from edgemake.backends.qnn import Settings
 from edgemake.backends.qnn.chips import HEXAGON
-from edgemake.backends.qnn.settings import Settings
+from edgemake.backends.qnn.encodings import RANGES
 from edgemake.backends.qnn.translate import Translator
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job
@@ -33,7 +33,7 @@ def run(job: Job[Compile]) -> dict[str, Any]:
     shard, settings = job.params.shard, job.params.settings
     weights, seen = open_tensors(job.files["tensors"], shard.spec), None
     if settings.quantized:
-        seen = json.loads(job.files["ranges"][ranges.FILE_NAME].read_text())["ranges"]
+        seen = json.loads(job.files["ranges"][RANGES].read_text())["ranges"]
     with native_output() as log:
         # Compiling exposes Qualcomm's symbols as running does, and this process may verify next.
         runtime()
@@ -41,7 +41,9 @@ def run(job: Job[Compile]) -> dict[str, Any]:
         from executorch.backends.qualcomm.python import PyQnnManagerAdaptor as api
 
         options, build = _options(settings), api.GetQnnSdkBuildId("libQnnHtp.so")
-        operations = Translator(api, weights, seen, settings.cache_bits).translate(shard.graph())
+        operations = Translator(
+            api, shard.static().graph, weights, seen, settings.cache_bits
+        ).translate()
         manager, blob = api.QnnManager(options), bytearray()
         try:
             if manager.InitBackend() == manager.InitContext(["forward"]) == api.Error.Ok:

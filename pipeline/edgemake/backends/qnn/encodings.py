@@ -6,7 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from edgemake.graph.ops import Graph, Node
 from edgemake.graph.spec import Floats
+
+RANGES = "ranges.json"
+Ranges = dict[str, tuple[float, float]]  # by the name of a node of the static form
+
+
+def origin(graph: Graph, node: Node) -> Node:
+    """The node that computed these values, which others may since have moved about."""
+    while node.op in ("reshape", "transpose", "slice", "after_past"):
+        node = graph.nodes[node.inputs[0]]
+    return node
 
 
 @dataclass(frozen=True)
@@ -22,7 +33,9 @@ class Encoding:
         return np.clip(integers, 0, 2**self.bits - 1).astype(np.uint16)
 
 
-UNIT = Encoding(2.0**-16, 0)  # what the NPU demands of a sigmoid's or a softmax's result
+_UNIT = Encoding(2.0**-16, 0)
+# What the NPU demands of these operations' results.
+FIXED = {"sigmoid": _UNIT, "masked_softmax": _UNIT, "tanh": Encoding(2.0**-15, 2**15)}
 
 
 def covering(low: float, high: float, *, bits: int = 16, symmetric: bool = False) -> Encoding:

@@ -5,20 +5,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemake.backends.baked.graph import Graph, Node
-from edgemake.backends.qnn.encodings import UNIT, Encoding, covering
-from edgemake.backends.qnn.ranges import Ranges, origin
+from edgemake.backends.baked import operand
+from edgemake.backends.qnn.encodings import FIXED, Encoding, Ranges, covering, origin
 from edgemake.backends.qnn.steps import split_scales
 from edgemake.formats.quantized_file import QuantizedFile
+from edgemake.graph.ops import INPUTS, Graph, Node
 from edgemake.graph.spec import Floats, Weights
+from edgemake.graph.static import caches
 
 _HEADROOM = 1.5  # text unlike the calibration text may go this far past its ranges
-_BINARY = {
-    "add": "ElementWiseAdd",
-    "bias": "ElementWiseAdd",
-    "multiply": "ElementWiseMultiply",
-    "scale": "ElementWiseMultiply",
-    "matmul": "MatMul",
+_NAMES = {
+    **dict.fromkeys(("add", "bias"), "ElementWiseAdd"),
+    **dict.fromkeys(("multiply", "scale", "gain"), "ElementWiseMultiply"),
+    **dict.fromkeys(("gelu", "exact_gelu"), "Gelu"),  # the two differ by under 0.0005
+    **{op: op.capitalize() for op in ("sigmoid", "tanh", "reshape")},
+    "subtract": "ElementWiseSubtract",
 }
 _SCALE_OFFSET = np.dtype([("scale", np.float32), ("offset", np.int32)])
 _NO_DATA = np.array([])
@@ -33,40 +34,37 @@ class Translator:
     follow in the order in which they were made.
     """
 
-    def __init__(self, api: Any, weights: Weights, ranges: Ranges | None, cache_bits: int) -> None:
-        self._api, self._weights, self._ranges = api, weights, ranges
-        self._cache_bits = cache_bits
-        self._tensors: dict[Node, Tensor] = {}
-        self._cached: set[Node] = set()
-        self._operations: list[Any] = []
+    def __init__(
+        self, api: Any, graph: Graph, weights: Weights, ranges: Ranges | None, cache_bits: int
+    ) -> None:
+        self._api, self._graph, self._weights, self._ranges = api, graph, weights, ranges
+        self._cache_bits, self._operations = cache_bits, list[Any]()
+        products = (graph.nodes[index] for index in graph.of("matmul"))
+        self._centred = {origin(graph, graph.nodes[node.inputs[1]]) for node in products}
+        self._caches = {
+            node: (at, shape)
+            for at, (node, shape, _) in enumerate(caches(graph), len(graph.of(*INPUTS)))
+        }
 
-    def translate(self, graph: Graph) -> list[Any]:
+    def translate(self) -> list[Any]:
         """OpWrappers that take the inputs and caches, and give the new cache rows and result."""
-        self._cached = {origin(past) for past in graph.of("past")}
-        places = {node: at for at, node in enumerate(graph.of("input") + graph.of("past"))}
-        for node in graph.nodes:
-            if node.op == "input":
-                self._input(node, f"input_{places[node]}_{node.name}")
-            elif node.op == "past":
-                self._past(node, f"input_{places[node]}_{node.name}")
-            else:
-                self._node(node)
-        last = graph.nodes[-1]
-        result = self._tensor("output_result", "APP_READ", "FLOAT_32", last.shape)
-        leave = "Cast" if self._ranges is None else "Dequantize"
-        self._operation(leave, [self._tensors[last]], result)
+        graph = self._graph
+        inputs = [self._input(graph.nodes[index], at) for at, index in enumerate(graph.of(*INPUTS))]
+        *_, last = graph.walk(self._node, inputs)
+        result = self._tensor("output_result", "APP_READ", "FLOAT_32", graph.nodes[-1].shape)
+        self._operation("Cast" if self._ranges is None else "Dequantize", [last], result)
         return [operation.GetOpWrapper() for operation in self._operations]
 
     def _encoding(self, node: Node, bits: int = 16) -> Encoding | None:
         if self._ranges is None:
             return None
-        source = origin(node)
-        if source.op in ("sigmoid", "softmax"):
-            return UNIT
+        source = origin(self._graph, node)
+        if source.op in FIXED:
+            return FIXED[source.op]
         low, high = self._ranges[source.name]
         room = _HEADROOM if bits == 16 else 1.0
         # A matrix product needs its second operand centred.
-        return covering(low * room, high * room, bits=bits, symmetric=source in self._cached)
+        return covering(low * room, high * room, bits=bits, symmetric=source in self._centred)
 
     def _tensor(
         self,
@@ -120,6 +118,7 @@ class Translator:
             dtype = {
                 "uint32": types.QNN_DATATYPE_UINT_32,
                 "int32": types.QNN_DATATYPE_INT_32,
+                "bool": types.QNN_DATATYPE_BOOL_8,
                 "float32": types.QNN_DATATYPE_FLOAT_32,
             }[value.dtype.name]
             if value.ndim:
@@ -128,23 +127,21 @@ class Translator:
                 operation.AddScalarParam(name, dtype, {"data": value})
         self._operations.append(operation)
 
-    def _input(self, node: Node, name: str) -> None:
-        if node.name.startswith("mask"):
-            self._tensors[node] = self._tensor(name, "APP_WRITE", "BOOL_8", node.shape)
-            return
+    def _input(self, node: Node, place: int) -> Tensor:
+        name = f"input_{place}_{node.name}"
+        if node.op.endswith("mask"):
+            return self._tensor(name, "APP_WRITE", "BOOL_8", node.shape)
         given = self._tensor(name, "APP_WRITE", "FLOAT_32", node.shape)
-        self._tensors[node] = self._real(node.name, node.shape, self._encoding(node))
-        enter = "Cast" if self._ranges is None else "Quantize"
-        self._operation(enter, [given], self._tensors[node])
+        inside = self._real(node.name, node.shape, self._encoding(node))
+        self._operation("Cast" if self._ranges is None else "Quantize", [given], inside)
+        return inside
 
-    def _past(self, node: Node, name: str) -> None:
-        (new,) = node.arguments
+    def _narrowed(self, name: str, node: Node, x: Tensor, role: str = "NATIVE") -> Tensor:
+        """Keys or values, in the bits of a cache."""
         encoding = self._encoding(node, self._cache_bits)
-        self._tensors[node] = self._real(name, node.shape, encoding, "APP_WRITE")
-        rows = self._real(f"output_{node.name}", new.shape, encoding, "APP_READ")
-        kind = "Reshape" if encoding == self._encoding(new) else "Convert"
-        self._operation(kind, [self._tensors[new]], rows)
-        self._tensors[new] = rows
+        rows = self._real(name, node.shape, encoding, role)
+        self._operation("Reshape" if encoding == self._encoding(node) else "Convert", [x], rows)
+        return rows
 
     def _matrix(self, name: str) -> Tensor:
         """A linear layer's weights as those of a 1x1 convolution, the NPU's fastest operation."""
@@ -172,16 +169,27 @@ class Translator:
         data = matrix.q.T[None, None]
         return self._tensor(name, "STATIC", "SFIXED_POINT_8", data.shape, quantization, data)
 
-    def _node(self, node: Node) -> None:
-        inputs = [self._tensors[argument] for argument in node.arguments]
-        joins_cache = node.op == "concat" and node.arguments[0].op == "past"
-        encoding = self._encoding(node, self._cache_bits if joins_cache else 16)
-        result = self._tensors[node] = self._real(node.name, node.shape, encoding)
-        if node.op in ("bias", "norm"):
-            inputs.append(self._constant(node.weight, self._weights.read(node.weight)))
+    def _node(self, node: Node, *arguments: Tensor) -> Tensor:
+        inputs, sources = list(arguments), [self._graph.nodes[index] for index in node.inputs]
+        encoding = self._encoding(node, self._cache_bits if node in self._caches else 16)
+        result = self._real(node.name, node.shape, encoding)
+        if node.op in ("scale", "gain", "bias", "norm"):
+            inputs.append(self._constant(f"{node.name}_operand", operand(self._weights, node)))
         match node.op:
+            case "after_past":
+                place, shape = self._caches[node]
+                past = self._real(f"input_{place}_{node.name}", shape, encoding, "APP_WRITE")
+                rows = self._narrowed(f"output_{node.name}", sources[0], inputs[0], "APP_READ")
+                self._operation("Concat", [past, rows], result, axis=np.uint32(node.axis))
+            case "matmul":
+                if self._cache_bits == 8 and sources[1] not in self._caches:
+                    inputs[1] = self._narrowed(f"{node.name}_narrow", sources[1], inputs[1])
+                self._operation("MatMul", inputs, result)
+            case "mean":
+                axes = np.array([3], np.uint32)
+                self._operation("ReduceMean", inputs, result, axes=axes, keep_dims=np.True_)
             case "linear":
-                inputs.append(self._matrix(node.weight))
+                inputs.append(self._matrix(node.weights[0].name))
                 stride, padding = np.ones(2, np.uint32), np.zeros((2, 2), np.uint32)
                 self._operation("Conv2d", inputs, result, stride=stride, pad_amount=padding)
             case "norm":
@@ -189,8 +197,8 @@ class Translator:
                 inputs.append(self._constant(f"{node.name}_shift", zeros))
                 epsilon, axes = np.float32(node.value), np.array([3], np.uint32)
                 self._operation("RmsNorm", inputs, result, epsilon=epsilon, axes=axes)
-            case "softmax":
-                scores = self._encoding(node.arguments[0])
+            case "masked_softmax":
+                scores = self._encoding(sources[0])
                 least = -scores.zero * scores.scale if scores else -3e4
                 floor = self._constant(f"{node.name}_floor", np.full(1, least, np.float32), scores)
                 masked = self._real(f"{node.name}_masked", node.shape, scores)
@@ -198,16 +206,12 @@ class Translator:
                 self._operation("Softmax", [masked], result, axis=np.uint32(3))
             case "slice":
                 bounds = np.array([(0, size, 1) for size in node.shape], np.int32)
-                bounds[3, :2] += node.start
+                bounds[node.axis, :2] += node.start
                 self._operation("StridedSlice", inputs, result, ranges=bounds)
             case "transpose":
                 self._operation("Transpose", inputs, result, perm=np.array(node.order, np.uint32))
             case "concat":
-                self._operation("Concat", inputs, result, axis=np.uint32(node.axis))
-            case "sigmoid" | "reshape":
-                self._operation(node.op.capitalize(), inputs, result)
+                self._operation("Concat", inputs, result, axis=np.uint32(3))
             case _:
-                if node.op == "scale":
-                    factor = np.full(1, node.value, np.float32)
-                    inputs.append(self._constant(f"{node.name}_factor", factor))
-                self._operation(_BINARY[node.op], inputs, result)
+                self._operation(_NAMES[node.op], inputs, result)
+        return result

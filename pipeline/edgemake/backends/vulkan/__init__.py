@@ -8,23 +8,19 @@ from edgemake.backends.protocol import Estimate, Steps
 from edgemake.backends.support import Support
 from edgemake.engine.step import Stage, Step
 from edgemake.errors import Problem
-from edgemake.linker.contract import most_tokens
+from edgemake.linker.contract import constant_methods, most_tokens
 from edgemake.linker.target import Target, Upstream
 
-_OPERATIONS = ("lookup", "linear", "norm", "rope", "cache", "attention", "reshape")
-# Each block keeps GPU memory for a whole chunk's activations.
-SUPPORT = Support(
-    "vulkan",
-    ("4w", "none"),
-    ("fp32",),
-    (4, None),
-    128,
-    (*_OPERATIONS, "add", "multiply", "scale", "silu"),
+OPERATIONS = (
+    *("linear", "norm", "mean", "rope", "cache", "attention", "full_attention", "reshape"),
+    *("add", "subtract", "multiply", "scale", "bias", "sigmoid", "tanh", "gelu", "exact_gelu"),
 )
+# Each block keeps GPU memory for a whole chunk's activations.
+SUPPORT = Support("vulkan", ("4w", "none"), ("fp32",), (4, None), 128, OPERATIONS)
 _COMPILER = ("executorch", "torch", "torchao", "numpy")
 _COMPILE = Stage("compile", "edgemake.backends.vulkan.compile_stage:run", _COMPILER)
-_LINK = Stage("link", "edgemake.backends.vulkan.link_stage:run", ("executorch",), light=True)
-_VERIFY = Stage("verify", "edgemake.backends.vulkan.verify_stage:run", ("executorch",), light=True)
+_LINK = Stage("link", "edgemake.backends.vulkan.read_back:link", ("executorch",), light=True)
+_VERIFY = Stage("verify", "edgemake.backends.vulkan.read_back:verify", ("executorch",), light=True)
 _ROW_MULTIPLE = 4  # the compiler pads any other, and a padded tensor cannot be linked
 
 
@@ -59,14 +55,15 @@ class VulkanBackend:
         spec, export = target.spec, target.export
 
         def step(params: PartCompile, label: str) -> Step:
-            if params.graph.of("lookup"):  # the table stays on the CPU
+            if not params.graph.matrices:  # lookups and pooling stay on the CPU
                 return Step(COMPILE, params, label=label)
             weights = sum(math.prod(weight.shape) for weight in params.graph.weights)
             return Step(_COMPILE, params, label=label, memory=(900 << 20) + 12 * weights)
 
         # The portable kernels, so that the app needs no other delegate.
         settings = Settings(False, export.dtype, export.context_length, most_tokens(export))
-        params, inputs = linking(target, settings, step, fused=True)
+        constants = constant_methods(target, fused_attention=True, rings=True)
+        params, inputs = linking(target, settings, step, constants)
         tensors = {"tensors": upstream.tensors}
         link = Step(_LINK, params, inputs | tensors, memory=100 << 20, disk=size)
         verify = Step(_VERIFY, spec, {"model": link, **tensors}, memory=100 << 20)

@@ -11,17 +11,33 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from edgemake.backends.cpu.params import PartCompile
-from edgemake.backends.delegation import delegation
 from edgemake.backends.traced.interpreter import Module, Traced, lower, rope_key
-from edgemake.backends.vulkan.graphs import operation_name, read_graph
+from edgemake.backends.vulkan import OPERATIONS
+from edgemake.backends.vulkan.read_back import operation_name, read_graph
 from edgemake.engine.step import Job
-from edgemake.formats.pte.program import Program, read_program
+from edgemake.errors import Problem, VerificationError
+from edgemake.formats.pte.program import Program, Tree, read_program
 from edgemake.formats.quantized import Quantized, pack4
+from edgemake.graph.decompositions import decomposed
 from edgemake.graph.layout import Format
 from edgemake.graph.ops import Node, Weight
 from edgemake.linker.encodings import encode
 from edgemake.linker.positions import rope_names
 from edgemake.linker.stage import LOWERED
+
+_HEAVY = {
+    *(f"aten::{name}" for name in ("mm", "addmm", "bmm", "linear", "convolution", "_softmax")),
+    *("llama::custom_sdpa", "llama::sdpa_with_kv_cache"),
+}
+
+
+def check_delegated(forward: Tree) -> None:
+    """Fails if the compiler has left a matrix product or attention on the CPU."""
+    if heavy := sorted(_HEAVY & {operator["name"] for operator in forward["operators"]}):
+        message = f"heavy operations fell back to the CPU: {', '.join(heavy)}"
+        fix = "use backend=xnnpack, or a smaller export.context_length"
+        detail = "The delegate does not take them at these shapes."
+        raise VerificationError(Problem(message, fix, detail, key="backend.name"))
 
 
 class _StandIns:
@@ -70,23 +86,32 @@ class _Vulkan(Traced):
             q = q * factor
         return torch.ops.llama.custom_sdpa(q, k, v, self.position, None, 0.0, True)
 
+    def full_attention(self, node: Node, q: Tensor, k: Tensor, v: Tensor, pad: Tensor) -> Tensor:
+        heads, groups = q.shape[2], k.shape[2]
+        q, k, v = (x[0].transpose(0, 1) for x in (q * node.value, k, v))
+        if groups < heads:
+            k, v = (torch.cat([x[i * groups // heads][None] for i in range(heads)]) for x in (k, v))
+        return ((q @ k.mT + pad.mT).softmax(-1) @ v).transpose(0, 1)[None]
+
 
 def run(job: Job[PartCompile]) -> dict[str, Any]:
-    graph, settings, stand_ins = job.params.graph, job.params.settings, _StandIns()
+    graph, settings = decomposed(job.params.graph, OPERATIONS), job.params.settings
     ropes, caches = {rope_key(node): node for node in graph.nodes if node.rope}, graph.of("cache")
+    stand_ins, inputs = _StandIns(), [graph.nodes[index] for index in graph.of("input")]
 
-    def forward(module: Module, x: Tensor, *rest: Tensor) -> Tensor:
+    def forward(module: Module, *given: Tensor) -> Tensor:
+        own, rest = given[: len(inputs)], given[len(inputs) :]
         position, tables = (rest[0][0].item(), rest[1:]) if caches else (0, rest)
         rows = {key: list(tables[2 * at : 2 * at + 2]) for at, key in enumerate(ropes)}
         interpreter = _Vulkan(module.read, module=module, position=position, rows=rows)
-        return graph.walk(interpreter, [x[:, -1] if settings.last_only else x])[0]
+        return graph.walk(interpreter, [x[:, -1] if settings.last_only else x for x in own])[0]
 
     module, count = Module(forward), min(settings.chunk, 3)
     for weight in graph.weights:
         stand_ins.add(module, weight, dict(job.params.forms).get(weight.name))
     for at, index in enumerate(caches, 1):
         module.hold(f"cache{at}", torch.zeros(1, settings.context, *graph.nodes[index].shape))
-    example = {"0": (torch.zeros(1, count, *graph.nodes[0].shape), True)}
+    example = {str(at): (torch.zeros(1, count, *x.shape), True) for at, x in enumerate(inputs)}
     if caches:
         example["input_pos"] = torch.zeros(1, dtype=torch.int64), False
     for node in ropes.values():
@@ -97,7 +122,7 @@ def run(job: Job[PartCompile]) -> dict[str, Any]:
     lower(module, list(example.values()), settings.chunk, [partitioner], job.out / LOWERED)
     program = read_program(job.out / LOWERED)
     graphs = [read_graph(program.delegate_data(entry)) for entry in program.method()["delegates"]]
-    inside = Counter(operation_name(call) for each in graphs for call in each["chain"])
-    delegated = delegation(program.method(), inside)["delegated"]
+    check_delegated(program.method())
+    delegated = Counter(operation_name(call) for each in graphs for call in each["chain"])
     names = {"inputs": list(example), "outputs": ["0"]}
     return {"delegated": delegated, "slots": stand_ins.find_in(program), **names}

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from edgemake.backends import get_backend
-from edgemake.backends.baked.graph import OPERATIONS
+from edgemake.backends.baked import OPERATIONS
 from edgemake.backends.protocol import Estimate
 from edgemake.checkpoint.ids import resolve_ids
 from edgemake.checkpoint.load import Checkpoint

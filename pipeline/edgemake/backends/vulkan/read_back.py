@@ -1,21 +1,46 @@
-"""The verify stage: the file is read back and held to the model. ExecuTorch's Python runtime has
-no Vulkan delegate, so it is not run."""
+"""Reads a Vulkan file back, through the wheel's own schema: the link's report, and verify.
 
+ExecuTorch's Python runtime has no Vulkan delegate, so the file is held to the model, but not run.
+"""
+
+import struct
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from edgemake.backends.delegation import describe
-from edgemake.backends.static_checks import fail, unrun_result
-from edgemake.backends.vulkan.graphs import operation_name, read_graph
+from edgemake.backends.delegation import delegation, fail, unrun_result
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job
-from edgemake.formats.pte.program import Program, Tree, read_program
+from edgemake.formats.pte.program import Blob, Program, Tree, from_flatbuffer, read_program
 from edgemake.formats.quantized import Quantized, unpack4
 from edgemake.graph.spec import Floats, ModelSpec
+from edgemake.linker.stage import Linking, link_model
 
+_ATTENDS = ("sdpa_with_kv_cache", "_softmax")
 _TYPES = {"UINT8": np.uint8, "INT8": np.uint8, "FLOAT32": np.float32}
+_SCHEMA = "backends/vulkan/serialization/schema.fbs"
+
+
+def read_graph(blob: Blob) -> Tree:
+    data = blob.read()
+    start, size = struct.unpack_from("<II", data, 10)
+    return from_flatbuffer(_SCHEMA, data[start : start + size])
+
+
+def operation_name(call: Tree) -> str:
+    """linear_q4gsw for et_vk.linear_q4gsw.default."""
+    return str(call["name"].split(".")[-2])
+
+
+def link(job: Job[Linking]) -> dict[str, Any]:
+    """As for the CPU backends, with a report of what the GPU was given."""
+    runtime, delegated = link_model(job)["runtime"], Counter[str]()
+    for name in job.params.compiled:
+        delegated.update(job.results[name].get("delegated", {}))
+    report = delegation(read_program(job.out / "model.pte").method(), delegated)
+    return {"runtime": runtime | {"delegation": report}}
 
 
 def _constant(program: Program, graph: Tree, index: int) -> Any:
@@ -34,7 +59,7 @@ def _matrices(program: Program, graph: Tree) -> Iterator[Floats]:
             yield _constant(program, graph, call["args"][1])
 
 
-def run(job: Job[ModelSpec]) -> dict[str, Any]:
+def verify(job: Job[ModelSpec]) -> dict[str, Any]:
     spec, program = job.params, read_program(job.files["model"]["model.pte"])
     weights, names = open_tensors(job.files["tensors"], spec), list(spec.shapes("matrix"))
     attentions = 0
@@ -45,22 +70,18 @@ def run(job: Job[ModelSpec]) -> dict[str, Any]:
             blob = program.named_data.get(key)
             if key and not (blob and blob.size == constant["length"] and blob.digest == key):
                 fail(f"the file lacks the weight {key}, or holds other bytes under that name")
-        attentions += sum(operation_name(call) == "sdpa_with_kv_cache" for call in graph["chain"])
+        attentions += sum(operation_name(call) in _ATTENDS for call in graph["chain"])
         for matrix in _matrices(program, graph):
             name = names.pop(0)
             if not np.array_equal(matrix, weights.read(name)):
                 fail(f"Vulkan's copy of {name} is not the model's")
     if names:
         fail(f"no Vulkan graph holds {names[0]}")
-    if attentions != sum(len(part.graph.of("attention")) for part in spec.parts):
+    if attentions != sum(len(part.graph.of("attention", "full_attention")) for part in spec.parts):
         fail(f"the Vulkan graphs attend {attentions} times, for {spec.n_layers} layers")
     return unrun_result(
-        [
-            describe(job.results["model"]["runtime"]),
-            "each Vulkan graph finds its data in the file, and holds the model's weights",
-        ],
-        [
-            "the file was not run: ExecuTorch's Python runtime has no Vulkan delegate, and only "
-            "its structure was checked"
-        ],
+        job.results["model"]["runtime"],
+        "each Vulkan graph finds its data in the file, and holds the model's weights",
+        "the file was not run: ExecuTorch's Python runtime has no Vulkan delegate, and only its "
+        "structure was checked",
     )
