@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import encoders
 import tiny
 from edgemake.build import checking, stages
 from edgemake.engine.scheduler import Engine
@@ -90,3 +91,11 @@ def gemma2(make_checkpoint):
 @pytest.fixture(scope="session")
 def gpt2(make_checkpoint):
     return make_checkpoint("gpt2", **FAMILIES["gpt2"].TINY["plain"])
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    """An embedder's folder, and transformers' model."""
+    model = encoders.save_bert(folder := tmp_path_factory.mktemp("bert"))
+    encoders.save_modules(folder, {"pooling_mode_mean_tokens": True})
+    return folder, model

@@ -15,9 +15,11 @@ import tiny
 from edgemake.backends.qnn.chips import HEXAGON
 from edgemake.backends.qnn.encodings import covering
 from edgemake.backends.qnn.steps import snap, split_scales
+from edgemake.checkpoint.weights import open_tensors
 from edgemake.commands import run as generation
 from edgemake.errors import VerificationError
 from edgemake.graph.layout import Format
+from edgemake.interpreter.reference import ReferenceRunner
 from edgemake.quant.rounding import round_rows
 from edgemake.runtime import vendor_libraries
 from edgemake.runtime.open import open_runner
@@ -87,9 +89,16 @@ def test_shards_of_a_windowed_model_follow_transformers(build, windowed, tokens)
 @pytest.mark.parametrize(
     "checkpoint", ["gemma3", "gpt2", pytest.param("gemma2", marks=pytest.mark.slow)]
 )
-def test_other_families_follow_transformers(build, request, tokens, checkpoint):
+def test_other_families_lose_little_more_than_their_weights_do(
+    build, planned, request, tokens, checkpoint
+):
     folder, expected = request.getfixturevalue(checkpoint)
-    assert np.median(errors_of(build(folder, *S23, CALIBRATION), tokens, expected)) < 0.05
+    link, tensors = planned(folder, *S23, CALIBRATION)
+    weights = open_tensors(tensors, link.params.spec)
+    rounded = ReferenceRunner(link.params.spec, weights, 64).feed(tokens, 0, every=True)
+    of_weights = np.median(relative_errors(rounded, expected))
+    on_npu = np.median(errors_of(build(folder, *S23, CALIBRATION), tokens, expected))
+    assert on_npu < of_weights + 0.02 < 0.1
 
 
 @pytest.mark.parametrize("chip", ["SM8350", pytest.param("SM8750", marks=pytest.mark.slow)])

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from edgemake.backends.delegation import delegation
 from edgemake.backends.qnn.chips import find_chip
 from edgemake.build import stages
 from edgemake.errors import InputError, VerificationError
@@ -87,13 +86,7 @@ print(sorted({{"torch", "executorch", "coremltools", "openvino"}} & set(sys.modu
 def test_matrix_product_on_the_cpu_fails_the_build():
     from edgemake.backends.vulkan.compile_stage import check_delegated
 
-    steps = [{"instr_args": call} for call in ({"delegate_index": 0}, {"op_index": 0})]
-    forward = {"chains": [{"instructions": steps}], "operators": [{"name": "aten::add"}]}
-    assert delegation(forward, {"linear": 2}) == {
-        "delegate_calls": 1,
-        "delegated": {"linear": 2},
-        "on_cpu": {"aten::add": 1},
-    }
+    forward = {"operators": [{"name": "aten::add"}]}
     check_delegated(forward)
     with pytest.raises(VerificationError, match="fell back to the CPU: aten::mm"):
         check_delegated(forward | {"operators": [{"name": "aten::mm"}]})

@@ -53,7 +53,8 @@ def test_biases_and_qk_norm_are_delegated(build, make_checkpoint, scheme):
     assert report["delegate_calls"] == 3 + 1
 
 
-@pytest.mark.parametrize("checkpoint", ["gemma3", pytest.param("gpt2", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpoint", ["gemma3", "gpt2"])
 def test_other_families_are_delegated_whole(build, request, checkpoint):
     folder, _ = request.getfixturevalue(checkpoint)
     built = build(folder, "backend=vulkan", "export.context_length=24")

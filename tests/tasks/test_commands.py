@@ -44,10 +44,10 @@ def test_the_checkpoint_settles_the_defaults_without_torch(embedder):
 @pytest.mark.parametrize(
     ("word", "said"),
     [
-        *((f"backend={name}", f"the {name} backend cannot") for name in ("coreml", "llama2c")),
-        ("quant.method=gptq", "calibrates only language models"),
+        ("backend=llama2c", "the llama2c backend cannot"),
+        ("quant.method=gptq", "quant.method needs text to calibrate on"),
         ("quant=4w", "no kernels for quant=4w"),
-        ("quant.budget_mb=1", "quant.budget_mb does not apply"),
+        ("quant.budget_mb=1", "quant.budget_mb needs text to calibrate on"),
         ("quant.classifier.bits=8", "quant.classifier.bits does not apply"),
         ("export.link=false", "export.link does not apply"),
         ("export.context_length=65", "the model has 64 positions"),

@@ -250,8 +250,9 @@ def test_options_of_other_tasks_are_refused(exact):
 @pytest.mark.parametrize(
     ("word", "said"),
     [
-        ("backend=coreml", "It lacks the operations samples, log_mel"),
-        ("quant.method=gptq", "calibrates only language models"),
+        ("backend=openvino", "needs the operations fixed_rows"),
+        ("backend=coreml", "export.dtype does not apply"),
+        ("quant.method=gptq", "takes a model of one method"),
         ("export.dtype=fp16", "export.dtype does not apply"),
         ("export.context_length=25", "the model has 24 positions"),
         ("gates.max_kl=1", "kl is not measured on a speech model"),

@@ -165,7 +165,7 @@ def test_what_cannot_be_asked_is_refused(exact, tmp_path):
 @pytest.mark.parametrize(
     ("word", "said"),
     [
-        ("backend=qnn", "It lacks the operations rearrange"),
+        ("backend=vulkan", "needs the operations fixed_rows"),
         ("export.context_length=9", "leaves no room"),
         ("export.prefill_chunk=8", "export.prefill_chunk does not apply"),
         ("gates.max_wer=1", "wer is not measured on a model of images"),

@@ -2,32 +2,30 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 from edgemake.errors import Problem, VerificationError
-from edgemake.formats.pte.program import Tree
+from edgemake.formats.pte.program import Tree, read_program
 
 
-def delegation(forward: Tree, delegated: Mapping[str, int]) -> dict[str, Any]:
-    """The manifest's report."""
-    calls = [step["instr_args"] for chain in forward["chains"] for step in chain["instructions"]]
-    on_cpu = Counter(forward["operators"][c["op_index"]]["name"] for c in calls if "op_index" in c)
-    return {
-        "delegate_calls": len(calls) - on_cpu.total(),
-        "delegated": dict(sorted(delegated.items())),
-        "on_cpu": dict(sorted(on_cpu.items())),
-    }
-
-
-def describe(runtime: Mapping[str, Any]) -> str:
-    """A sentence on the manifest's `runtime` section."""
-    report = runtime["delegation"]
-    calls, inside = report["delegate_calls"], sum(report["delegated"].values())
-    return (
+def link_result(
+    path: Path, runtime: Tree, delegated: Mapping[str, int], ran_on: str = "", *not_checked: str
+) -> dict[str, Any]:
+    """With where each operation runs, and what verify's result is to say of that."""
+    forward = read_program(path).method()
+    steps = [step["instr_args"] for chain in forward["chains"] for step in chain["instructions"]]
+    on_cpu = Counter(forward["operators"][s["op_index"]]["name"] for s in steps if "op_index" in s)
+    calls = len(steps) - on_cpu.total()
+    places = {"delegated": delegated, "on_cpu": on_cpu}
+    report = {"delegate_calls": calls} | {k: dict(sorted(v.items())) for k, v in places.items()}
+    check = (
         f"{' and '.join(runtime['backends'])} has all attention and every matrix that a scheme can "
-        f"quantize: {inside} operations in {calls} call{'s' * (calls != 1)}; "
-        f"{sum(report['on_cpu'].values())} others, such as lookups and masks, stay on the CPU"
+        f"quantize: {sum(delegated.values())} operations in {calls} call{'s' * (calls != 1)}; "
+        f"{on_cpu.total()} others, such as lookups and masks, stay on the CPU"
     )
+    verified = {"ran_on": ran_on, "checks": [check], "not_checked": not_checked}
+    return {"runtime": runtime | {"delegation": report}, "verified": verified}
 
 
 def fail(message: str) -> NoReturn:
@@ -35,8 +33,8 @@ def fail(message: str) -> NoReturn:
     raise VerificationError(Problem(f"verification failed: {message}", fix))
 
 
-def unrun_result(runtime: Mapping[str, Any], check: str, *not_checked: str) -> dict[str, Any]:
+def unrun_result(check: str, *not_checked: str) -> dict[str, Any]:
     """Of a verify stage that reads a file back because this machine cannot run it."""
     scores = "its quality: eval scores the same quantized weights on the CPU, in fp32"
-    lists = {"checks": [describe(runtime), check], "not_checked": [*not_checked, scores]}
+    lists = {"checks": [check], "not_checked": [*not_checked, scores]}
     return {"ran_on": None, **lists, "warnings": [], "figures": {}}

@@ -57,6 +57,8 @@ class Llama2c:
     file_name = steps.FILE_NAME
 
     def check(self, target: Target) -> list[Problem]:
+        if refused := limits.check_kind(target):
+            return refused
         header = _header(target)
         problems = [
             *limits.check_model(target, header),

@@ -48,6 +48,8 @@ class Llama2rs:
 
     def check(self, target: Target) -> list[Problem]:
         assert isinstance(target.options, Llama2rsOptions)
+        if refused := limits.check_kind(target):
+            return refused
         header = _header(target)
         problems = [
             *limits.check_model(target, header),
@@ -59,8 +61,8 @@ class Llama2rs:
         if header.variant is RS_4BIT:
             problems += _check_packing(header)
         problems += limits.check_formats(target, header, Format(4, header.group_size, affine=True))
-        refused = any(problem.severity == "error" for problem in problems)
-        return problems if refused else [*problems, _settings(header)]
+        fails = any(problem.severity == "error" for problem in problems)
+        return problems if fails else [*problems, _settings(header)]
 
     def estimate(self, target: Target) -> Estimate:
         return steps.estimate(_header(target))

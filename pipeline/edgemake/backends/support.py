@@ -53,8 +53,8 @@ class Support:
         export, problems = target.export, check_extra(target)
         parts = [target.spec.parts[index] for index in on_device(target.spec)]
         problems += check_operations(parts, self.operations, f"the {self.name} backend")
-        if not problems and (forked := [part for part in parts if part.outputs[1:]]):
-            message = f"{forked[0].prefix} has several outputs, but {self.name} takes one a part"
+        if not problems and (len(target.spec.methods) > 1 or any(p.outputs[1:] for p in parts)):
+            message = f"the {self.name} backend takes one method, whose blocks give one value each"
             problems.append(Problem(message, "use backend=xnnpack", key="backend.name"))
 
         def refuse(key: str, value: object, allowed: str, fix: str) -> None:

@@ -80,7 +80,7 @@ def _check(composed: Composed, model: Model) -> Checked:
     task, recipe = get_task(model.task), composed.recipe
     faults = ((k, task.why_not_measured(c.metric, recipe.eval)) for k, c in limits(recipe.gates))
     refusals = [Problem(*fault, key=key) for key, fault in faults if fault]
-    if inapplicable := [*model.refusals(recipe), *inapplicable_keys(recipe, task)]:
+    if inapplicable := [*model.refusals(recipe), *inapplicable_keys(composed, task)]:
         raise InputError(*model.problems, *refusals, *inapplicable)
     checked = model.check(composed)
     problems = [*composed.notes, *model.fetched.notes, *model.problems, *refusals]

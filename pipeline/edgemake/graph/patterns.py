@@ -5,7 +5,18 @@ from functools import lru_cache
 
 from edgemake.graph.ops import Graph, Node
 
-_ELEMENTWISE = ("add", "multiply", "scale", "sigmoid", "tanh", "relu", "silu", "gelu", "softplus")
+_ELEMENTWISE = (
+    "add",
+    "multiply",
+    "scale",
+    "sigmoid",
+    "tanh",
+    "relu",
+    "silu",
+    "gelu",
+    "exact_gelu",
+    "softplus",
+)
 
 
 @dataclass(frozen=True)

@@ -55,9 +55,10 @@ def run_part(part: Part, interpreter: Interpreter, values: Mapping[str, Tensor])
     return dict(zip(part.outputs, outputs, strict=True))
 
 
-def inputs_of(spec: ModelSpec, tokens: Tensor) -> Values:
+def inputs_of(spec: ModelSpec, tokens: Tensor, device: torch.device | None = None) -> Values:
     """What a model takes for [texts, tokens] of ids, none of which is padding."""
-    more = {"attention_mask": torch.ones_like(tokens), "token_type_ids": torch.zeros_like(tokens)}
+    ones = torch.ones_like(tokens, device=device)
+    more = {"attention_mask": ones, "token_type_ids": 0 * ones}
     return {"tokens": tokens} | {name: more[name] for name in spec.inputs if name in more}
 
 
@@ -89,7 +90,7 @@ def hidden_states(
 ) -> Tensor:
     """[B, T] ids to the last block's output. `linear` gets at least `together` rows at once."""
     parts = spec.for_context(context_length).parts
-    batches = [{"tokens": ids} for ids in tokens.split(max(together, 1024 // tokens.shape[1]))]
+    batches = [inputs_of(spec, ids) for ids in tokens.split(max(together, 1024 // tokens.shape[1]))]
     for done, part in enumerate(parts[:-1], 1):
         # A single batch keeps nothing, so one matrix is in memory at a time.
         read = Reader(weights, torch.inf if len(batches) > 1 else 0)
@@ -108,7 +109,8 @@ def logits(
 
 
 def tail(spec: ModelSpec, read: Read, hidden: Tensor, linear: Linear) -> Tensor:
-    return run_part(spec.parts[-1], Interpreter(read, product=linear), {"x": hidden})["logits"]
+    values = {"x": hidden, "attention_mask": hidden.new_ones(hidden.shape[:-1], dtype=torch.long)}
+    return [*run_part(spec.parts[-1], Interpreter(read, product=linear), values).values()][0]
 
 
 class ReferenceRunner:

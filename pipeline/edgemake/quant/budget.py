@@ -22,11 +22,12 @@ FileSize = Callable[[Layout], int]  # an upper bound on the artifact's bytes
 
 def _spending(spec: ModelSpec, layout: Layout, quant: Quant, file_size: FileSize) -> BudgetParams:
     shapes, start = spec.shapes(), file_size(layout)
-    fixed = {*(weight.name for weight in spec.parts[0].graph.weights), *pinned(spec, quant)}
+    free = {p.prefix + matrix.name for p in spec.blocks for matrix in p.graph.matrices}
+    free = {*free, "classifier"} - {*pinned(spec, quant)}
     costs = {
         name: WIDE.size(*shapes[name]) - form.size(*shapes[name])
         for name, form in layout.items()
-        if form.bits == 4 and name not in fixed
+        if form.bits == 4 and name in free
     }
     if "classifier" in costs:  # negative where it can then share the embedding's bytes
         costs["classifier"] = file_size({**layout, "classifier": WIDE}) - start

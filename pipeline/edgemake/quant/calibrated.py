@@ -1,6 +1,7 @@
 """The steps of the methods that need text. Planning them imports no torch."""
 
 import math
+from dataclasses import replace
 
 from edgemake.engine.step import File, Input, Stage, Step
 from edgemake.errors import Problem
@@ -25,9 +26,11 @@ _WRITE = Stage("calibrate", "edgemake.quant.sampling:write_text", _TORCH, wide=T
 _READ = Stage(
     "calibrate", "edgemake.quant.user_text:read_text", ("numpy", "tokenizers"), light=True
 )
+_WRAP = replace(_READ, run="edgemake.quant.user_text:read_whole_texts")
 _SENSE = Stage("gradients", "edgemake.quant.sensitivity:measure", _TORCH, wide=True)
 _QUANTIZE = Stage("quantize", "edgemake.quant.sequential:quantize", _TORCH, wide=True)
 _GRADIENT_TOKENS = 4096
+_SENTENCES = 64  # tokens in a window of a model that reads whole texts: each gives one gradient
 _LARGE = 10**9  # weights
 _TORCH_MEMORY = 600 << 20
 
@@ -47,6 +50,14 @@ def check_calibration(spec: ModelSpec, quant: Quant, route: str) -> list[Problem
         )
         fix = f"choose quant=best, or remove {key}"
         return [Problem(f"{key} has no effect: {why}", fix, key=key, severity="warning")]
+    asked = "quant.scheme" if quant.budget_mb is None else "quant.budget_mb"
+    asked = "quant.method" if compensated else asked
+    if list(spec.methods) != ["forward"] or "tokens" not in spec.inputs:
+        message = f"{asked} needs calibration, which takes a model of one method that reads tokens"
+        return [Problem(message, f"use {' or '.join(METHODS)} and no budget", key=asked)]
+    if not (spec.continues_text or settings.text or asked == "quant.scheme"):
+        message = f"{asked} needs text to calibrate on, and this model cannot write its own"
+        return [Problem(message, f"set {key} to a file of texts like the app's", key=asked)]
     problems, enough = [], 2 * spec.widest
     if compensated and settings.tokens < min(enough, Calibration.tokens):
         count = "quant.calibration.tokens"
@@ -62,7 +73,11 @@ def check_calibration(spec: ModelSpec, quant: Quant, route: str) -> list[Problem
                 f"guided folds no scales into {', '.join(left)}: nothing before them can undo one"
             )
             problems.append(Problem(message, key="quant.method", severity="note"))
-    if not settings.text and sum(map(math.prod, spec.shapes().values())) > _LARGE:
+    if (
+        spec.continues_text
+        and not settings.text
+        and sum(map(math.prod, spec.shapes().values())) > _LARGE
+    ):
         message = "without a GPU, a model of this size can take hours to write its calibration text"
         problems.append(Problem(message, f"set {key} to a file", key=key, severity="warning"))
     return problems
@@ -77,6 +92,10 @@ def calibration_step(
     text: File | None,
 ) -> Step:
     """Gives tokens.npy, int64 [windows, length]: the user's text, or one that the model writes."""
+    if tokenizer and not spec.continues_text:
+        params = settings.tokens, min(_SENTENCES, spec.longest), settings.seed
+        given: dict[str, Input] = {"text": {text.path.suffix: text}} if text else {}
+        return Step(_WRAP, params, given | {"tokenizer": tokenizer})
     if text and tokenizer:
         reading = TextParams(settings.tokens, spec.longest, bos_id, is_jsonl(text.path))
         return Step(_READ, reading, {"text": {"text": text}, "tokenizer": tokenizer})

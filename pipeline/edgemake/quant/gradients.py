@@ -19,7 +19,7 @@ from edgemake.graph.patterns import groups
 from edgemake.graph.spec import ModelSpec, Weights
 from edgemake.interpreter.frame import Frame
 from edgemake.interpreter.operations import ALL
-from edgemake.interpreter.reference import Values, run_part, still_needed
+from edgemake.interpreter.reference import Values, inputs_of, run_part, still_needed, tail
 from edgemake.quant.device import Layer, chunk_size, linear, narrow, table_pieces
 
 _LOGITS = 1 << 26  # held at once
@@ -77,6 +77,16 @@ def tail_gradient(spec: ModelSpec, weights: Weights, x: Tensor) -> tuple[Tensor,
     return torch.autograd.grad(normed, x, back)[0], h, variance / len(h)
 
 
+def pooled_gradient(spec: ModelSpec, weights: Weights, x: Tensor) -> Tensor:
+    """For a model without logits of a next token: white noise at its output, so that an error
+    costs half the square of what it moves the output by."""
+    interpreter = Layer.load(weights, spec.parts[-1], x.device).interpreter()
+    with torch.enable_grad():
+        output = tail(spec, interpreter.read, x := x.detach().requires_grad_(), interpreter.product)
+    noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+    return torch.autograd.grad(output, x, noise.to(x.device))[0]
+
+
 def _trace(part: Part, layer: Layer, given: Values, back: Values) -> Trace:
     """Moves the gradients in `back` from the part's outputs to its inputs."""
     plain, sharing = layer.interpreter(), groups(part.graph)
@@ -114,14 +124,16 @@ def trace_layers(
     weights: Weights,
     tokens: Tensor,
     device: torch.device,
-    tail: Callable[[Tensor], Tensor],
+    last: Callable[[Tensor], Tensor],
     scratch: Path,
 ) -> Iterator[Trace]:
-    """From the last block to the first. `tail` turns the last block's output into its gradient.
+    """From the last block to the first. `last` turns the last block's output into its gradient.
 
     The blocks' inputs wait in files in `scratch`.
     """
-    chunks = [{"tokens": chunk} for chunk in tokens.split(chunk_size(tokens.shape[1], device))]
+    chunks = [
+        inputs_of(spec, ids, device) for ids in tokens.split(chunk_size(tokens.shape[1], device))
+    ]
     with TemporaryDirectory(dir=scratch) as folder:
         for done, part in enumerate(spec.parts[:-1], 1):
             given = {name: torch.cat([each[name] for each in chunks]).cpu() for name in part.inputs}
@@ -130,7 +142,7 @@ def trace_layers(
             for at, values in enumerate(chunks):
                 outputs = run_part(replace(part, prefix=""), interpreter, values)
                 chunks[at] = still_needed(values | outputs, spec.parts[done:])
-        back = {"x": tail(torch.cat([values["x"] for values in chunks]))}
+        back = {"x": last(torch.cat([values["x"] for values in chunks]))}
         for done, part in reversed(list(enumerate(spec.blocks, 2))):
             given = {n: t.to(device) for n, t in load_file(Path(folder, str(done))).items()}
             yield _trace(part, Layer.load(weights, part, device), given, back)

@@ -23,7 +23,7 @@ from edgemake.quant.calibration_params import FILE_NAME, WIDE, SensitivityParams
 from edgemake.quant.device import best_device, table_pieces
 from edgemake.quant.folding import Fold, Reader, column_scales, value_basis
 from edgemake.quant.gptq import Columns, row_costs
-from edgemake.quant.gradients import Trace, tail_gradient, trace_layers
+from edgemake.quant.gradients import Trace, pooled_gradient, tail_gradient, trace_layers
 from edgemake.quant.moments import INPUT_DAMPING, OUTPUT_DAMPING, damped, moments_of
 
 _FOLDS = ("orders", "scales", "bases")
@@ -162,6 +162,8 @@ def measure(job: Job[SensitivityParams]) -> dict[str, Any]:
     tokens = tokens[: max(1, params.tokens // tokens.shape[1])]
 
     def tail(last: Tensor) -> Tensor:
+        if not spec.continues_text:
+            return pooled_gradient(spec, weights, last)
         gradient, inputs, rows = tail_gradient(spec, weights, last)
         if (form := params.layout.get("classifier")) and form.bits == 4:
             gains["classifier"] = _classifier_gain(params, weights, inputs, rows)

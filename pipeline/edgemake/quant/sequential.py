@@ -23,7 +23,7 @@ from edgemake.graph.patterns import Group, groups
 from edgemake.graph.spec import ModelSpec, Weights
 from edgemake.interpreter.frame import Frame
 from edgemake.interpreter.operations import Interpreter, table_rows
-from edgemake.interpreter.reference import Values, still_needed
+from edgemake.interpreter.reference import Values, inputs_of, still_needed
 from edgemake.quant.calibration_params import FILE_NAME, GptqParams
 from edgemake.quant.device import Layer, best_device, chunk_size, linear, narrow, table_pieces
 from edgemake.quant.gptq import Columns, gptq
@@ -190,7 +190,7 @@ def quantize(job: Job[GptqParams]) -> dict[str, Any]:
     weights = open_weights(job.files["weights"], spec)
     tokens = torch.from_numpy(np.load(job.files["tokens"][FILE_NAME]))
     chunks = tokens.split(chunk_size(tokens.shape[1], device))
-    streams = [[{"tokens": chunk} for chunk in chunks] for _ in ("float", "quantized")]
+    streams = [[inputs_of(spec, chunk, device) for chunk in chunks] for _ in ("float", "quantized")]
     with QuantizedWriter(job.out, spec, layout) as writer:
         for name in spec.shapes("table"):
             _copy_table(name, spec, weights, layout.get(name), writer)

@@ -74,6 +74,7 @@ class Program:
     constants: Mapping[str, Any]  # what the file's constant methods must return
     kernels: str  # equal for files that differ only in their weights' values, and so not in speed
     precision: float = 0.0  # relative error that the file's arithmetic may cause, beyond float32's
+    precision_fix: str | None = None  # for a larger error, if not another export.dtype
     unrun: Step | None = None  # stands in for verify, if this machine cannot run the file
     checks: Mapping[str, Step] = field(default_factory=dict)  # verify-NAME, which verify waits for
     calibration: Step | None = None  # what follows from it may differ between CPUs

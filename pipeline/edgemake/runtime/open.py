@@ -49,6 +49,11 @@ def describe_runner(runner: Runner) -> str:
     backends = getattr(runner, "backends", None)
     if backends is None:
         return "edgemake's numpy reader of the .bin, not its C or Rust runner"
+    return describe_runtime(backends)
+
+
+def describe_runtime(backends: Sequence[str]) -> str:
+    """What runs a .pte with these delegates."""
     if _EMULATED in backends:
         return "the ExecuTorch runtime on Qualcomm's x86 HTP emulator"
     return "the ExecuTorch runtime on this machine"
@@ -72,11 +77,15 @@ def why_untimed(path: Path) -> str | None:
     if not is_pte(path):
         return None
     outline = read_outline(path)
-    if _EMULATED in outline.backends:
-        return "an emulator's speed says nothing of the NPU's"
     if count := read_signature(outline, path).predicts_only_after:
         return f"it cannot continue a prompt of fewer than {count} tokens"
-    return why_unrunnable(outline.backends)
+    return why_runtime_untimed(outline.backends)
+
+
+def why_runtime_untimed(backends: Sequence[str]) -> str | None:
+    if _EMULATED in backends:
+        return "an emulator's speed says nothing of the NPU's"
+    return why_unrunnable(backends)
 
 
 @contextmanager

@@ -179,6 +179,11 @@ def ids_check(shipped: Step) -> dict[str, Step]:
 def proof(verify: Step, result: Callable[[Step], Mapping[str, Any]]) -> dict[str, Any]:
     """The manifest's `verified`. It has no figures, which may differ between CPUs."""
     found = {key: value for key, value in result(verify).items() if key != "figures"}
+    link = verify.inputs.get("model")
+    if isinstance(link, Step) and (said := result(link).get("verified")):
+        found["ran_on"] = found["ran_on"] and said["ran_on"]
+        found["checks"] = [*said["checks"], *found["checks"]]
+        found["not_checked"] = [*found["not_checked"], *said["not_checked"]]
     for name, step in verify.inputs.items():
         for key in ("checks", "not_checked", "warnings"):
             if name.startswith("verify-") and isinstance(step, Step):

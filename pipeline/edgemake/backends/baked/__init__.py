@@ -62,8 +62,8 @@ class Shard:
 
 @dataclass(frozen=True)
 class Compile:
-    """A compile stage writes BLOB, and returns "settings" (the delegate's compile specs, in hex)
-    and "runtime" (what the app must ship for it)."""
+    """A compile stage writes BLOB, and returns "settings" (the delegate's compile specs, in hex),
+    "runtime" (what the app must ship), and "verified" (what runs it, then what stays unchecked)."""
 
     shard: Shard
     settings: Any  # the compiler's own frozen dataclass

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from edgemake.backends.baked import BLOB, Link
-from edgemake.backends.delegation import delegation
+from edgemake.backends.delegation import link_result
 from edgemake.engine.step import Job
-from edgemake.formats.pte.program import Blob, read_program
+from edgemake.formats.pte.program import Blob
 from edgemake.graph.ops import INPUTS, PADDED, Node, Part
 from edgemake.graph.static import caches, rope_table
 from edgemake.linker.assembly import Assembly, Axis, Delegate, Value, zeroed_state
@@ -142,7 +142,8 @@ def run(job: Job[Link]) -> dict[str, Any]:
     linked = link_model(job, rest=Instance(a.program([result]), tuple(prologue.names), (name,)))
     nodes = (node for part in parts for node in part.graph.nodes if node.inputs)
     delegated = Counter(node.op.removeprefix("masked_") for node in nodes)
-    report = {"delegation": delegation(read_program(job.out / "model.pte").method(), delegated)}
-    if params.delegate.requests:
-        report["requested"] = params.delegate.requests
-    return {"runtime": linked["runtime"] | job.results["shard0"]["runtime"] | report}
+    compiled, requests = job.results["shard0"], params.delegate.requests
+    runtime = (
+        linked["runtime"] | compiled["runtime"] | ({"requested": requests} if requests else {})
+    )
+    return link_result(job.out / "model.pte", runtime, delegated, *compiled["verified"])

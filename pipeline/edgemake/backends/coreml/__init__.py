@@ -64,7 +64,7 @@ class CoremlBackend:
         # The KV cache is fp16 whatever the rest computes in.
         half = replace(target, export=replace(target.export, dtype="fp16"))
         verify = replace(verify_step(half, upstream, link, memory=memory), stage=_RUN)
-        return Steps(link, verify, twin=twin)
+        return Steps(link, verify, twin=twin, precision=verify.params.precision)
 
 
 BACKEND = CoremlBackend()

@@ -78,4 +78,5 @@ def run(job: Job[Compile]) -> dict[str, Any]:
     return {
         "settings": {key: value.encode().hex() for key, value in specs.items()},
         "runtime": {"coreml": needs},
+        "verified": ["Core ML, on the build machine"],
     }

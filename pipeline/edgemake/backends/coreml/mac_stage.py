@@ -11,7 +11,6 @@ import coremltools as ct
 from coremltools.models.compute_plan import MLComputePlan
 
 from edgemake.backends.coreml.packages import packages
-from edgemake.backends.delegation import describe
 from edgemake.engine.step import Job
 from edgemake.formats.pte.program import read_program
 from edgemake.verify.run import verify
@@ -79,8 +78,7 @@ def run(job: Job[Verification]) -> dict[str, Any]:
     placed = placements(_plans(job.files["model"]["model.pte"], units))
     observed, warnings = report(placed, units)
     return result | {
-        "ran_on": "Core ML, on the build machine",
-        "checks": [describe(runtime), *result["checks"], *observed],
+        "checks": [*result["checks"], *observed],
         "warnings": [*result["warnings"], *warnings],
         "compute_plan": [asdict(placement) for placement in placed],
     }

@@ -52,7 +52,6 @@ def read_back(job: Job[ModelSpec]) -> dict[str, Any]:
         fail(f"the Core ML models update {states} states, for {spec.n_layers} layers")
     units = runtime["requested"]["compute_units"]
     return unrun_result(
-        runtime,
         "each Core ML model loads in coremltools, takes what the program passes it, and holds the "
         "model's weights",
         "the file was not run: Core ML needs macOS or iOS, and only its structure was checked",

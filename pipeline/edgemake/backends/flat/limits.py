@@ -28,6 +28,12 @@ def _decoder(target: Target) -> Decoder:
     return target.spec
 
 
+def check_kind(target: Target) -> list[Problem]:
+    message = f"the {target.options.name} backend cannot build a model that continues no text"
+    problem = Problem(message, "choose a .pte backend, such as backend=xnnpack", key="backend.name")
+    return [] if isinstance(target.spec, Decoder) else [problem]
+
+
 def constants_of(target: Target) -> dict[str, Any]:
     """What a runner must know of the model, and a flat file cannot say."""
     spec = _decoder(target)

@@ -2,7 +2,6 @@
 
 import platform
 import re
-from dataclasses import replace
 from pathlib import Path
 
 from edgemake.backends.baked import OPERATIONS, Delegate, link_steps
@@ -20,11 +19,6 @@ SUPPORT = Support("openvino", ("8w", "4w", "none"), ("fp32",), (4, 8, None), 1, 
 
 _COMPILE = Stage(
     "compile", "edgemake.backends.openvino.compile_stage:run", ("openvino", "numpy"), local=True
-)
-_VERIFY = Stage(
-    "verify",
-    "edgemake.backends.openvino.verify_stage:run",
-    ("executorch", "openvino", "torch", "tokenizers"),
 )
 
 
@@ -49,8 +43,7 @@ class OpenvinoBackend:
         inputs, cpu = {"tensors": upstream.tensors}, _instruction_sets()
         link, twin = link_steps(target, target.options.shard_mb, _COMPILE, cpu, delegate, inputs)
         memory = 2 * self.estimate(target).runtime_memory_bytes
-        verify = replace(verify_step(target, upstream, link, memory=memory), stage=_VERIFY)
-        return Steps(link, verify, twin=twin)
+        return Steps(link, verify_step(target, upstream, link, memory=memory), twin=twin)
 
 
 BACKEND = OpenvinoBackend()

@@ -108,4 +108,8 @@ def _compile(job: Job[Compile]) -> dict[str, Any]:
         "libraries": ["libopenvino_c.so"],
     }
     settings = {"device": b"CPU".hex(), "inference_precision": b"f32".hex()}
-    return {"settings": settings, "runtime": {"openvino": needs}}
+    verified = [
+        f"OpenVINO {needs['version']}, on the build machine's CPU",
+        f"any other machine: the file needs this OpenVINO version and {needs['cpu']}",
+    ]
+    return {"settings": settings, "runtime": {"openvino": needs}, "verified": verified}

@@ -23,6 +23,7 @@ _COMPILE = Stage("compile", "edgemake.backends.qnn.compile_stage:run", (*_SDK, "
 _VERIFY = Stage("verify", "edgemake.backends.qnn.verify_stage:run", (*_SDK, "torch", "tokenizers"))
 # Relative error of the logits that arithmetic on the NPU may cause, by the KV cache's bits.
 _PRECISION = {16: 0.15, 8: 0.25}
+OUT_OF_RANGE = "use quant=16a8w, with quant.calibration.text like the app's own"
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ class QnnBackend:
         link, twin = link_steps(target, options.shard_mb, _COMPILE, settings, delegate, inputs)
         verify = verify_step(target, upstream, link, memory=2 * size.runtime_memory_bytes)
         params = replace(verify.params, precision=_PRECISION[settings.cache_bits], dtype="fp16")
-        return Steps(link, replace(verify, stage=_VERIFY, params=params), twin=twin)
+        verify = replace(verify, stage=_VERIFY, params=params)
+        return Steps(link, verify, True, twin, params.precision, OUT_OF_RANGE, tensors)
 
 
 BACKEND = QnnBackend()

@@ -70,4 +70,8 @@ def run(job: Job[Compile]) -> dict[str, Any]:
         "version": ".".join(build.removeprefix("v").split(".")[:3]),
         "libraries": ["libqnn_executorch_backend.so", *(f"libQnn{name}.so" for name in names)],
     }
-    return {"settings": {"qnn_compile_spec": options.hex()}, "runtime": {"qnn": needs}}
+    return {
+        "settings": {"qnn_compile_spec": options.hex()},
+        "runtime": {"qnn": needs},
+        "verified": [f"Qualcomm's x86 HTP emulator (QNN {needs['version']}), as {settings.chip}"],
+    }

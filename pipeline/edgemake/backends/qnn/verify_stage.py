@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.backends.delegation import describe
+from edgemake.backends.qnn import OUT_OF_RANGE
 from edgemake.engine.step import Job
 from edgemake.errors import Problem, VerificationError
 from edgemake.graph.spec import Floats
@@ -33,7 +33,7 @@ def _feed(runner: PteRunner, tokens: Sequence[int], first: int) -> dict[int, Flo
 
 
 def run(job: Job[Verification]) -> dict[str, Any]:
-    path, runtime = job.files["model"]["model.pte"], job.results["model"]["runtime"]
+    path = job.files["model"]["model.pte"]
     tokens = np.load(job.files["reference"]["tokens.npy"]).tolist()
     expected = np.load(job.files["reference"]["logits.npy"])
     first, limit = len(tokens) - len(expected), job.params.precision
@@ -48,12 +48,11 @@ def run(job: Job[Verification]) -> dict[str, Any]:
                 detail=f"The relative error is typically {typical:.3g} and at worst {worst:.3g}; "
                 f"the limits are {limit:.3g} and {_WORST * limit:.3g}. Activations may have "
                 "left the range of fp16, or the ranges that calibration found.",
-                fix="use quant=16a8w, with quant.calibration.text like the app's own",
+                fix=OUT_OF_RANGE,
             )
         )
     shared.check_contents(path, job.params)
     checks = [
-        describe(runtime),
         f"fed {max(got) + 1} tokens as a prompt, a decoded token and a second prompt; the logits "
         "match the same weights in PyTorch",
         "the file returns the recipe's ids and context length",
@@ -67,9 +66,8 @@ def run(job: Job[Verification]) -> dict[str, Any]:
         checks.append("the C++ text runner loads it with its tokenizer, and generates")
     else:
         not_checked.append("the C++ text runner and plain English, as there is no tokenizer")
-    qnn = runtime["qnn"]
     return {
-        "ran_on": f"Qualcomm's x86 HTP emulator (QNN {qnn['version']}), as {qnn['soc']}",
+        "ran_on": "the emulator",
         "checks": checks,
         "not_checked": not_checked,
         "warnings": shared.noise_warnings(job.results["reference"], expected.shape[1]),

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.backends.delegation import delegation, fail, unrun_result
+from edgemake.backends.delegation import fail, link_result, unrun_result
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job
 from edgemake.formats.pte.program import Blob, Program, Tree, from_flatbuffer, read_program
@@ -39,8 +39,7 @@ def link(job: Job[Linking]) -> dict[str, Any]:
     runtime, delegated = link_model(job)["runtime"], Counter[str]()
     for name in job.params.compiled:
         delegated.update(job.results[name].get("delegated", {}))
-    report = delegation(read_program(job.out / "model.pte").method(), delegated)
-    return {"runtime": runtime | {"delegation": report}}
+    return link_result(job.out / "model.pte", runtime, delegated)
 
 
 def _constant(program: Program, graph: Tree, index: int) -> Any:
@@ -80,7 +79,6 @@ def verify(job: Job[ModelSpec]) -> dict[str, Any]:
     if attentions != sum(len(part.graph.of("attention", "full_attention")) for part in spec.parts):
         fail(f"the Vulkan graphs attend {attentions} times, for {spec.n_layers} layers")
     return unrun_result(
-        job.results["model"]["runtime"],
         "each Vulkan graph finds its data in the file, and holds the model's weights",
         "the file was not run: ExecuTorch's Python runtime has no Vulkan delegate, and only its "
         "structure was checked",

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from edgemake.backends import get_backend
-from edgemake.backends.baked import OPERATIONS
 from edgemake.backends.protocol import Estimate
 from edgemake.checkpoint.ids import resolve_ids
 from edgemake.checkpoint.load import Checkpoint
@@ -16,7 +15,6 @@ from edgemake.engine.step import File, Input, Step
 from edgemake.engine.store import Store
 from edgemake.errors import Problem
 from edgemake.evaluate.gates import limits
-from edgemake.graph.ops import operations
 from edgemake.graph.spec import ModelSpec
 from edgemake.linker.one_call import SCHEMA, TASK
 from edgemake.linker.target import Target
@@ -24,10 +22,8 @@ from edgemake.quant import budget, calibrated, passthrough
 from edgemake.quant.auto import NARROW, WIDE, choose_scheme
 from edgemake.quant.defaults import share_table, widen_first_block
 from edgemake.quant.schemes import plan_layout
-from edgemake.quant.stage import METHODS
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.schema import Recipe
-from edgemake.recipe.schema.backend import CpuOptions
 from edgemake.recipe.schema.quant import Quant
 from edgemake.routes.family.adapter_checks import Adapter, check_adapters, read_adapters
 from edgemake.routes.family.plan import FamilyChecked, file_size, in_pytorch
@@ -62,7 +58,7 @@ class FamilyModel(Model):
         return (spec.dim, spec.vocab_size) == sizes and spec.longest >= context
 
     def refusals(self, recipe: Recipe) -> Iterator[Problem]:
-        return _needs_a_language_model(recipe, self.checkpoint.spec)
+        return _own_methods(recipe, self.checkpoint.spec)
 
     def check(self, composed: Composed) -> FamilyChecked:
         composed = _with_defaults(composed, self.checkpoint)
@@ -104,17 +100,9 @@ def _with_defaults(composed: Composed, checkpoint: Checkpoint) -> Composed:
     return replace(composed, recipe=recipe, groups=groups)
 
 
-def _needs_a_language_model(recipe: Recipe, spec: ModelSpec) -> Iterator[Problem]:
+def _own_methods(recipe: Recipe, spec: ModelSpec) -> Iterator[Problem]:
     if spec.continues_text:
         return
-    if not isinstance(recipe.backend, CpuOptions):
-        message = f"the {recipe.backend.name} backend cannot build a model that continues no text"
-        own = (name for name in operations(spec.parts) if name not in OPERATIONS)
-        detail = f"It lacks the operations {', '.join(own)}."
-        yield Problem(message, "use backend=xnnpack or backend=portable", detail, "backend.name")
-    elif recipe.quant.method not in METHODS:
-        message = f"quant.method is {recipe.quant.method}, which calibrates only language models"
-        yield Problem(message, f"use {' or '.join(METHODS)}", key="quant.method")
     for name in sorted(recipe.metadata.extra.keys() & {TASK, SCHEMA, *spec.methods} - {"forward"}):
         key = f"metadata.extra.{name}"
         yield Problem(f"{key} is a method that edgemake writes itself", "remove it", key=key)

@@ -139,10 +139,11 @@ class FamilyChecked(Checked):
         return FamilyProgram(
             link=steps.link,
             tokenizer=tokenizer,
-            reference=in_pytorch(spec, export.context_length, tensors, rounded),
+            reference=in_pytorch(spec, export.context_length, steps.tensors or tensors, rounded),
             constants=constant_methods(target, fused_attention=fused, rings=True),
             kernels=repr((spec, target.scheme, layout, export, target.options)),
-            precision=_PRECISION[export.dtype],
+            precision=max(_PRECISION[export.dtype], steps.precision),
+            precision_fix=steps.precision_fix,
             unrun=None if steps.runs_here else steps.verify,
             checks=weight_checks(target, upstream, calibrated=tuned),
             calibration=tokens,

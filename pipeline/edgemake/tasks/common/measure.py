@@ -4,6 +4,7 @@ import json
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,14 +19,16 @@ from edgemake.evaluate.grading import Answer, write_answers
 from edgemake.evaluate.metrics import LATENCY, PREFILL, SPEED
 from edgemake.evaluate.speed import Speed, memory_growth, rate_and_error, watching_load
 from edgemake.evaluate.statistics import rounded
+from edgemake.formats.pte.outline import read_outline
 from edgemake.runtime.methods import RUNNER, Arrays, open_methods
 from edgemake.runtime.native import do_without_torch, runtime_for
-from edgemake.runtime.open import running
+from edgemake.runtime.open import describe_runtime, running, why_runtime_untimed
 from edgemake.tasks.common.examples import with_paths
 from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Setup
 from edgemake.tasks.common.planning import ScoreParams
 
 _INDEX, _VALUES = "attempts.json", "values.bin"
+_IN_PYTORCH = "the file's weights in PyTorch on the CPU; the file itself was not run"
 _MOST_RUNS, _SECONDS, _STEPS = 20, 1.0, 32
 
 
@@ -96,10 +99,15 @@ def _loss(model: LoadedModel, done: Attempts, figures: Mapping[str, float]) -> d
 
 def score(job: Job[tuple[ScoreParams, Sequence[str]]]) -> dict[str, Any]:
     """The params end with the names that the user's examples give their media."""
-    (params, names), path = job.params, job.files["model"]["model.pte"]
-    with TemporaryDirectory(dir=job.out) as folder, running(path):
-        do_without_torch()
-        model = LoadedModel(params.setup, open_methods(path), job.files)
+    params, names = job.params
+    with TemporaryDirectory(dir=job.out) as folder, ExitStack() as stack:
+        if params.exact:
+            methods, label = params.exact.open(job.files["weights"]), _IN_PYTORCH
+        else:
+            stack.enter_context(running(path := job.files["model"]["model.pte"]))
+            do_without_torch()
+            methods, label = open_methods(path), describe_runtime(read_outline(path).backends)
+        model = LoadedModel(params.setup, methods, job.files)
         examples = _attempt_all(job, params, model, Path(folder))
         got = _load({each.name: each for each in Path(folder).iterdir()})
         exact = _load(job.files["float"]) if "float" in job.files else None
@@ -118,7 +126,7 @@ def score(job: Job[tuple[ScoreParams, Sequence[str]]]) -> dict[str, Any]:
         **({"examples": len(examples)} if examples else {}),
         **({"warnings": warnings} if warnings else {}),
         "cut_texts": sum(each.cut for each in got),
-        "scored_on": RUNNER + ", with the bundled examples" * bool(examples and not done.are_users),
+        "scored_on": label + ", with the bundled examples" * bool(examples and not done.are_users),
     }
 
 
@@ -126,6 +134,8 @@ def score(job: Job[tuple[ScoreParams, Sequence[str]]]) -> dict[str, Any]:
 def speed(job: Job[tuple[Setup, Any, int]]) -> dict[str, Any]:
     """Reading the task's workload is reported as a prefill. Only the runtime's time counts."""
     setup, path, seconds = job.params[0], job.files["model"]["model.pte"], [0.0]
+    if reason := why_runtime_untimed(read_outline(path).backends):
+        return asdict(Speed(f"not measured: {reason}"))
 
     def timed(method: str, calls: Sequence[Arrays]) -> list[Arrays]:
         start = time.perf_counter()

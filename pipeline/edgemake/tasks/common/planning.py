@@ -65,6 +65,7 @@ class VerifyParams:
     constants: Mapping[str, Any]
     precision: float
     reference_title: str
+    precision_fix: str | None = None
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class ScoreParams:
 
     setup: Setup
     examples: tuple[Example, ...]
-    exact: Opener | None = None
+    exact: Opener | None = None  # opens the input "weights", to be called in place of a file
     is_probe: bool = False
 
 
@@ -110,7 +111,9 @@ def _verify_step(setup: Setup, checked: Checked, program: Program) -> Step:
     recording = RecordParams(setup, reference.exact, reference.rounded)
     calls = Step(_RECORD, recording, own | {"weights": reference.files}, memory=reference.memory)
     precision = max(setup.task.PRECISION, program.precision)
-    params = VerifyParams(setup, program.constants, precision, reference.title)
+    params = VerifyParams(
+        setup, program.constants, precision, reference.title, program.precision_fix
+    )
     inputs = own | {"model": program.link, "reference": calls}
     verify = Step(_VERIFY, params, inputs, memory=_LIBRARIES + 4 * program.link.disk)
     elsewhere = {
@@ -132,7 +135,7 @@ def with_checks(task: "Task", verify: Step, checked: Checked, program: Program) 
 
 def score_step(
     setup: Setup,
-    model: Input,
+    model: Input | Reference,
     own: Mapping[str, Input],
     settings: Eval,
     text: File | None,
@@ -141,7 +144,10 @@ def score_step(
     *,
     is_probe: bool = False,
 ) -> Step:
-    """`own` are the `own_inputs`. Every build of a float model shares that model's attempts."""
+    """`own` are the `own_inputs`. Every build of a float model shares that model's attempts.
+
+    A `Reference` is scored in place of a file that this machine cannot run.
+    """
     asking = {name: getattr(settings, name) for name in ("match", "max_new_tokens", "tokens")}
     numbers = {name: str(at) for at, name in enumerate(wanted.media)}
     given = (replace(e, media=tuple(numbers[name] for name in e.media)) for e in wanted.listed)
@@ -151,12 +157,19 @@ def score_step(
         reads["text"] = {f"text.{'jsonl' if is_jsonl(text.path) else 'txt'}": text}
     if wanted.media:
         reads["media"] = {numbers[name]: file for name, file in wanted.media.items()}
-    inputs = {"model": model, **reads}
+    if isinstance(model, Reference):
+        scored, memory, inputs = (
+            replace(params, exact=model.exact),
+            model.memory,
+            {"weights": model.files, **reads},
+        )
+    else:
+        scored, memory, inputs = params, _LIBRARIES + 2 * _size(model), {"model": model, **reads}
     if exact:
         of_float, weights = replace(params, exact=exact.exact), {"weights": exact.files}
         inputs["float"] = Step(_FLOAT, of_float, reads | weights, memory=exact.memory)
     stage = replace(_SCORE, name="loss") if is_probe else _SCORE
-    return Step(stage, (params, tuple(wanted.media)), inputs, memory=_LIBRARIES + 2 * _size(model))
+    return Step(stage, (scored, tuple(wanted.media)), inputs, memory=memory)
 
 
 def plan(task: "Task", checked: Checked, program: Program) -> TaskSteps:
@@ -170,17 +183,16 @@ def plan(task: "Task", checked: Checked, program: Program) -> TaskSteps:
     source = {"source": read} if read else {}
     if exact and (judge := model.judge(recipe, _JUDGE, (setup, exact.exact), own | source)):
         verify = replace(verify, inputs={JUDGE: judge, **verify.inputs})
+    subject = program.reference if program.unrun else program.link
     gated = {each.metric for _, each in limits(recipe.gates)} & {m.name for m in task.METRICS}
     if not (recipe.eval.enabled or recipe.eval.examples or gated):
         has_inputs = task.BUNDLED or model.samples or "eval.text" in (task.KEYS or ())
-        if program.unrun or not (exact and has_inputs):
+        if not (exact and has_inputs):
             return TaskSteps(verify)
-        probe = score_step(
-            setup, program.link, own, _PROBE, None, EvalInputs(), exact, is_probe=True
-        )
+        probe = score_step(setup, subject, own, _PROBE, None, EvalInputs(), exact, is_probe=True)
         return TaskSteps(verify, probe=probe)
     text = checked.texts.get("eval.text")
-    score = score_step(setup, program.link, own, recipe.eval, text, checked.wanted, exact)
+    score = score_step(setup, subject, own, recipe.eval, text, checked.wanted, exact)
     return TaskSteps(verify, score, score if recipe.eval.examples else None)
 
 

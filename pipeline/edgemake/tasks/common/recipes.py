@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from edgemake.errors import Problem
-from edgemake.recipe.composed import OUTSIDE_THE_ARTIFACT
+from edgemake.recipe.composed import OUTSIDE_THE_ARTIFACT, Composed
 from edgemake.recipe.keys import plain
 from edgemake.recipe.schema import Recipe
 from edgemake.tasks.common.task import Task
@@ -15,8 +15,11 @@ _APPLIES = (
     *(f"source.{key}" for key in ("uri", "revision", "sha256", "params", "tokenizer", "adapter")),
     *(f"quant.{key}" for key in ("scheme", "group_size", "method", "embedding", "rules")),
     *(f"export.{key}" for key in ("context_length", "external_weights", "min_runtime")),
-    *("backend.name", "metadata.extra", "eval.enabled", "eval.examples"),
+    *(f"backend.{key}" for key in ("name", "soc", "shard_mb", "compute_units", "minimum_os")),
+    *("metadata.extra", "eval.enabled", "eval.examples"),
 )
+# Groups such as quant=best and backend=qnn set these. They only count where a recipe states them.
+_FOR_LANGUAGE_MODELS = ("quant.classifier.bits", "export.logits")
 
 
 def _changed(
@@ -29,9 +32,10 @@ def _changed(
         yield from _changed(value, usual[name], applying, f"{key}.") if nested else [key]
 
 
-def inapplicable_keys(recipe: Recipe, task: Task) -> Iterator[Problem]:
+def inapplicable_keys(composed: Composed, task: Task) -> Iterator[Problem]:
     if task.KEYS is None:
         return
-    usual = Recipe(backend=type(recipe.backend)())
-    for key in _changed(plain(recipe), plain(usual), (*_APPLIES, *task.KEYS)):
+    recipe, usual = composed.recipe, Recipe(backend=type(composed.recipe.backend)())
+    inherited = (key for key in _FOR_LANGUAGE_MODELS if not composed.stated(key))
+    for key in _changed(plain(recipe), plain(usual), (*_APPLIES, *task.KEYS, *inherited)):
         yield Problem(f"{key} does not apply to {task.TITLE}", "remove it", key=key)

@@ -102,6 +102,7 @@ def _compare(
     """Each output's relative error in the runtime is held to what rounding makes it in PyTorch."""
     task, precision, title = params.setup.task, params.precision, params.reference_title
     fix = _REPORT if precision == task.PRECISION else "use export.dtype=fp32"
+    fix = params.precision_fix or fix
     measured: dict[tuple[str, int], list[list[float]]] = {}
     for call, got in zip(calls, outputs, strict=True):
         _check_form(got, call.exact, f"{call.method} in {runtime}", fix)

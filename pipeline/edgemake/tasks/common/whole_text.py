@@ -66,7 +66,7 @@ def _resized(text: Encoded, length: int, real: int | None = None) -> Encoded:
 
 
 class WholeTextTask(Task):
-    KEYS = ("export.dtype", "eval.text", "eval.tokens")
+    KEYS = ("export.dtype", "quant.calibration", "quant.budget_mb", "eval.text", "eval.tokens")
     OPTIONS: ClassVar[tuple[str, ...]] = ("prompt", "text", "tokens")
     TAKES = "text"
     AUTO_CLASS: ClassVar[str] = "AutoModelForSequenceClassification"  # that judges a family
