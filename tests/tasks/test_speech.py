@@ -250,8 +250,7 @@ def test_options_of_other_tasks_are_refused(exact):
 @pytest.mark.parametrize(
     ("word", "said"),
     [
-        ("backend=openvino", "needs the operations fixed_rows"),
-        ("backend=coreml", "export.dtype does not apply"),
+        ("backend=coreml", "needs the operations fixed_rows"),
         ("quant.method=gptq", "takes a model of one method"),
         ("export.dtype=fp16", "export.dtype does not apply"),
         ("export.context_length=25", "the model has 24 positions"),

@@ -42,8 +42,8 @@ def read_text(job: Job[TextParams]) -> dict[str, Any]:
 
 def read_whole_texts(job: Job[tuple[int, int, int]]) -> dict[str, Any]:
     """Each window lies between the special tokens of a whole text. With no text, it is random."""
-    (wanted, length, seed), name = job.params, whole.FILE_NAME
-    tokenizer = whole.open_tokenizer(name, job.files["tokenizer"][name])
+    wanted, length, seed = job.params
+    tokenizer = whole.open_tokenizer(job.files["tokenizer"][whole.FILE_NAME], wanted + length)
     form = tokenizer.encode("a")
     marks = form.special_tokens_mask
     opening, closing = form.ids[: marks.index(0)], form.ids[len(marks) - marks[::-1].index(0) :]

@@ -7,6 +7,7 @@ from edgemake.errors import Problem
 from edgemake.recipe.composed import OUTSIDE_THE_ARTIFACT, Composed
 from edgemake.recipe.keys import plain
 from edgemake.recipe.schema import Recipe
+from edgemake.recipe.schema.backend import CpuOptions
 from edgemake.tasks.common.task import Task
 
 # Any other key must keep its default, so one that is added later is refused until it is listed.
@@ -18,8 +19,6 @@ _APPLIES = (
     *(f"backend.{key}" for key in ("name", "soc", "shard_mb", "compute_units", "minimum_os")),
     *("metadata.extra", "eval.enabled", "eval.examples"),
 )
-# Groups such as quant=best and backend=qnn set these. They only count where a recipe states them.
-_FOR_LANGUAGE_MODELS = ("quant.classifier.bits", "export.logits")
 
 
 def _changed(
@@ -36,6 +35,9 @@ def inapplicable_keys(composed: Composed, task: Task) -> Iterator[Problem]:
     if task.KEYS is None:
         return
     recipe, usual = composed.recipe, Recipe(backend=type(composed.recipe.backend)())
-    inherited = (key for key in _FOR_LANGUAGE_MODELS if not composed.stated(key))
+    # Keys that quant=best, or a device's group such as backend=qnn, sets for a language model.
+    device = not isinstance(recipe.backend, CpuOptions)
+    of_groups = ["export.logits", "export.dtype", "quant.calibration"] * device
+    inherited = (key for key in ("quant.classifier.bits", *of_groups) if not composed.stated(key))
     for key in _changed(plain(recipe), plain(usual), (*_APPLIES, *task.KEYS, *inherited)):
         yield Problem(f"{key} does not apply to {task.TITLE}", "remove it", key=key)
