@@ -8,7 +8,7 @@ from typing import Any
 
 from edgemake.checkpoint.contents import is_model_parallel, read_shards, union
 from edgemake.checkpoint.packed import Packed, unpack
-from edgemake.checkpoint.packing import Packing, config_names, find_packing
+from edgemake.checkpoint.packing import Packing, find_packing
 from edgemake.checkpoint.quantizers import gather, packing_of
 from edgemake.errors import InputError, Problem, raise_errors
 from edgemake.families.common.family import Family, Tensors
@@ -69,8 +69,6 @@ def assemble(files: Files, family: type[Family]) -> Assembly:
     groups = [dict(shard.tensors) for shard in shards.values()] if parallel else [union(shards)]
     stored = groups[0]
     _refuse_bitsandbytes(stored)
-    for name in config_names(files):
-        read_json(name, files[name])  # holds them to the limits
     packing = find_packing(files)
     problems = [note for shard in shards.values() for note in shard.notes]
     stored = unpack(gather(stored, files, problems), packing)

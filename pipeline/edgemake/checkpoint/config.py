@@ -119,12 +119,17 @@ def read_config(files: Files, prefer: str, family: type[Family], problems: list[
             message = f"parameters come from {name}; {some(others)} is not read"
             problems.append(Problem(message, severity="note"))
     for name in (_GENERATION, f"params/{_GENERATION}"):
-        if name in files:
-            document = read_json(name, files[name])
-            ids = {key: document.get(key) for key in ("bos_token_id", "eos_token_id")}
-            found = read_statements(ids, name, files[name], family, problems)
-            stated |= {key: item for key, item in found.items() if item.value is not None}
+        stated |= generation_ids(files, name, problems) if name in files else {}
     return stated
+
+
+def generation_ids(files: Files, name: str, problems: list[Problem]) -> Stated:
+    document = read_json(name, files[name])
+    keys = (key for key in ("bos_token_id", "eos_token_id") if key in document)
+    found = read_statements(
+        {key: document[key] for key in keys}, name, files[name], Decoder, problems
+    )
+    return {key: item for key, item in found.items() if item.value is not None}
 
 
 def spellings_of(family: type[Family]) -> dict[str, tuple[str, Kind]]:

@@ -6,12 +6,12 @@ from typing import Any
 
 from edgemake.checkpoint.load import Checkpoint
 from edgemake.errors import InputError, Problem
+from edgemake.families import FAMILIES
 from edgemake.formats.faults import some
 from edgemake.tokenizer.chat import Messages, render
 from edgemake.tokenizer.conversations import WITH_TOOLS
 from edgemake.tokenizer.info import TokenizerInfo
 
-_OWNERS = {"Llama 3": range(128000, 128256), "Qwen": range(151643, 151669)}
 _ANSWER = "An answer."
 _CHAT = [{"role": "user", "content": "A question?"}, {"role": "assistant", "content": _ANSWER}]
 
@@ -76,13 +76,15 @@ def _check(
     if stated and own:
         fix = f"remove {key} to use the checkpoint's, or set it to {shown(own)}"
     elif not right and size == 32000:
-        fix += f"; Llama 2 and TinyLlama have {shown([1 if single else 2])}"
+        fix += f"; models of that many tokens usually have {shown([1 if single else 2])}"
     subject = key if stated else f"the checkpoint's {name}"
     hints = []
     if tokenizer and of_tokenizer:
         hints.append(f"this tokenizer's {tokenizer.special[of_tokenizer[0]]} is {of_tokenizer[0]}")
     if outside := [token for token in ids if not 0 <= token < size]:
-        for owner, block in _OWNERS.items():
+        for owner, block in {
+            o: b for f in FAMILIES.values() for o, b in f.SPECIAL_IDS.items()
+        }.items():
             if all(token in block for token in outside):
                 said = f"is {owner}'s id" if len(outside) == 1 else f"are {owner}'s ids"
                 hints.insert(0, f"{', '.join(map(str, outside))} {said}")

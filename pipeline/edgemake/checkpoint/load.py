@@ -7,8 +7,7 @@ from functools import partial
 from typing import Any
 
 from edgemake.checkpoint import modules
-from edgemake.checkpoint.adapter_beside import find_adapter
-from edgemake.checkpoint.adapter_tokenizer import adapter_ids, tokenizer_files
+from edgemake.checkpoint.adapter_folder import adapter_ids, find_adapter, tokenizer_files
 from edgemake.checkpoint.assemble import Assembly, assemble, check_shapes
 from edgemake.checkpoint.buildable import no_route
 from edgemake.checkpoint.config import (

@@ -1,6 +1,5 @@
 """How a checkpoint that is quantized already says that it is."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -9,6 +8,7 @@ from edgemake.errors import InputError
 from edgemake.formats.discover import Files, bare, own_files, weight_names
 from edgemake.formats.faults import damaged, refuse
 from edgemake.formats.flat.header import looks_flat, read_header
+from edgemake.formats.json_file import read_json
 
 # In rising order of authority.
 CONFIG_FILES = ("quant_config.json", "quantize_config.json", "config.json")
@@ -77,18 +77,14 @@ def find_packing(files: Files) -> Packing | None:
 
 
 def _section(name: str, files: Files) -> dict[str, Any]:
-    try:
-        section = json.loads(files[name].read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise damaged(name, f"it is not JSON ({error})") from None
-    if bare(name) == "config.json" and isinstance(section, dict):
+    section = read_json(name, files[name])
+    if bare(name) == "config.json":
         section = {} if "quantization" in section else section.get("quantization_config") or {}
     if not isinstance(section, dict):
         raise damaged(name, "its quantization settings are not a JSON object")
     if section.get("quant_method") in ("torchao", "compressed-tensors"):
         return {}  # as for MLX's "quantization", `quantizers` reads them from the tensors
-    stated: dict[str, Any] = section
-    return {_ALIASES.get(key, key): value for key, value in stated.items() if value is not None}
+    return {_ALIASES.get(key, key): value for key, value in section.items() if value is not None}
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,14 @@ class Llama(Decoder):
     SLIDES, WRAPPERS = False, ("idefics3", "smolvlm")
     # Of SmolVLM's training, and never read.
     HARMLESS = "perceiver_config|use_resampler|pixel_shuffle_factor|qk_layer_norms|neftune_.*"
+    SPECIAL_IDS = {"Llama 3": range(128000, 128256)}
+    EXPORTED_AS = {
+        **dict.fromkeys(("stories110m", "llama2", "llama3", "static_llama"), {}),
+        "llama3_1": {"params.rope_scale_factor": 8},
+        "llama3_2": {"params.rope_scale_factor": 32},
+        "smollm2": {"source.uri": "hf://HuggingFaceTB/SmolLM2-135M"},
+        "smollm2_360m": {"source.uri": "hf://HuggingFaceTB/SmolLM2-360M"},
+    }
     TINY = {
         "plain": {},
         "biases": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},

@@ -25,6 +25,7 @@ class Phi3(Decoder):
     EPS = (1e-5, 1e-5)
     AUTO_MAP = None
     PARTIAL_ROPE = HALVES = FIXED_BIASES = True
+    EXPORTED_AS = {"phi_4_mini": {"source.uri": "hf://microsoft/Phi-4-mini-instruct"}}
     TINY = {
         "window": {"sliding_window": 48},
         "short-factors": _PHI4 | {"original_max_position_embeddings": 1024},

@@ -13,6 +13,15 @@ class Qwen2(Decoder):
         "max_window_layers": 28,
     }
     EPS, WINDOW, HALVES, FIXED_BIASES = (1e-6, 1e-6), 4096, True, True
+    SPECIAL_IDS = {"Qwen": range(151643, 151669)}
+    EXPORTED_AS = {
+        f"qwen2_5_{size}": {"source.uri": f"hf://Qwen/Qwen2.5-{name}"}
+        for size, name in {
+            "0_5b": "0.5B",
+            "1_5b": "1.5B",
+            "coder_32b": "Coder-32B-Instruct",
+        }.items()
+    }
     TINY = {"window": {"use_sliding_window": True, "sliding_window": 48, "max_window_layers": 1}}
 
     @classmethod

@@ -7,6 +7,10 @@ from edgemake.families.qwen2 import Qwen2
 class Qwen3(Qwen2):
     NAME, CLASSES = "qwen3", "Qwen3"
     FIXED_BIASES = False
+    EXPORTED_AS = {
+        f"qwen3_{size.replace('.', '_')}b": {"source.uri": f"hf://Qwen/Qwen3-{size}B"}
+        for size in ("0.6", "1.7", "4")
+    }
     TINY = {"wide-heads": {"head_dim": 32}}
 
     @classmethod

@@ -28,7 +28,7 @@ _RUNNER_STEPS = {
     "pre_tokenizer": ("Split", "Digits", "ByteLevel", "Metaspace"),
     "decoder": ("ByteLevel", "Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"),
 }
-_LLAMA_3_RANKS = 128_000
+_RUNNER_RANKS = 128_000
 
 
 @dataclass(frozen=True)
@@ -178,8 +178,10 @@ def _tiktoken(name: str, path: Path) -> _Vocabulary:
     special = dict(enumerate(vocabularies.TIKTOKEN_SPECIALS, size))
     ends = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
     notes = []
-    if size != _LLAMA_3_RANKS:
-        message = f"{name} is not Llama 3's, but is given its pattern and special tokens"
+    if size != _RUNNER_RANKS:
+        message = (
+            f"{name} lacks the {_RUNNER_RANKS:,} ranks that the runner's pattern and tokens are for"
+        )
         detail = "A tiktoken file states neither, and ExecuTorch's runner assumes these."
         fix = "if the model has others, set source.tokenizer to its tokenizer.json"
         notes.append(Problem(message, fix, detail, "source.tokenizer", severity="warning"))

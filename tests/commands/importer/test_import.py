@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from edgemake.build import stages
 from edgemake.commands.importer.arguments import read_arguments
-from edgemake.commands.importer.options import HUB_MODELS, OPTIONS
+from edgemake.commands.importer.model import model_classes
+from edgemake.commands.importer.options import OPTIONS
 from edgemake.commands.importer.run import import_recipe
 from edgemake.errors import InputError
 from edgemake.recipe.compose import compose
@@ -78,7 +79,11 @@ def test_the_table_has_the_exporters_keys_defaults_and_flags(exporter):
     theirs = set(exporter.build_args_parser()._option_string_actions) - {"-h", "--help"}
     ours = {flag for option in OPTIONS.values() for flag in option.flags.split()}
     assert ours | {"--no-xnnpack-extended-ops"} == theirs
-    assert HUB_MODELS.items() <= exporter.HUGGING_FACE_REPO_IDS.items()
+    uris = {
+        name: keys["source.uri"] for name, keys in model_classes().items() if "source.uri" in keys
+    }
+    assert uris == {name: f"hf://{exporter.HUGGING_FACE_REPO_IDS[name]}" for name in uris}
+    assert len(uris) == 9
 
 
 def test_every_flag_reads_as_in_the_exporter_and_is_honoured_or_listed(exporter):

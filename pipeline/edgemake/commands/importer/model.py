@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.commands.importer.draft import Draft
-from edgemake.commands.importer.options import HUB_MODELS, LLAMAS
 from edgemake.errors import InputError, Problem
+from edgemake.families import FAMILIES
 from edgemake.recipe.references import escape
 from edgemake.recipe.yaml_file import load_yaml
 
@@ -33,12 +33,17 @@ def _scales_rope(params: str | None) -> bool:
     return False
 
 
+def model_classes() -> dict[str, Any]:
+    return {name: keys for each in FAMILIES.values() for name, keys in each.EXPORTED_AS.items()}
+
+
 def translate_source(draft: Draft) -> None:
-    model = draft.take(_MODEL)
-    if model and model not in (*LLAMAS, *HUB_MODELS):
-        draft.decline(_MODEL, "edgemake builds Llama, Mistral, Qwen2, Qwen3 and Phi text models")
-    if _CHECKPOINT not in draft.given and model in HUB_MODELS:
-        draft.put("source.uri", f"hf://{HUB_MODELS[model]}", _MODEL)
+    model, known = draft.take(_MODEL), model_classes()
+    if model and model not in known:
+        draft.decline(_MODEL, "edgemake knows no such text model; `edgemake list` has its families")
+    implied = known.get(model, {})
+    if _CHECKPOINT not in draft.given and "source.uri" in implied:
+        draft.put("source.uri", implied["source.uri"], _MODEL)
         if draft.take(_PARAMS):
             draft.differs(f"{draft.given[_PARAMS].written} is not needed: the hub has config.json")
     else:
@@ -48,8 +53,8 @@ def translate_source(draft: Draft) -> None:
             message = "no checkpoint is given, and edgemake does not export random weights"
             draft.not_honoured.append(Problem(message, "set source.uri", severity="warning"))
         # The exporter takes this from the model's name, as params.json does not have it.
-        if model in ("llama3_1", "llama3_2") and _scales_rope(draft.take(_PARAMS)):
-            draft.put("params.rope_scale_factor", 8 if model == "llama3_1" else 32, _MODEL)
+        if (key := "params.rope_scale_factor") in implied and _scales_rope(draft.take(_PARAMS)):
+            draft.put(key, implied[key], _MODEL)
     draft.copy("base.tokenizer_path", "source.tokenizer")
     if adapter := draft.take(option := "base.lora_config.adapter_checkpoint"):
         draft.put("source.adapter", adapter, option)

@@ -211,17 +211,3 @@ _ALL = (
 )
 
 OPTIONS = {option.key: option for option in _ALL}
-
-# What the exporter downloads when it is given no checkpoint.
-HUB_MODELS = {
-    "qwen2_5_0_5b": "Qwen/Qwen2.5-0.5B",
-    "qwen2_5_1_5b": "Qwen/Qwen2.5-1.5B",
-    "qwen2_5_coder_32b": "Qwen/Qwen2.5-Coder-32B-Instruct",
-    "qwen3_0_6b": "Qwen/Qwen3-0.6B",
-    "qwen3_1_7b": "Qwen/Qwen3-1.7B",
-    "qwen3_4b": "Qwen/Qwen3-4B",
-    "phi_4_mini": "microsoft/Phi-4-mini-instruct",
-    "smollm2": "HuggingFaceTB/SmolLM2-135M",
-    "smollm2_360m": "HuggingFaceTB/SmolLM2-360M",
-}
-LLAMAS = ("stories110m", "llama2", "llama3", "llama3_1", "llama3_2", "static_llama")

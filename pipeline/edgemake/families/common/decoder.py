@@ -1,6 +1,6 @@
 """The Llama decoder, in pieces that a family replaces where it differs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -25,6 +25,9 @@ class Decoder(Family):
     SLIDES: ClassVar[bool] = True  # transformers applies sliding_window
     HALVES: ClassVar[bool] = False  # first published in Hugging Face's RoPE order
     FIXED_BIASES: ClassVar[bool] = False  # they follow no field
+    SPECIAL_IDS: ClassVar[Mapping[str, range]] = {}  # by model, to say whose a wrong id is
+    # What each model_class of ExecuTorch's export_llm implies, as keys of a recipe.
+    EXPORTED_AS: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
     hidden_dim: int
     n_heads: int
