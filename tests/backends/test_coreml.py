@@ -11,7 +11,7 @@ from executorch.backends.apple.coreml import executorchcoreml
 import mil_programs
 from edgemake.backends.baked.link_stage import Prologue
 from edgemake.backends.coreml import mac_stage
-from edgemake.backends.coreml.archive import write_archive
+from edgemake.backends.coreml.packages import write_archive
 from edgemake.backends.coreml.verify_stage import read_back
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job

@@ -13,8 +13,7 @@ from tokenizers import Tokenizer, pre_tokenizers
 
 import tiny
 from edgemake.backends.qnn.chips import HEXAGON
-from edgemake.backends.qnn.encodings import covering
-from edgemake.backends.qnn.steps import snap, split_scales
+from edgemake.backends.qnn.encodings import covering, snap, split_scales
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.commands import run as generation
 from edgemake.errors import VerificationError

@@ -9,7 +9,7 @@ from edgemake import api
 from edgemake.errors import InputError
 from edgemake.formats.flat.layout import LINEARS
 from edgemake.graph.layout import Format
-from edgemake.quant import allocation, budget
+from edgemake.quant import budget
 
 
 def random_problem(seed, layers):
@@ -23,7 +23,7 @@ def random_problem(seed, layers):
 def test_a_budget_is_kept_and_nearly_spent(seed):
     gains, costs = random_problem(seed, 30)
     for room in (0, 2, 150, 1000, 2500, 2880):
-        names = allocation.choose(gains, costs, room)
+        names = budget.choose(gains, costs, room)
         assert room - 24 < sum(costs[name] for name in names) <= room
 
 
@@ -33,7 +33,7 @@ def test_the_choice_is_the_best_of_all(seed):
     picks = np.array(list(itertools.product((0, 1), repeat=len(costs))))
     picks = picks[(picks[:, 4::7] == picks[:, 5::7]).all(1)]  # gate and up go together
     best = (picks @ list(gains.values()))[picks @ list(costs.values()) <= 70].max()
-    chosen = allocation.choose(
+    chosen = budget.choose(
         gains, costs, 70, [(f"layers.{i}.gate", f"layers.{i}.up") for i in (0, 1)]
     )
     assert sum(gains[name] for name in chosen) == pytest.approx(best)
@@ -42,7 +42,7 @@ def test_the_choice_is_the_best_of_all(seed):
 def test_a_classifier_that_frees_bytes_pays_for_the_blocks():
     gains = {"classifier": 1.0, "layers.0.q": 1.0, "layers.0.k": 2.0}
     costs = {"classifier": -10, "layers.0.q": 5, "layers.0.k": 5}
-    assert allocation.choose(gains, costs, -4) == ["classifier", "layers.0.k"]
+    assert budget.choose(gains, costs, -4) == ["classifier", "layers.0.k"]
 
 
 def test_a_later_rule_wins_and_a_stated_width_is_not_for_sale(tiny_llama, checked):

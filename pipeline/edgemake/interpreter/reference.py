@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edgemake.graph.ops import Part
+from edgemake.graph.ops import INPUTS, Graph, Part
 from edgemake.graph.spec import Floats, ModelSpec, Weights
 from edgemake.graph.state import states
 from edgemake.interpreter.operations import Interpreter, Linear, Memory, Read, plain_linear
 
-Values = dict[str, Tensor]  # what parts hand to later ones, by name
-
 _KEPT_BYTES = 1 << 30  # decoding reads every weight for every token, so it keeps this many
+
+Values = dict[str, Tensor]  # what parts hand to later ones, by name
 
 
 def round_activations(x: Tensor) -> Tensor:
@@ -149,3 +149,25 @@ class ReferenceRunner:
         hidden = x[0, -len(tokens) if every else -1 :]
         result: Floats = tail(self._spec, self._read, hidden, self._linear).numpy()
         return result
+
+
+class Frame:
+    """Computes a value when it is asked for, and lets it go once all its users have theirs."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[Tensor] = ()) -> None:
+        self.values = dict(zip(graph.of(*INPUTS), inputs, strict=False))
+        self._graph, self._waiting = graph, [set(users) for users in graph.users]
+
+    def get(self, index: int, interpreter: Interpreter) -> Tensor:
+        if index not in self.values:
+            node = self._graph.nodes[index]
+            arguments = [self.get(argument, interpreter) for argument in node.inputs]
+            self.put(index, interpreter(node, *arguments))
+        return self.values[index]
+
+    def put(self, index: int, value: Tensor) -> None:
+        self.values[index] = value
+        for argument in self._graph.nodes[index].inputs:
+            self._waiting[argument].discard(index)
+            if not self._waiting[argument]:
+                self.values.pop(argument, None)

@@ -14,7 +14,7 @@ import numpy as np
 from edgemake.graph.ops import PADDED, Node
 from edgemake.graph.rope import Rope, rope_tables
 from edgemake.linker.assembly import Assembled, Assembly, Axis, Value
-from edgemake.linker.encodings import literal
+from edgemake.linker.weights import literal
 
 
 def name_of(kind: str, **settings: Any) -> str:
@@ -104,10 +104,8 @@ class _Positions:
         )
         held = self._binary("sub", last, age, keys)
         size = a.scalar_of("executorch_prim::mul.Scalar", self._count, repeats)
-        queries, column = (
-            Axis("queries", tokens.bound * repeats, size),
-            a.reshape(self._positions, tokens, 1),
-        )
+        queries = Axis("queries", tokens.bound * repeats, size)
+        column = a.reshape(self._positions, tokens, 1)
         repeated = a.tensor_of("aten::cat.out", ([column] * repeats, 1), "LONG", tokens, repeats)
         at = a.reshape(repeated, queries, 1)
         seen = self._binary("le", held, at, queries, keys)

@@ -13,11 +13,10 @@ from edgemake.formats.pte.program import Blob, Program, read_program
 from edgemake.graph.spec import PREPROCESSOR, ModelSpec
 from edgemake.linker.assembly import Assembled
 from edgemake.linker.contract import requirements
-from edgemake.linker.encodings import encode
 from edgemake.linker.link import Instance, Method, link
 from edgemake.linker.one_call import from_the_start
 from edgemake.linker.positions import is_positional, positions_part
-from edgemake.linker.weights import ModelTensors
+from edgemake.linker.weights import ModelTensors, encode
 
 ASSEMBLED, LOWERED = "part.json", "part.pte"
 SETTINGS = "preprocessing.json"  # how an app prepares a clip or a picture

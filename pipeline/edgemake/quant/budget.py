@@ -1,22 +1,70 @@
-"""`quant.budget_mb`: its checks, and the step that turns it into a layout. It imports no torch."""
+"""`quant.budget_mb`: which 4-bit matrices become 8-bit, within a size. It imports no torch."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from edgemake.engine.step import Input, Stage, Step
+import numpy as np
+
+from edgemake.engine.step import Input, Job, Stage, Step
 from edgemake.errors import Problem
 from edgemake.graph.layout import Format, Layout
 from edgemake.graph.patterns import groups
 from edgemake.graph.spec import ModelSpec
-from edgemake.quant.allocation import BudgetParams
 from edgemake.quant.calibrated import sensitivity_step
 from edgemake.quant.calibration_params import WIDE
 from edgemake.quant.schemes import SCHEMES, pinned
 from edgemake.recipe.schema.quant import Quant
 
-_ALLOCATE = Stage("allocate", "edgemake.quant.allocation:allocate", ("numpy",), light=True)
 _KEY = "quant.budget_mb"
+
+
+@dataclass(frozen=True)
+class BudgetParams:
+    layout: Layout
+    costs: Mapping[str, int]  # the bytes that widening each matrix adds; those absent are pinned
+    room: int
+    together: tuple[tuple[str, ...], ...] = ()  # these run as one product if they have one width
+
+
+def choose(
+    gains: Mapping[str, float],
+    costs: Mapping[str, int],
+    room: int,
+    together: Sequence[Sequence[str]] = (),
+) -> list[str]:
+    """The matrices to widen for the most gain that fits: a knapsack, solved exactly by keeping
+    every partial sum that no other beats. A cost may be negative, and then so may `room`."""
+    joined = {name: tuple(names) for names in together for name in names}
+    items = list(
+        dict.fromkeys(joined.get(name, (name,)) for name in sorted(costs, key=costs.__getitem__))
+    )
+    spent, gained, steps = np.zeros(1), np.zeros(1), []
+    for names in items:
+        cost, gain = (sum(of[name] for name in names) for of in (costs, gains))
+        spent = np.add.outer(spent, [0, cost]).ravel()
+        gained = np.add.outer(gained, [0, gain]).ravel()
+        order = np.lexsort((-gained, spent))
+        record = np.maximum.accumulate(gained[order])
+        kept = order[(np.diff(record, prepend=-np.inf) > 0) & (spent[order] <= room)]
+        spent, gained = spent[kept], gained[kept]
+        steps.append(kept)
+    chosen, at = list[str](), len(gained) - 1
+    for names, kept in zip(reversed(items), reversed(steps), strict=True):
+        at, taken = divmod(int(kept[at]), 2)
+        chosen += names * taken
+    return sorted(chosen)
+
+
+def allocate(job: Job[BudgetParams]) -> dict[str, Any]:
+    params, gains = job.params, job.results["sensitivity"]["gains"]
+    widened = choose(gains, params.costs, params.room, params.together)
+    layout = {**params.layout, **dict.fromkeys(widened, WIDE)}
+    return {"layout": {name: asdict(form) for name, form in layout.items()}, "gains": gains}
+
+
+_ALLOCATE = Stage("allocate", "edgemake.quant.budget:allocate", ("numpy",), light=True)
 FileSize = Callable[[Layout], int]  # an upper bound on the artifact's bytes
 
 

@@ -17,9 +17,8 @@ from torch import Tensor
 from edgemake.graph.ops import Part
 from edgemake.graph.patterns import groups
 from edgemake.graph.spec import ModelSpec, Weights
-from edgemake.interpreter.frame import Frame
 from edgemake.interpreter.operations import ALL
-from edgemake.interpreter.reference import Values, inputs_of, run_part, still_needed, tail
+from edgemake.interpreter.reference import Frame, Values, inputs_of, run_part, still_needed, tail
 from edgemake.quant.device import Layer, chunk_size, linear, narrow, table_pieces
 
 _LOGITS = 1 << 26  # held at once
@@ -37,10 +36,8 @@ class Trace:
 
 def tail_gradient(spec: ModelSpec, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The gradient at the last block's output, the classifier's inputs, and its G's diagonal."""
-    graph, interpreter = (
-        spec.parts[-1].graph,
-        Layer.load(weights, spec.parts[-1], x.device).interpreter(),
-    )
+    graph = spec.parts[-1].graph
+    interpreter = Layer.load(weights, spec.parts[-1], x.device).interpreter()
     classifier, (logits,) = groups(graph)[-1], graph.outputs
     with torch.enable_grad():
         x = x.detach().requires_grad_()

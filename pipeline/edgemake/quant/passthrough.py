@@ -234,10 +234,8 @@ def cost_step(
 
 def measure_cost(job: Job[Cost]) -> dict[str, Any]:
     spec = job.params.spec
-    before, after = (
-        open_weights(job.files["weights"], spec),
-        open_tensors(job.files["tensors"], spec),
-    )
+    before = open_weights(job.files["weights"], spec)
+    after = open_tensors(job.files["tensors"], spec)
     change = size = 0.0
     for name, rows in _pieces(spec):
         if name in job.params.names:

@@ -43,10 +43,8 @@ def write_text(job: Job[SamplingParams]) -> dict[str, Any]:
     if params.bos_id is not None:
         tokens[::_FROM_BOS, 0] = params.bos_id
     for first in range(0, params.windows, params.batch):
-        rows, memories = (
-            slice(first, first + params.batch),
-            [Memory(params.length) for _ in spec.parts[:-1]],
-        )
+        rows = slice(first, first + params.batch)
+        memories = [Memory(params.length) for _ in spec.parts[:-1]]
         for at in range(params.length - 1):
             interpreter = Interpreter(read, product=_product, start=at)
             x = step(spec.parts[:-1], interpreter, memories, tokens[rows, at : at + 1])

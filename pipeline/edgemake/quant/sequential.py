@@ -21,9 +21,8 @@ from edgemake.graph.layout import Format, Layout
 from edgemake.graph.ops import Node, Part
 from edgemake.graph.patterns import Group, groups
 from edgemake.graph.spec import ModelSpec, Weights
-from edgemake.interpreter.frame import Frame
 from edgemake.interpreter.operations import Interpreter, table_rows
-from edgemake.interpreter.reference import Values, inputs_of, still_needed
+from edgemake.interpreter.reference import Frame, Values, inputs_of, still_needed
 from edgemake.quant.calibration_params import FILE_NAME, GptqParams
 from edgemake.quant.device import Layer, best_device, chunk_size, linear, narrow, table_pieces
 from edgemake.quant.gptq import Columns, gptq

@@ -143,7 +143,6 @@ def run(job: Job[Link]) -> dict[str, Any]:
     nodes = (node for part in parts for node in part.graph.nodes if node.inputs)
     delegated = Counter(node.op.removeprefix("masked_") for node in nodes)
     compiled, requests = job.results["shard0"], params.delegate.requests
-    runtime = (
-        linked["runtime"] | compiled["runtime"] | ({"requested": requests} if requests else {})
-    )
+    runtime = linked["runtime"] | compiled["runtime"]
+    runtime |= {"requested": requests} if requests else {}
     return link_result(job.out / "model.pte", runtime, delegated, *compiled["verified"])

@@ -2,10 +2,9 @@
 
 import importlib.util
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from edgemake.backends.baked import OPERATIONS, Delegate, link_steps
-from edgemake.backends.coreml.settings import Settings
 from edgemake.backends.protocol import Estimate, Steps
 from edgemake.backends.support import Support
 from edgemake.engine.step import Stage, Step
@@ -14,12 +13,29 @@ from edgemake.linker.target import Target, Upstream
 from edgemake.recipe.schema.accelerators import CoremlOptions
 from edgemake.verify.steps import verify_step
 
+SPECIFICATIONS = {"ios17": 8, "ios18": 9, "ios26": 10}  # the versions of Core ML's file format
+ROOT = "lowered_module"  # the folder that a blob holds
+METADATA = "metadata.json"
+PACKAGE = "model.mlpackage"
+MODEL = "Data/com.apple.CoreML/model.mlmodel"  # inside the package
+
+
 SUPPORT = Support("coreml", ("8w", "4w", "none"), ("fp16", "fp32"), (4, 8, None), 32, OPERATIONS)
 
 _TOOLS = ("executorch", "coremltools", "numpy")
 _COMPILE = Stage("compile", "edgemake.backends.coreml.compile_stage:run", _TOOLS)
 _READ_BACK = Stage("verify", "edgemake.backends.coreml.verify_stage:read_back", _TOOLS)
 _RUN = Stage("verify", "edgemake.backends.coreml.mac_stage:run", (*_TOOLS, "torch", "tokenizers"))
+
+
+@dataclass(frozen=True)
+class Settings:
+    minimum_os: str
+    dtype: str
+
+    @property
+    def stateful(self) -> bool:
+        return self.minimum_os != "ios17"
 
 
 def _options(target: Target) -> CoremlOptions:

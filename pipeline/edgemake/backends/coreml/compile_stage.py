@@ -11,8 +11,8 @@ from typing import Any
 import coremltools as ct
 
 from edgemake.backends.baked import BLOB, Compile
-from edgemake.backends.coreml.archive import write_archive
-from edgemake.backends.coreml.settings import METADATA, MODEL, PACKAGE, ROOT, SPECIFICATIONS
+from edgemake.backends.coreml import METADATA, MODEL, PACKAGE, ROOT, SPECIFICATIONS
+from edgemake.backends.coreml.packages import write_archive
 from edgemake.backends.coreml.translate import Translator
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job

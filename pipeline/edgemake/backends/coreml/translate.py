@@ -9,7 +9,7 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import Function, Program, types
 
 from edgemake.backends.baked import operand
-from edgemake.backends.coreml.settings import SPECIFICATIONS, Settings
+from edgemake.backends.coreml import SPECIFICATIONS, Settings
 from edgemake.errors import InputError, Problem
 from edgemake.formats.quantized_file import QuantizedFile
 from edgemake.graph.ops import INPUTS, Graph, Node

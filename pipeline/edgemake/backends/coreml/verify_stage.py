@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from coremltools.converters.mil.mil import types
 
+from edgemake.backends.coreml import METADATA
 from edgemake.backends.coreml.packages import matrix_of, packages, read_function
-from edgemake.backends.coreml.settings import METADATA
 from edgemake.backends.delegation import fail, unrun_result
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job

@@ -133,11 +133,9 @@ class CpuBackend:
 
     def estimate(self, target: Target) -> Estimate:
         spec, export, layout = target.spec, target.export, target.layout
-        item, context, tokens = (
-            4 if export.dtype == "fp32" else 2,
-            export.context_length,
-            most_tokens(export),
-        )
+        item = 4 if export.dtype == "fp32" else 2
+        context = export.context_length
+        tokens = most_tokens(export)
         sizes = Counter(
             {
                 name: layout[name].size(*shape) if name in layout else math.prod(shape) * item

@@ -26,7 +26,7 @@ from edgemake.graph import mel
 from edgemake.graph.ops import PADDED, Node
 from edgemake.linker import positions
 from edgemake.linker.assembly import Axis, Value
-from edgemake.linker.encodings import literal
+from edgemake.linker.weights import literal
 
 
 def _primitive(op: str) -> Callable[..., Value]:

@@ -15,8 +15,7 @@ from edgemake.backends.cpu.primitives import Matrix, Primitive
 from edgemake.graph.layout import Format
 from edgemake.graph.ops import Node, Weight
 from edgemake.linker.assembly import TYPES, Assembly, Axis, Extent, Skip, Value
-from edgemake.linker.encodings import literal
-from edgemake.linker.stand_ins import Slots
+from edgemake.linker.weights import Slots, literal
 
 
 class Shared:

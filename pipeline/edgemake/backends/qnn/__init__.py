@@ -17,7 +17,7 @@ from edgemake.verify.steps import reference_step, verify_step
 SUPPORT = Support("qnn", ("16a8w", "16a4w", "none"), ("fp16", "fp32"), (4, 8), 32, OPERATIONS)
 
 _SDK = ("executorch", "onnxruntime-qnn")
-_SNAP = Stage("snap", "edgemake.backends.qnn.steps:run", ("numpy",), light=True)
+_SNAP = Stage("snap", "edgemake.backends.qnn.encodings:run", ("numpy",), light=True)
 _RANGES = Stage("ranges", "edgemake.backends.qnn.ranges:run", ("torch", "numpy"))
 _COMPILE = Stage("compile", "edgemake.backends.qnn.compile_stage:run", (*_SDK, "numpy"))
 _VERIFY = Stage("verify", "edgemake.backends.qnn.verify_stage:run", (*_SDK, "torch", "tokenizers"))

@@ -31,10 +31,8 @@ def _given(node: Node, source: str, values: Values, start: int) -> Tensor:
     if node.op == "input":
         return values[source].reshape(1, 1, *node.shape)
     count, length = values["tokens"].shape
-    texts, places = (
-        torch.arange(count).repeat_interleave(length),
-        torch.arange(length).repeat(count),
-    )
+    texts = torch.arange(count).repeat_interleave(length)
+    places = torch.arange(length).repeat(count)
     if node.op == "rope_rows":
         return torch.from_numpy(rope_table(node, start + length))[start + places]
     back = places[:, None] - places

@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgemake.backends.baked import operand
-from edgemake.backends.qnn.encodings import FIXED, Encoding, Ranges, covering, origin
-from edgemake.backends.qnn.steps import split_scales
+from edgemake.backends.qnn.encodings import FIXED, Encoding, Ranges, covering, origin, split_scales
 from edgemake.formats.quantized_file import QuantizedFile
 from edgemake.graph.ops import INPUTS, Graph, Node
 from edgemake.graph.spec import Floats, Weights

@@ -66,10 +66,8 @@ class Traced(Interpreter):
         return x
 
     def linear(self, node: Node, x: Tensor) -> Tensor:
-        name, bias = (
-            self.prefix + node.weights[0].name,
-            self.weight(node, 1) if node.weights[1:] else None,
-        )
+        name = self.prefix + node.weights[0].name
+        bias = self.weight(node, 1) if node.weights[1:] else None
         if name in self.module:
             return F.linear(x, self.module[name], bias)
         q, scale, zero = (self.module[f"{name}:{key}"] for key in ("q", "scale", "zero"))

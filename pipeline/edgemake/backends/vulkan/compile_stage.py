@@ -21,9 +21,9 @@ from edgemake.formats.quantized import Quantized, pack4
 from edgemake.graph.decompositions import decomposed
 from edgemake.graph.layout import Format
 from edgemake.graph.ops import Node, Weight
-from edgemake.linker.encodings import encode
 from edgemake.linker.positions import rope_names
 from edgemake.linker.stage import LOWERED
+from edgemake.linker.weights import encode
 
 _HEAVY = {
     *(f"aten::{name}" for name in ("mm", "addmm", "bmm", "linear", "convolution", "_softmax")),
