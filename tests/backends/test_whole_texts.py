@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import encoders
+import tiny
 from edgemake import api
+from edgemake.families import ENCODERS
 from edgemake.runtime.methods import open_methods
 
 QNN = ("backend=qnn", "backend.soc=SM8550", "quant.calibration.tokens=256")
@@ -58,3 +61,22 @@ def test_a_reranker_scores_a_pair_on_openvino(build, tmp_path):
     ((got,),) = methods("forward", [(ids.numpy(), np.ones((1, 12), np.int64), types.numpy())])
     expected = model(ids, token_type_ids=types).logits.sigmoid()
     assert got == pytest.approx(expected.detach().numpy(), abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["modernbert", pytest.param("mistral", marks=SLOW)])
+def test_a_window_and_rope_hold_in_a_whole_text(build, tmp_path, name):
+    """One looks both ways. The other is a decoder, which here needs no cache."""
+    if name == "mistral":
+        model = tiny.make_model(name, sliding_window=12).base_model
+    else:
+        sizes = {key: value for key, value in tiny.LLAMA.items() if key.endswith("size")}
+        sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}
+        config = transformers.AutoConfig.for_model(name, **sizes | ENCODERS[name].TINY["plain"])
+        model = transformers.AutoModel.from_config(config).eval()
+    model.save_pretrained(tmp_path)
+    encoders.save_word_pieces(tmp_path)
+    encoders.save_modules(tmp_path, {"pooling_mode_mean_tokens": True})
+    methods = open_methods(build(tmp_path, "backend=openvino", "quant=none").model)
+    ids, mask = np.arange(4, 44)[None], (np.arange(40)[None] < 35).astype(np.int64)
+    ((got,),) = methods("forward", [(ids, mask)])
+    assert got[0] == pytest.approx(encoders.embedding_of(model, ids[0, :35].tolist()), abs=1e-4)
