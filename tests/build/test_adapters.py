@@ -122,7 +122,9 @@ def test_run_eval_and_inspect_take_an_adapters_file(tiny_llama, quantized):
 def test_a_gate_holds_for_each_adapter(tiny_llama, trained, quantized, tmp_path):
     limit = quantized.metrics["adapters"]["narrow"]["size_mb"]
     with pytest.raises(VerificationError) as raised:
-        build(tiny_llama, tmp_path / "out", *trained[0], f"gates.max_size_mb={limit}")
+        build(
+            tiny_llama, tmp_path / "out", *trained[0], "quant=8da8w", f"gates.max_size_mb={limit}"
+        )
     (failed,) = (each for each in raised.value.problems if each.severity == "error")
     assert failed.message.startswith("adapter wide: the model's size is")
     assert not (tmp_path / "out").exists()

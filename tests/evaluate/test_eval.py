@@ -218,7 +218,9 @@ def test_a_file_that_cannot_run_here_is_scored_on_the_cpu_and_says_so(
 ):
     built = build("quant=8da4w")
     real = evaluate(built.out).quality
-    monkeypatch.setattr(measure, "why_unrunnable", lambda backends: "no such backend")
+    monkeypatch.setattr(
+        "edgemake.tasks.text.evaluate.why_unrunnable", lambda backends: "no such backend"
+    )
     done = evaluate(built.out, tasks=[str(task_files / "choosing.yaml")])
     assert "the file itself was not run" in done.quality.scored_on
     assert done.quality.kl == pytest.approx(real.kl, rel=0.03)
@@ -237,7 +239,8 @@ def test_the_command_prints_quality_speed_and_method(build, project, engine, mon
         assert part in shown
     data = json.loads(CliRunner().invoke(main, [*arguments, "--json"]).stdout)
     assert data["quality"]["scored_tokens"] == 15 + 15 + 7
-    assert all(value for name, value in data["speed"].items() if name != "sample")
+    measured = data["speed"].keys() - {"sample", "busy_cores", "latency_ms", "latency_ms_error"}
+    assert all(data["speed"][name] for name in measured)
 
 
 @pytest.mark.parametrize(

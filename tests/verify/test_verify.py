@@ -134,7 +134,7 @@ def test_the_machines_memory_changes_neither_a_key_nor_the_manifest(
     tiny_llama, tmp_path, monkeypatch
 ):
     first = stages.build(None, [f"source.uri={tiny_llama}"], out=tmp_path / "first")
-    monkeypatch.setattr(checking, "total_memory", lambda: 100_000)
+    monkeypatch.setattr("edgemake.routes.family.model.total_memory", lambda: 100_000)
     second = stages.build(None, [f"source.uri={tiny_llama}"], out=tmp_path / "second")
     assert second.manifest == first.manifest
     assert {stage.status for stage in second.stages} == {"cached"}
