@@ -8,7 +8,7 @@ from typing import Any
 from edgemake.build.plugins import record_plugins
 from edgemake.engine.graph import in_order
 from edgemake.engine.scheduler import Engine
-from edgemake.engine.step import File, Step, after
+from edgemake.engine.step import File, Stage, Step, after
 from edgemake.errors import Problem
 from edgemake.evaluate.gates import check_gates, size_mb
 from edgemake.evaluate.large_loss import large_loss
@@ -22,6 +22,7 @@ from edgemake.tasks.common.task import Task
 from edgemake.verify.app_runtime import with_oldest
 from edgemake.verify.steps import proof
 
+_APP_FILES = Stage("app-files", "edgemake.build.app_files:write", light=True)
 _UNVERIFIED = "verify.enabled is false, so this artifact has never been run"
 
 
@@ -33,6 +34,7 @@ class Plan:
     task: Task
     program: Program
     steps: TaskSteps
+    app_files: Step | None
 
     @property
     def verify(self) -> Step | None:
@@ -48,7 +50,9 @@ class Plan:
     @property
     def shipped(self) -> list[Step]:
         """The steps whose files are published."""
-        return [step for step in (self.program.tokenizer, self.program.link) if step]
+        return [
+            step for step in (self.app_files, self.program.tokenizer, self.program.link) if step
+        ]
 
     @property
     def wanted(self) -> tuple[Step, ...]:
@@ -61,7 +65,8 @@ class Plan:
 def plan(checked: Checked, engine: Engine | None) -> Plan:
     """The engine runs only what is needed to plan, such as the spending of a size budget."""
     task, program = get_task(checked.model.task), checked.plan(engine)
-    return Plan(checked, task, program, task.plan(checked, program))
+    files = Step(_APP_FILES, texts) if (texts := task.app_files(checked)) else None
+    return Plan(checked, task, program, task.plan(checked, program), files)
 
 
 def _verified(verify: Step | None, done: Done) -> dict[str, Any] | None:

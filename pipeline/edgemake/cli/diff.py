@@ -3,6 +3,7 @@ import click
 from edgemake.cli.output import prints
 from edgemake.commands.release.changes import Change
 from edgemake.commands.release.diff import Diff, diff
+from edgemake.evaluate.metrics import is_standard_error
 
 
 def _ratio(change: Change) -> str:
@@ -18,7 +19,7 @@ def _show(result: Diff) -> None:
         click.echo(f"{section}:" if found else f"{section}: same")
         for change in found:
             click.echo(f"  {change}{_ratio(change) if section == 'size' else ''}")
-    figures = [change for change in result.metrics if not change.key.endswith("_error")]
+    figures = [change for change in result.metrics if not is_standard_error(change.key)]
     if not figures:
         click.echo("metrics: same")
     for title, tie in (("metrics:", False), ("metrics that are the same within the error:", True)):

@@ -35,7 +35,7 @@ def _show(done: Report) -> None:
 
 @click.command("eval")
 @click.argument("artifact")
-@click.option("--examples", type=Path, metavar="FILE", help="JSONL of questions and answers.")
+@click.option("--examples", type=Path, metavar="FILE", help="Inputs with their wanted answers.")
 @click.option(
     "--match", type=click.Choice(list(MATCHES)), default=Eval.match, help="What is a right answer."
 )

@@ -74,15 +74,23 @@ def _show(done: Result) -> None:
 
 @click.command("run")
 @click.argument("artifact")
-@click.option("--prompt", help="The text to continue, answer or embed; a reranker's query.")
+@click.option(
+    "--prompt", help="The text to continue, answer, classify or embed; a reranker's query."
+)
 @click.option("--document", "documents", multiple=True, help="A text for a reranker to score.")
 @click.option("--role", metavar="NAME", help="An embedding model's prompt to use, such as query.")
 @click.option(
     "--audio", type=Path, metavar="FILE", help="A sound for a speech model to write down."
 )
 @click.option(
-    "--image", "images", type=Path, multiple=True, metavar="FILE", help="A picture to ask about."
+    "--image",
+    "images",
+    type=Path,
+    multiple=True,
+    metavar="FILE",
+    help="A picture to classify, embed or ask about.",
 )
+@click.option("--inputs", type=Path, metavar="FILE", help="An .npz with an array for each input.")
 @click.option("--chat", is_flag=True, help="Use the chat template, as --system and --messages do.")
 @generation_options(max_new_tokens=128)
 @prints(_show)

@@ -17,7 +17,7 @@ _FINE = (
     Constraint("relative_error", "<=", 0.1),
     Constraint("agreement", ">=", 0.9),
 )
-_WIDER = {"8da4w": "8da8w", "4w": "8w", "16a4w": "16a8w"}
+_WIDER = {"8da4w": "8da8w", "8a8w": "8da8w", "4w": "8w", "16a4w": "16a8w"}
 
 
 def _next_to_try(recipe: Recipe) -> tuple[str, str]:

@@ -80,6 +80,9 @@ NEIGHBOURS = Metric("neighbours", "Neighbours kept", 3, True, is_share=True)
 RECALL = Metric("recall", "Recall", 3, True, is_share=True, needs_examples=True)
 WER = Metric("wer", "Word error rate", 3, is_share=True, needs_examples=True)
 WER_TO_FLOAT = Metric("wer_to_float", "WER to float", 3, is_share=True)
+ACCURACY = Metric("accuracy", "Accuracy", 3, True, is_share=True, needs_examples=True)
+F1 = Metric("f1", "F1", 3, True, is_share=True, needs_examples=True)
+RELATIVE_ERROR = Metric("relative_error", "Relative error", 4)
 SPEED = Metric("decode_tokens_per_s", "Decode, tok/s", 0, True)
 PREFILL = Metric("prefill_tokens_per_s", "Prefill, tok/s", 0, True)
 LATENCY = Metric("latency_ms", "Latency, ms", 1)
@@ -87,7 +90,17 @@ MEMORY = Metric("peak_memory_mb", "Memory, MB", 0)
 
 SCORED = (KL, PERPLEXITY, TOP1)
 ANSWERED = (EXACT_MATCH, AGREEMENT, ANSWER_KL)
-COMPARED = [COSINE, SCORE_SHIFT, NEIGHBOURS, RECALL, WER, WER_TO_FLOAT]  # of no text model
+COMPARED = [
+    ACCURACY,
+    F1,
+    RELATIVE_ERROR,
+    COSINE,
+    SCORE_SHIFT,
+    NEIGHBOURS,
+    RECALL,
+    WER,
+    WER_TO_FLOAT,
+]  # of no text model
 TIMED = (SPEED, PREFILL, LATENCY, MEMORY)
 METRICS = {metric.name: metric for metric in (SIZE, *ANSWERED, *SCORED, *COMPARED, *TIMED)}
 
@@ -109,7 +122,10 @@ def figure_rows(figures: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         ("exact match", EXACT_MATCH, ""),
         ("agreement", AGREEMENT, ""),
         ("answer KL", ANSWER_KL, " nats a token"),
-        *((metric.title.lower().replace("wer", "WER"), metric, "") for metric in COMPARED),
+        *(
+            (metric.title.lower().replace("wer", "WER").replace("f1", "F1"), metric, "")
+            for metric in COMPARED
+        ),
         ("perplexity", PERPLEXITY, ""),
         ("KL", KL, " nats a token"),
         ("top-1 agreement", TOP1, ""),
@@ -121,6 +137,10 @@ def figure_rows(figures: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     )
     found = {name: value for name, value in figures.items() if value is not None}
     return ((title, m.beside_float(found) + unit) for title, m, unit in rows if m.name in found)
+
+
+def is_standard_error(name: str) -> bool:
+    return name.endswith("_error") and name not in METRICS
 
 
 def is_task_metric(name: str) -> bool:
@@ -140,7 +160,7 @@ def of_own_task(metrics: Mapping[str, Any]) -> list[Metric]:
         for name in metrics
         if METRICS.get(name) in (*ANSWERED, *COMPARED) or is_task_metric(name)
         if not name.startswith("float_") or name.removeprefix("float_") not in metrics
-        if not name.endswith(("_error", ".examples"))
+        if not (is_standard_error(name) or name.endswith(".examples"))
     ]
 
 

@@ -10,7 +10,7 @@ from edgemake.commands.release import registry
 from edgemake.commands.release.changes import Change, changes
 from edgemake.engine.digests import digest_file
 from edgemake.errors import InputError, Problem
-from edgemake.evaluate.metrics import metric_named
+from edgemake.evaluate.metrics import is_standard_error, metric_named
 from edgemake.formats.manifest import find_artifact, read_manifest, read_targets
 from edgemake.sources.records import read_record
 
@@ -92,7 +92,7 @@ def _joined(targets: Mapping[str, Side]) -> dict[str, dict[str, Any]]:
 
 def _judged(change: Change, before: dict[str, Any], after: dict[str, Any]) -> MetricChange:
     """An error's own change is as little of one as its figure's is."""
-    metric = metric_named(change.key.removesuffix("_error"))
+    metric = metric_named(change.key.removesuffix("_error" * is_standard_error(change.key)))
     names = (metric.name, metric.error)
     measured = all(isinstance(side.get(n), int | float) for side in (before, after) for n in names)
     errors = (side.get(f"{change.key}_error") if measured else None for side in (before, after))

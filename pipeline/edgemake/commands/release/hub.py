@@ -14,6 +14,7 @@ from edgemake.commands.release import card, local_paths, objects, registry
 from edgemake.engine.digests import digest_file
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem
+from edgemake.evaluate.metrics import is_standard_error
 from edgemake.formats.faults import some
 from edgemake.formats.manifest import FILE_NAME as MANIFEST
 from edgemake.tasks import task_in
@@ -61,7 +62,7 @@ def _results(record: Mapping[str, Any]) -> Iterator[Any]:
         data = "edgemake's short probe" if metrics.get("probe") and not data else data
         data = data or (f"edgemake's bundled {bundled}" if is_scored else "none")
         figures = (name for name, value in metrics.items() if isinstance(value, float))
-        for name in (n for n in figures if not re.search("^float_|_error$", n)):
+        for name in (n for n in figures if not (n.startswith("float_") or is_standard_error(n))):
             title = f"{name} ({target})" if target else name
             tag = _pipeline_tag(part["manifest"])
             yield EvalResult(tag, "custom", data, name, metrics[name], metric_name=title)

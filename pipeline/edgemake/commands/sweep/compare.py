@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from edgemake.commands.sweep.goal import Goal
 from edgemake.commands.sweep.results import Choice, Point
-from edgemake.evaluate.metrics import KL, SIZE, SPEED, Metric
+from edgemake.evaluate.metrics import KL, LATENCY, SIZE, SPEED, Metric
 
-_FRONT = (SIZE, KL, SPEED)
+_FRONT = (SIZE, KL, SPEED, LATENCY)
 
 
 def _in_order(points: Sequence[Point], *metrics: Metric) -> list[Point]:

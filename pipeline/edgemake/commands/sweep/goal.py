@@ -89,7 +89,7 @@ def for_task(goal: Goal, candidates: Sequence[Candidate], *, is_stated: bool) ->
         raise InputError(Problem(message, "sweep each task by itself"))
     task, settings = get_task(first), valid[0].composed.recipe.eval
     if not is_stated:
-        goal = Goal(task.METRICS[0], goal.where)
+        goal = Goal(task.best(settings), goal.where)
     faults = (task.why_not_measured(name, settings) for name in dict.fromkeys(goal.names))
     raise_errors(Problem(*fault) for fault in faults if fault)
     return goal

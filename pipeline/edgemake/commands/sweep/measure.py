@@ -91,12 +91,14 @@ class Measuring:
         if not answers:
             return point
         how = ", by {match} match, on {answered_on}".format(**metrics) if "match" in metrics else ""
-        lost = [each for each in answers if each.float_right and not each.right]
+        wrong = [each for each in answers if not each.right]
+        lost = [each for each in wrong if each.float_right]
         return replace(
             point,
-            metrics={**point.metrics, "lost_examples": len(lost)},
+            metrics={**point.metrics, "lost_examples": len(lost), "wrong_examples": len(wrong)},
             answered_on=f"{len(answers)} of {names['examples']}{how}",
             answers=answers[:_SAMPLES],
+            wrong=tuple(wrong[:_MOST_LOST]),
             lost=tuple(lost[:_MOST_LOST]),
             prompt=answers[0].prompt,
             sample=answers[0].answer,

@@ -10,9 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.commands.sweep.results import Point, Swept, text_of
-from edgemake.commands.sweep.table import asked_for, methods, shown_metrics, tabulate, verdict
+from edgemake.commands.sweep.table import (
+    asked_for,
+    methods,
+    shown_metrics,
+    speed_metric,
+    tabulate,
+    verdict,
+)
 from edgemake.errors import EdgemakeError, Problem
-from edgemake.evaluate.metrics import SIZE, SPEED, TIMED, Metric, parse_constraint
+from edgemake.evaluate.metrics import SIZE, TIMED, Metric, parse_constraint
 
 _PAGE = Path(__file__).with_name("page")
 
@@ -50,6 +57,8 @@ def _drawn(point: Point, metrics: list[Metric]) -> dict[str, Any]:
         "answers": list(map(dataclasses.asdict, point.answers)),
         "lost": list(map(dataclasses.asdict, point.lost)),
         "lost_count": point.metrics.get("lost_examples"),
+        "wrong": list(map(dataclasses.asdict, point.wrong)),
+        "wrong_count": point.metrics.get("wrong_examples"),
         "measures": measures,
     }
 
@@ -83,7 +92,8 @@ def render_report(swept: Swept) -> str:
         "verdict": verdict(swept),
         "axes": swept.axes,
         "choice": dataclasses.asdict(swept.choice),
-        "metrics": {m.name: _axis(swept, m) for m in (*metrics, SIZE, SPEED)},
+        "metrics": {m.name: _axis(swept, m) for m in (*metrics, SIZE, speed_metric(swept))},
+        "speed": speed_metric(swept).name,
         "qualities": list(dict.fromkeys(metric.name for metric in qualities)),
         "notes": [problem.message for problem in swept.problems],
         "methods": methods(swept),

@@ -19,7 +19,8 @@ class Point:
     `overrides` build it with `edgemake build`. `same_as` is an earlier point with the same bytes.
     Points that tie in a metric share a rank. `excluded` has each constraint or gate that the point
     misses. `sensitivity` is the KL with only that part of the model quantized. With examples,
-    `answers` are to the first few, and `lost` the first that only the float model gets right.
+    `answers` are to the first few, `wrong` the first that the point gets wrong, and `lost` the
+    first of those that the float model gets right.
     """
 
     number: int
@@ -42,6 +43,7 @@ class Point:
     answered_on: str | None = None
     answers: tuple[Answer, ...] = ()
     lost: tuple[Answer, ...] = ()
+    wrong: tuple[Answer, ...] = ()
 
     @property
     def label(self) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from edgemake.commands.sweep.results import Point, Swept, named, text_of
 from edgemake.evaluate.metrics import (
     KL,
+    LATENCY,
     PERPLEXITY,
     PREFILL,
     SIZE,
@@ -50,11 +51,17 @@ def asked_for(swept: Swept) -> list[Metric]:
     return [*map(metric_named, (swept.choice.best, *(each.metric for each in limits)))]
 
 
+def speed_metric(swept: Swept) -> Metric:
+    """A model may never decode, and may not even read tokens."""
+    measured = {name for point in swept.points for name in point.metrics}
+    return next((each for each in (SPEED, PREFILL, LATENCY) if each.name in measured), SPEED)
+
+
 def shown_metrics(swept: Swept) -> list[Metric]:
     """Those of the user's own task take perplexity's place."""
     measured = {name: value for point in swept.points for name, value in point.metrics.items()}
     own = of_own_task(measured)
-    speed = SPEED if SPEED.name in measured else PREFILL  # a model that never decodes
+    speed = speed_metric(swept)
     metrics = (SIZE, *own, KL, *([] if own else [PERPLEXITY]), speed, *asked_for(swept))
     return [metric for metric in dict.fromkeys(metrics) if metric.name in measured]
 

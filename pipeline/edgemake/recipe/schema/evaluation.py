@@ -23,7 +23,9 @@ class Eval:
     text: str | None = doc("Plain text or JSONL; null takes the bundled text.", None, path=True)
     tokens: int = doc("How many tokens of the text to score.", 2048, minimum=2)
     window: int = doc("Tokens in each independent window.", 512, minimum=2)
-    examples: str | None = doc("JSONL of questions and their wanted answers.", None, path=True)
+    examples: str | None = doc(
+        "Inputs with their wanted answers, as the task reads them.", None, path=True
+    )
     match: Literal["exact", "contains", "json"] = doc("When an answer is right.", "exact")
     template: bool = doc("Put an example's bare prompt through the chat template.", True)
     max_new_tokens: int | None = doc(
@@ -45,6 +47,9 @@ class Gates:
     min_recall: float | None = doc("Least share of queries that find theirs.", None, minimum=0)
     max_wer: float | None = doc("Largest word error rate on your transcripts.", None, minimum=0)
     max_wer_to_float: float | None = doc("The same on the float model's.", None, minimum=0)
+    min_accuracy: float | None = doc("Least share of right labels.", None, minimum=0)
+    min_f1: float | None = doc("Least F1 of the entities found.", None, minimum=0)
+    max_relative_error: float | None = doc("Largest error of plain tensors.", None, minimum=0)
     require: tuple[str, ...] = doc("Limits on any metric, such as arc_easy.acc>=0.5.", ())
     runtime: _Runtime | str | None = doc(
         "A runtime that must load the file: a name, a YAML profile, an .aar, .apk or .so.",

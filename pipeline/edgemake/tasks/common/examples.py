@@ -41,11 +41,11 @@ def bundled(task: "Task") -> list[Example]:
 
 
 @contextmanager
-def on_line(path: str | Path, example: Example) -> Iterator[None]:
+def on_line(path: str | Path, line: int) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        where = f"{path}:{example.line}"
+        where = f"{path}:{line}"
         raise InputError(
             *(replace(p, key="eval.examples", where=where) for p in error.problems)
         ) from None
@@ -60,14 +60,13 @@ def check_examples(
 ) -> EvalInputs:
     """Raises InputError with each example that could not be attempted, up to ten."""
     examples, problems = setup.task.read_examples(path, setup.match), list[Problem]()
-    media, model = (
-        media_of(path, examples),
-        LoadedModel(setup, _not_loaded, {"tokenizer": tokenizer}),
-    )
-    for each in with_paths(examples, media):
+    media = media_of(path, examples)
+    model = LoadedModel(setup, _not_loaded, {"tokenizer": tokenizer})
+    for at, each in enumerate(with_paths(examples, media)):
         if len(problems) < _MOST_PROBLEMS:
-            with collect(problems), on_line(path, each):
-                setup.task.check_example(model, each)
+            with collect(problems), on_line(path, each.line):
+                wanted = setup.task.check_example(model, each)
+                examples[at] = replace(examples[at], wanted=wanted or each.wanted)
     if problems:
         raise InputError(*problems)
     files = {name: store.file(each) for name, each in media.items()}

@@ -33,7 +33,7 @@ class Task:
 
     NAME: ClassVar[str]
     TITLE: ClassVar[str]  # in a sentence, such as "an embedding model"
-    METRICS: ClassVar[tuple[Metric, ...]]  # a sweep chooses by the first
+    METRICS: ClassVar[tuple[Metric, ...]]  # the first compares a file with its float model
     OPTIONS: ClassVar[tuple[str, ...]]  # the arguments of `run` and `evaluate` that it takes
     # The recipe keys that apply, beside those that do to every task. None stands for all keys.
     KEYS: ClassVar[tuple[str, ...] | None] = ()
@@ -46,6 +46,7 @@ class Task:
     # For a transformers checkpoint that has no family:
     ARCHITECTURES: ClassVar[tuple[str, ...]] = ()  # how the names of its classes end
     TAKES: ClassVar[str] = "tensors"  # or "text", or "image"
+    LABELLED: ClassVar[bool] = False  # its settings need "labels"
     RETURNS: ClassVar[tuple[str, ...]] = ("logits",)  # the fields of the model's output
 
     # For verify:
@@ -88,8 +89,12 @@ class Task:
         """Raises InputError with the bad lines."""
         raise NotImplementedError
 
-    def check_example(self, model: LoadedModel, example: Example) -> None:
-        """Raises InputError for what would stop `attempt`. The model cannot be called yet."""
+    def check_example(self, model: LoadedModel, example: Example) -> str | None:
+        """Raises InputError for what would stop `attempt`. The model cannot be called yet.
+
+        It may return the wanted answer as the model spells it, such as a label for an id.
+        """
+        return None
 
     def own_examples(self, model: LoadedModel) -> list[Example]:
         """For a recipe that names none. They only compare a file with its float model."""
@@ -101,11 +106,19 @@ class Task:
 
     def attempts(self, model: LoadedModel, given: Sequence[Example]) -> Iterator[Attempt]:
         for each in given:
-            with examples.on_line("eval.examples", each):
+            with examples.on_line("eval.examples", each.line):
                 yield self.attempt(model, each)
 
     def measure(self, model: LoadedModel, done: Attempts) -> dict[str, float]:
         raise NotImplementedError
+
+    def best(self, settings: Eval) -> Metric:
+        """What a sweep chooses by, unless it is told."""
+        return self.METRICS[0]
+
+    def app_files(self, checked: Checked) -> dict[str, str]:
+        """Texts that the app needs beside the model, by their files' names."""
+        return {}
 
     def summary(self, checked: Checked) -> str:
         """For `check`."""

@@ -9,7 +9,7 @@ const SYMBOLS = ["circle", "diamond", "square", "triangle-up", "triangle-down", 
 const INK = "#1c2430";
 const RED = "#b3261e";
 const GREY = "#5b6675";
-const [SIZE, SPEED] = ["size_mb", "decode_tokens_per_s"];
+const [SIZE, SPEED] = ["size_mb", data.speed];
 const SHORT = { embedding: "emb", classifier: "cls" };
 const CONFIG = {
   responsive: true,
@@ -192,23 +192,25 @@ function pointSelect(parent, points, start, show) {
   select.addEventListener("change", () => show(points[select.selectedIndex]));
 }
 
-// It starts on the chosen point, unless only others lose examples.
-function drawLost() {
-  const points = built.filter((point) => point.lost_count !== null);
-  if (!points.length) return byId("lost").remove();
-  const show = ({ lost, lost_count: count }) => {
-    const more = count > lost.length ? `, of which these are the first ${lost.length}` : "";
-    byId("lost-count").textContent = `${count} wrong where the float model is right${more}`;
-    const table = byId("lost-examples");
+// A section of wrong answers. It starts on the chosen point, unless only others have any.
+function drawMistakes(kind, meaning) {
+  const counted = (point) => point[`${kind}_count`];
+  const points = built.filter((point) => counted(point) !== null);
+  if (!points.length) return byId(kind).remove();
+  const show = (point) => {
+    const [listed, count] = [point[kind], counted(point)];
+    const more = count > listed.length ? `, of which these are the first ${listed.length}` : "";
+    byId(`${kind}-count`).textContent = `${count} ${meaning}${more}`;
+    const table = byId(`${kind}-examples`);
     table.hidden = !count;
     table.tBodies[0].replaceChildren();
-    for (const each of lost) {
+    for (const each of listed) {
       const row = add(table.tBodies[0], "tr");
       for (const text of [each.line, each.prompt, each.wanted, each.answer]) add(row, "td", text);
     }
   };
-  const start = [chosen, ...points].find((point) => point?.lost_count) ?? points[0];
-  pointSelect(byId("lost-point"), points, start, show);
+  const start = [chosen, ...points].find((point) => point && counted(point)) ?? points[0];
+  pointSelect(byId(`${kind}-point`), points, start, show);
   show(start);
 }
 
@@ -288,6 +290,7 @@ for (const name of data.qualities) add(byId("quality"), "option", data.metrics[n
 byId("quality").addEventListener("change", drawCharts);
 drawHeader();
 drawTable();
-drawLost();
+drawMistakes("lost", "wrong where the float model is right");
+drawMistakes("wrong", "wrong in all");
 drawSamples();
 Promise.all([drawCharts(), drawLayers()]).then(() => (document.body.dataset.drawn = "true"));
