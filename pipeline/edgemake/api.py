@@ -29,25 +29,33 @@ from edgemake.inspection.report import Inspection, inspect
 from edgemake.results import Result
 from edgemake.runtime.session import ContextFullError, Generated
 from edgemake.tasks.common.artifact import Report, TaskEvaluated
+from edgemake.tasks.common.labels import Classified
 from edgemake.tasks.embedding import Embedded
+from edgemake.tasks.image_embedding import ImageEmbedded
 from edgemake.tasks.reranking import Scored
 from edgemake.tasks.speech import Transcript
+from edgemake.tasks.tensors import Computed
 from edgemake.tasks.text.evaluate import Evaluated
+from edgemake.tasks.token_classification import Entity, Tagged
 from edgemake.tasks.vision import Described
 
 __all__ = [
     "Built",
     "CacheReport",
     "CheckReport",
+    "Classified",
+    "Computed",
     "ContextFullError",
     "Described",
     "Diff",
     "EdgemakeError",
     "Embedded",
+    "Entity",
     "Evaluated",
     "Explanation",
     "Generated",
     "Got",
+    "ImageEmbedded",
     "Imported",
     "Initialized",
     "InputError",
@@ -67,6 +75,7 @@ __all__ = [
     "Session",
     "Store",
     "Swept",
+    "Tagged",
     "TaskEvaluated",
     "Tracked",
     "Transcript",
