@@ -1,19 +1,22 @@
 """A folder builds to the model that its publisher's library loads from it."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
+import media_models
 import tiny
 from edgemake.checkpoint.weights import open_weights
 from edgemake.errors import InputError
 from edgemake.families import FAMILIES
 from edgemake.interpreter.reference import ReferenceRunner
-from logits import TOKENS, checked
-from trainers import said, train_lora
+from edgemake.runtime.open import open_runner
+from logits import TOKENS, build, checked
+from trainers import assert_same_tensors, said, train_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -104,6 +107,32 @@ def test_an_adapter_on_every_matrix_of_a_multimodal_model_is_merged_into_its_tex
     (adapted := train_lora(model, target_modules="all-linear")).save_pretrained(tmp_path / "a")
     found = checked(tmp_path / "base", f"source.adapter={tmp_path / 'a'}")
     assert error_of(found, adapted) < 1e-3 < error_of(found, text)
+
+
+@pytest.mark.parametrize("save", [media_models.save_whisper, media_models.save_smolvlm])
+def test_an_adapter_is_merged_into_a_model_that_listens_or_looks(save, tmp_path, weights_of):
+    (base := tmp_path / "base").mkdir()
+    adapted = train_lora(save(base)[0], target_modules=["q_proj", "v_proj", "fc1"])
+    adapted.save_pretrained(tmp_path / "a")
+    adapted.merge_and_unload().save_pretrained(tmp_path / "weights")
+    merged = shutil.copytree(base, tmp_path / "merged")
+    shutil.copy(tmp_path / "weights" / "model.safetensors", merged)
+    found = weights_of(base, f"source.adapter={tmp_path / 'a'}")
+    assert_same_tensors(found, weights_of(merged), 1e-5)
+
+
+def test_an_unmerged_adapter_follows_a_family_that_reorders_its_heads(tmp_path):
+    model = tiny.save_model(tmp_path / "base", "cohere2", **first("cohere2"))
+    (adapted := train_lora(model, target_modules=["q_proj", "k_proj"])).save_pretrained(
+        tmp_path / "a"
+    )
+    words = ["quant=none", "verify.enabled=false", f"source.adapters.a={tmp_path / 'a'}"]
+    built = build(tmp_path / "base", tmp_path / "out", *words)
+    ours = open_runner(built.out / "a.pte").feed(TOKENS[:20], 0)[-1]
+    with torch.no_grad():
+        assert (
+            np.abs(ours - adapted(torch.tensor([TOKENS[:20]])).logits[0, -1].numpy()).max() < 1e-3
+        )
 
 
 # What mlx_lm needs beside transformers' config. It has no LFM3.

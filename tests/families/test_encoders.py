@@ -67,7 +67,7 @@ def read(folder, *words):
     composed = compose(None, [f"source.uri={folder}", *words])
     fetched = fetch(composed.recipe.source, Store(), composed.root)
     files = {name: file.path for name, file in fetched.files.items()}
-    found = read_model(files, composed.recipe.params)
+    found = read_model(files, composed.recipe.params, task=composed.recipe.task)
     return found, open_weights({name: files[name] for name in found.weight_files}, found.spec)
 
 
@@ -137,6 +137,14 @@ def test_an_embedders_adapter_brings_the_modules_that_it_was_trained_with(tmp_pa
     ids = model.tokenizer(tiny.TEXT)["input_ids"]
     _, ours = computed(base, f"source.adapter={tmp_path / 'a'}", ids=ids)
     np.testing.assert_allclose(ours[0], model.encode(tiny.TEXT), atol=1e-4)
+
+
+def test_one_label_ranks_pairs_unless_the_recipe_names_the_other_task(tmp_path):
+    model = save(tmp_path, "bert", HEADS["text"], num_labels=1)
+    assert read(tmp_path)[0].spec.task == "reranking"
+    spec, logits = computed(tmp_path, "task=text-classification")
+    assert spec.task == "text-classification"
+    assert_logits(logits, model)
 
 
 def test_a_classifier_without_its_head_is_no_embedder(tmp_path):
@@ -284,3 +292,14 @@ def test_a_real_classifier_matches_transformers(name, kind, tmp_path):
     print(name, "error", max(errors))
     assert max(errors) < 1e-3
     assert list(built.manifest["model"]["labels"]) == [*model.config.id2label.values()]
+
+
+@slow
+@pytest.mark.real_model
+def test_the_real_roberta_gives_transformers_hidden_states():
+    name = "FacebookAI/roberta-base"
+    ids = transformers.AutoTokenizer.from_pretrained(name)(tiny.TEXT)["input_ids"]
+    _, ours = computed(f"hf://{name}", "params.pooling=mean", ids=ids)
+    theirs = encoders.embedding_of(transformers.AutoModel.from_pretrained(name), ids, "mean", False)
+    print(name, "error", np.abs(ours[0] - theirs).max())
+    np.testing.assert_allclose(ours[0], theirs, atol=1e-4)

@@ -8,8 +8,7 @@ from typing import Any
 from edgemake.backends import get_backend
 from edgemake.backends.protocol import Estimate
 from edgemake.checkpoint.ids import resolve_ids
-from edgemake.checkpoint.load import Checkpoint
-from edgemake.checkpoint.reader import read_model
+from edgemake.checkpoint.load import Checkpoint, read_model
 from edgemake.engine.machine import total_memory
 from edgemake.engine.step import File, Input, Step
 from edgemake.engine.store import Store
@@ -69,7 +68,7 @@ class FamilyModel(Model):
 
 def read_family(recipe: Recipe, fetched: Fetched, store: Store) -> FamilyModel:
     paths = {name: file.path for name, file in fetched.files.items()}
-    checkpoint = read_model(paths, recipe.params, carry_on=True)
+    checkpoint = read_model(paths, recipe.params, carry_on=True, task=recipe.task)
     adapters, problems = dict[str, Adapter](), list[Problem]()
     if checkpoint.spec.continues_text:
         adapters, problems = read_adapters(recipe, fetched.files, checkpoint)
