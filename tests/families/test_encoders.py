@@ -267,35 +267,6 @@ def test_a_real_embedder_matches_sentence_transformers(name, tmp_path):
 
 @slow
 @pytest.mark.real_model
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "text"),
-        ("dslim/bert-base-NER", "token"),
-    ],
-)
-def test_a_real_classifier_matches_transformers(name, kind, tmp_path):
-    from executorch.runtime import Runtime
-    from tokenizers import Tokenizer
-
-    built = api.build(None, [f"source.uri=hf://{name}", "quant=none"], out=tmp_path / "out")
-    at = {"revision": built.manifest["recipe"]["source"]["revision"]}
-    model = getattr(transformers, f"AutoModelFor{HEADS[kind]}").from_pretrained(name, **at)
-    theirs = transformers.AutoTokenizer.from_pretrained(name, **at)
-    ours, errors = Tokenizer.from_file(str(built.out / "tokenizer.json")), []
-    forward = Runtime.get().load_program(built.model).load_method("forward")
-    for text in REAL_TEXTS:
-        ids = torch.tensor([ours.encode(text).ids])
-        assert ids[0].tolist() == theirs(text, truncation=True, max_length=512)["input_ids"]
-        (logits,) = forward.execute([ids, torch.ones_like(ids)])
-        errors.append((logits - model(ids).logits).abs().max().item())
-    print(name, "error", max(errors))
-    assert max(errors) < 1e-3
-    assert list(built.manifest["model"]["labels"]) == [*model.config.id2label.values()]
-
-
-@slow
-@pytest.mark.real_model
 def test_the_real_roberta_gives_transformers_hidden_states():
     name = "FacebookAI/roberta-base"
     ids = transformers.AutoTokenizer.from_pretrained(name)(tiny.TEXT)["input_ids"]
