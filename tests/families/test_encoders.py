@@ -127,6 +127,14 @@ def test_an_adapter_brings_its_own_head_to_a_pretrained_base(name, kind, task_ty
         read(base, *words, "params.labels=[a,b]")
 
 
+def test_a_classifier_that_was_trained_on_an_embedder_is_a_classifier(tmp_path):
+    save(base := tmp_path / "base")
+    encoders.save_modules(base, {"pooling_mode": "mean"}, truncate_dim=8)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(base)
+    (adapted := train_lora(model, task_type="SEQ_CLS")).save_pretrained(tmp_path / "a")
+    assert_logits(computed(base, f"source.adapter={tmp_path / 'a'}")[1], adapted)
+
+
 def test_an_embedders_adapter_brings_the_modules_that_it_was_trained_with(tmp_path):
     from peft import LoraConfig
 

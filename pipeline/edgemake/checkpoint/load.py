@@ -162,6 +162,8 @@ def _infer(
     with _about("adapter", files, problems):
         adapter = find_adapter(files, assembly, problems)
     found = _with_head(found, adapter) if adapter and adapter.head else found
+    if after and adapter and "score" in adapter.head:
+        after = after.of_classifier(files)
     if after:
         stated["pooling"] = Statement(after.pooling, "pooling", None)
     if after and "classifier" not in assembly.tensors:

@@ -65,6 +65,12 @@ class Modules:
     reading: Reading
     model: Stated
 
+    def of_classifier(self, files: Files) -> "Modules":
+        """An embedder's own modules had no part in training a classifier on it."""
+        params = {key: said.value for key, said in self.model.items() if not said.file}
+        others = files.keys() - {*SENTENCE_FILES, POOLING}
+        return read_modules({name: files[name] for name in others}, params)
+
     def applied(self, spec: Family, problems: list[Problem]) -> Family:
         """A stated pooling takes the place of a classifier's head, as in sentence-transformers."""
         if isinstance(spec, Encoder) and spec.head and not self.pooling:
@@ -83,6 +89,9 @@ class Modules:
                 dim=spec.dim, n_layers=spec.n_layers, vocab_size=spec.vocab_size, decoder=spec
             )
         if isinstance(spec, Encoder):
+            if spec.head:
+                message = "a pooling is stated, so this model embeds, without its classifier's head"
+                problems.append(Problem(message, key="source.uri", severity="note"))
             spec = replace(spec, head=None, score=None, labels=(), problem_type=None)
         assert isinstance(spec, Pooled)
         width = spec.dim
