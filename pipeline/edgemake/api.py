@@ -3,7 +3,11 @@
 These names are the Python API, and stay. The modules behind them may move.
 """
 
+from dataclasses import is_dataclass
+from inspect import isfunction
+
 from edgemake.build.stages import Built, CheckReport, build, check
+from edgemake.commands.arguments import checking_arguments
 from edgemake.commands.evaluate import evaluate
 from edgemake.commands.importer.run import Imported, import_recipe
 from edgemake.commands.listing import Listing, list_choices
@@ -26,7 +30,7 @@ from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem, VerificationError
 from edgemake.inspection.explanation import Explanation, explain
 from edgemake.inspection.report import Inspection, inspect
-from edgemake.results import Result
+from edgemake.results import Result, brief
 from edgemake.runtime.session import ContextFullError, Generated
 from edgemake.tasks.common.artifact import Report, TaskEvaluated
 from edgemake.tasks.common.labels import Classified
@@ -105,3 +109,15 @@ __all__ = [
     "track",
     "verify_releases",
 ]
+
+
+def _for_notebooks() -> None:
+    """Results print briefly, and a wrong argument is an InputError."""
+    for name in __all__:
+        if isfunction(value := globals()[name]):
+            globals()[name] = checking_arguments(value)
+        elif is_dataclass(value) and value is not Problem:
+            value.__repr__ = brief  # type: ignore[method-assign]
+
+
+_for_notebooks()

@@ -9,18 +9,19 @@ _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxdict, _SHORT.maxstring, _SHORT.maxother = 2, 6, 200, 120
 
 
-def _brief(value: Any) -> str:
+def brief(value: Any) -> str:
+    """A dataclass's repr, without the end of each long field."""
     shown = (field.name for field in dataclasses.fields(value) if field.repr)
     fields = (f"{name}={_SHORT.repr(getattr(value, name))}" for name in shown)
     return f"{type(value).__name__}({', '.join(fields)})"
 
 
 class Brief:
-    """The repr of a dataclass with this base leaves out the end of each long field."""
+    """The base of a dataclass whose repr is `brief`."""
 
     def __init_subclass__(cls) -> None:
         # `dataclass` keeps a repr only if the class itself has it.
-        cls.__repr__ = _brief  # type: ignore[method-assign]
+        cls.__repr__ = brief  # type: ignore[method-assign]
 
 
 class Result(Brief):

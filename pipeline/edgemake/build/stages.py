@@ -19,7 +19,6 @@ from edgemake.formats import manifest
 from edgemake.recipe.compose import RecipeLike, compose
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.targets import each_target
-from edgemake.results import Brief
 from edgemake.routes.protocol import Checked, Outputs, output_of
 from edgemake.tasks import get_task, usage_text
 
@@ -38,7 +37,7 @@ class StageReport:
 
 
 @dataclass(frozen=True)
-class Built(Brief):
+class Built:
     """A dry run has no manifest and no metrics.
 
     With `targets`, the metrics are by target, `stages` are those of all, and `model` is the first.
@@ -55,7 +54,7 @@ class Built(Brief):
 
 
 @dataclass(frozen=True)
-class CheckReport(Brief):
+class CheckReport:
     """With `targets`, the other fields are the first one's, and `problems` those of all."""
 
     name: str

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, overload
 
 from edgemake.build.plugins import opening
+from edgemake.commands.arguments import checking_arguments
 from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem, raise_errors
 from edgemake.formats.faults import refuse
@@ -55,6 +56,7 @@ class Session(Conversation):
     `trust_code` lets a task run that a plugin defines, though the artifact was built elsewhere.
     """
 
+    @checking_arguments
     def __init__(
         self,
         artifact: str | Path,
