@@ -10,12 +10,10 @@ _TINY = {"rms_norm_eps": ..., "partial_rotary_factor": 0.25}
 @dataclass(frozen=True, kw_only=True)
 class StableLm(Decoder):
     NAME, CLASSES = "stablelm", "StableLm"
-    DEFAULTS = {"layer_norm_eps": 1e-5, "partial_rotary_factor": 0.25}
-    SPELLINGS = {"layer_norm_eps": "norm_eps"}
+    DEFAULTS = {"layer_norm_eps": 1e-5, "partial_rotary_factor": 0.25, "use_qkv_bias": False}
+    SPELLINGS = {"layer_norm_eps": "norm_eps", "use_qkv_bias": "attention_qkv_bias"}
     NEUTRAL = {"qk_layernorm": (False,)}
-    HARMLESS = "use_qkv_bias"  # the tensors tell
-    PARTIAL_ROPE = FIXED_BIASES = True
-    SLIDES = False
+    PARTIAL_ROPE, SLIDES = True, False
     TINY = {
         "biases": _TINY | {"use_qkv_bias": True},
         "parallel": _TINY | {"use_parallel_residual": True},

@@ -9,8 +9,8 @@ from edgemake.evaluate.examples import Example, read_examples
 from edgemake.evaluate.metrics import Metric
 from edgemake.families.common.decoder import Decoder
 from edgemake.families.common.encoder import Encoder
-from edgemake.families.common.family import Tensors, setting
-from edgemake.families.common.naming import hugging_face
+from edgemake.families.common.family import FULL, SLIDING, Family, Tensors, setting
+from edgemake.families.common.naming import Scheme, hugging_face
 from edgemake.families.common.stated import Found
 from edgemake.formats.fields import (
     AMOUNT,
@@ -22,6 +22,7 @@ from edgemake.formats.fields import (
     NUMBERS,
     TEXT,
     TEXTS,
+    one_of,
 )
 from edgemake.formats.quantized import Quantized
 from edgemake.graph.builder import Builder, Value
@@ -38,6 +39,7 @@ from edgemake.tasks.common.figures import figure, share, share_right
 from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Request, Started
 from edgemake.tasks.common.task import Task
 from edgemake.tasks.common.whole_text import WholeTextTask, sentences
+from edgemake.verify.family import check_family
 
 __all__ = [
     "AMOUNT",
@@ -53,6 +55,8 @@ __all__ = [
     "Example",
     "FLAG",
     "FLAGS",
+    "FULL",
+    "Family",
     "Floats",
     "Format",
     "Found",
@@ -71,6 +75,8 @@ __all__ = [
     "Request",
     "Result",
     "Rope",
+    "SLIDING",
+    "Scheme",
     "Stage",
     "Started",
     "Step",
@@ -85,9 +91,11 @@ __all__ = [
     "VerificationError",
     "Weight",
     "WholeTextTask",
+    "check_family",
     "figure",
     "get_backend",
     "hugging_face",
+    "one_of",
     "open_tensors",
     "read_examples",
     "round_scale",

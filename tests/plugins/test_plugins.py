@@ -12,7 +12,8 @@ from safetensors.numpy import load_file
 import encoders
 import tiny
 from edgemake import api
-from edgemake.plugins import registry
+from edgemake.extend import check_family
+from edgemake.plugins.code import read_code
 from edgemake.recipe.project import bundled_folder
 from projects import add_origin, commit, isolated_tools, run  # noqa: F401
 
@@ -112,6 +113,11 @@ def test_the_examples_import_only_the_public_module():
         assert {n.module for n in nodes if "edgemake" in n.module} == {"edgemake.extend"}
 
 
+def test_the_example_family_computes_what_transformers_does():
+    family = read_code(EXAMPLES / "stablelm.py", EXAMPLES).member("StableLm")
+    check_family(family)
+
+
 def test_a_family_and_a_task_go_through_a_build_a_sweep_a_release_and_reproduce(
     project, stablelm, edgemake, tmp_path
 ):
@@ -175,9 +181,7 @@ def test_an_artifact_cannot_have_a_file_of_the_project_run(project):
     out = api.build("alike").out
     (project / "plugins/stablelm.py").write_text("open('ran', 'w')")
     manifest = json.loads((out / "manifest.json").read_text())
-    manifest["plugins"][0]["sha256"] = registry.Code(
-        project, "plugins/stablelm.py", {"plugins/stablelm.py": "open('ran', 'w')"}, (), ()
-    ).digest
+    manifest["plugins"][0]["sha256"] = read_code(project / "plugins/stablelm.py", project).digest
     (out / "manifest.json").write_text(json.dumps(manifest))
     (note,) = api.evaluate(out, examples="pairs.jsonl", speed=False).problems
     assert "came from elsewhere" in note.message and not (project / "ran").exists()
@@ -244,4 +248,4 @@ def test_an_installed_plugin_needs_no_line_in_the_recipe_and_its_code_is_in_the_
     edit(site / "acme_models.py", "FLAG, False", "FLAG, bool()")
     assert "the code of acme_models changed" in command(*build, "--dry-run").stdout
     edit(site / "acme_models.py", "x.layer_norm", "x.absent")
-    assert "acme_models.py:27" in command(*build, "plugins=acme", status=2).stderr
+    assert "acme_models.py:25" in command(*build, "plugins=acme", status=2).stderr
