@@ -115,7 +115,7 @@ _CAPPED = """
 import json, resource, sys
 from pathlib import Path
 import psutil
-from edgemake.cli.output import _plain
+from edgemake.cli.output import plain_data
 from edgemake.errors import InputError
 from edgemake.inspection.report import inspect
 
@@ -124,7 +124,7 @@ resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 outcomes = {}
 for path in Path(sys.argv[1]).iterdir():
     try:
-        json.dumps(inspect(path), default=_plain, allow_nan=False)
+        json.dumps(inspect(path), default=plain_data, allow_nan=False)
         inspect(path, runtime="android", tokenizer=sys.argv[2])
         outcomes[path.name] = "read"
     except InputError as error:

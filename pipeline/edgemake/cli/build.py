@@ -1,21 +1,26 @@
+import io
+import json
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from edgemake.build import stages
+from edgemake.build.unchanged import LastBuild
 from edgemake.cli.completion import complete_override, complete_recipe
-from edgemake.cli.output import print_problems, prints, short_path
+from edgemake.cli.output import plain_data, print_problems, prints, short_path
 from edgemake.errors import InputError, Problem
 from edgemake.evaluate.metrics import KL, PERPLEXITY, of_own_task
-from edgemake.recipe.compose import compose
+from edgemake.observed import observing
 from edgemake.recipe.yaml_file import dump_yaml
 
 if TYPE_CHECKING:
+    from edgemake.build.stages import Built
     from edgemake.commands.multirun import Multirun
 
 
-def show(built: stages.Built) -> None:
+def show(built: "Built") -> None:
     print_problems(built.problems)
     for name, target in built.targets.items():
         click.echo(f"target {name}:")
@@ -24,7 +29,7 @@ def show(built: stages.Built) -> None:
         _show_artifact(built)
 
 
-def _show_artifact(built: stages.Built) -> None:
+def _show_artifact(built: "Built") -> None:
     if built.manifest is None or built.metrics is None:
         for report in built.stages:
             title = f"{report.stage} {report.label}"
@@ -64,11 +69,46 @@ def _show_artifact(built: stages.Built) -> None:
             click.echo(f"  {'checked' if key == 'checks' else 'not checked'}: {sentence}")
 
 
-def _show(result: "stages.Built | Multirun | dict[str, Any]") -> None:
-    if isinstance(result, stages.Built):
-        return show(result)
+class _Replayed(dict[str, Any]):
+    """An unchanged build's result as --json gives it, with what is `printed` on the two streams."""
+
+    def __init__(self, result: dict[str, Any], *printed: str) -> None:
+        super().__init__(result)
+        self.printed = printed
+
+
+def _all_cached(built: "Built") -> "Built":
+    stages = tuple(replace(each, status="cached", seconds=0.0) for each in built.stages)
+    targets = {name: _all_cached(each) for name, each in built.targets.items()}
+    return replace(built, stages=stages, targets=targets)
+
+
+def _build(recipe: str | None, overrides: tuple[str, ...], out: Path | None) -> "Built | _Replayed":
+    last = LastBuild(recipe, overrides, out)
+    if answer := last.recall():
+        return _Replayed(*answer)
+    from edgemake.build.publish import with_targets
+    from edgemake.build.stages import build
+    from edgemake.recipe.compose import compose
+
+    with observing() as trace:
+        composed, built = compose(recipe, overrides), build(recipe, overrides, out=out)
+    with redirect_stdout(io.StringIO()) as said, redirect_stderr(io.StringIO()) as warned:
+        show(again := _all_cached(built))
+    answer = json.loads(json.dumps(again, default=plain_data)), said.getvalue(), warned.getvalue()
+    files = [built.out / name for name in with_targets(built.targets)(built.out)]
+    last.remember(trace, composed, files, answer)
+    return built
+
+
+def _show(result: "Built | Multirun | dict[str, Any]") -> None:
+    if isinstance(result, _Replayed):
+        click.echo(result.printed[1], nl=False, err=True)
+        return click.echo(result.printed[0], nl=False)
     if isinstance(result, dict):
         return click.echo(dump_yaml(result), nl=False)
+    if not hasattr(result, "jobs"):
+        return show(result)
     for number, job in enumerate(result.jobs):
         click.echo(f"#{number}: {job.label}{'' if job.built else ' failed'}")
         print_problems(job.problems)
@@ -101,13 +141,15 @@ def command(
     multirun: bool,
     cfg: str | None,
     resolve: bool,
-) -> "stages.Built | Multirun | dict[str, Any]":
+) -> "Built | Multirun | dict[str, Any]":
     """Build a recipe, given by name or path, into a verified artifact."""
     if resolve and not cfg:
         raise InputError(Problem("--resolve only changes what --cfg prints", "add --cfg job"))
     if cfg and multirun:
         raise InputError(Problem("--cfg prints one recipe", "remove -m, and give one value a key"))
     if cfg:
+        from edgemake.recipe.compose import compose
+
         composed = compose(recipe, overrides)
         print_problems(composed.notes)
         return composed.job(resolve)
@@ -115,4 +157,8 @@ def command(
         from edgemake.commands.multirun import multirun as build_each
 
         return build_each(recipe, overrides, out=out, dry_run=dry_run)
-    return stages.build(recipe, overrides, out=out, dry_run=dry_run)
+    if dry_run:
+        from edgemake.build.stages import build
+
+        return build(recipe, overrides, out=out, dry_run=True)
+    return _build(recipe, overrides, out)

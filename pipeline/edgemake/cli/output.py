@@ -21,7 +21,7 @@ trust_code = click.option(
 )
 
 
-def _plain(value: Any) -> Any:
+def plain_data(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, PurePath):
@@ -42,7 +42,7 @@ def _fail(error: EdgemakeError, as_json: bool) -> None:
     print_problems(error.problems)
     if as_json:
         failure = {"exit_status": error.exit_status, "problems": error.problems}
-        click.echo(json.dumps(failure, indent=2, default=_plain))
+        click.echo(json.dumps(failure, indent=2, default=plain_data))
     sys.exit(error.exit_status)
 
 
@@ -77,7 +77,7 @@ def prints(show: Callable[[R], None]) -> Callable[[Callable[..., R]], Callable[.
                 )
                 return _fail(EdgemakeError(problem), as_json)
             if as_json:
-                click.echo(json.dumps(result, indent=2, default=_plain))
+                click.echo(json.dumps(result, indent=2, default=plain_data))
             else:
                 show(result)
             sys.exit(getattr(result, "exit_status", 0))

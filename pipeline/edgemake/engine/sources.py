@@ -13,6 +13,7 @@ from pathlib import Path
 from edgemake.engine.digests import digest_text
 from edgemake.engine.disk import read_note, write_note
 from edgemake.engine.versions import distributions
+from edgemake.observed import observe
 from edgemake.plugins.code import code_of, imports
 
 _PACKAGE = __name__.partition(".")[0]
@@ -145,6 +146,8 @@ class Sources:
         if (path := self._path(module)) is None:
             return False
         source = path.read_bytes()
+        if module.partition(".")[0] != _PACKAGE:  # edgemake's version covers its own
+            observe("content", path, source)
         digest, note = _digest(source), self._notes / module
         seal, _, found = read_note(note).partition(" ")
         if seal != digest_text(digest + found):

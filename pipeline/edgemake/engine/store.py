@@ -16,6 +16,7 @@ from edgemake.engine.record import FORMAT, DamagedError, Record, parse_record
 from edgemake.engine.session import Session
 from edgemake.engine.step import File, Output
 from edgemake.errors import EdgemakeError, Problem
+from edgemake.observed import observe
 
 _CHUNK = 1 << 20
 
@@ -90,7 +91,8 @@ class Store:
             with contextlib.suppress(OSError):
                 if (self.downloads / name).is_dir():
                     os.utime(self.downloads / name)
-        return self._identify(path)
+        observe("file", path, (file := self._identify(path)).digest)
+        return file
 
     def files(self, paths: Sequence[Path]) -> list[File]:
         """`file` for each path. Large ones are hashed side by side."""
@@ -157,6 +159,7 @@ class Store:
                 raise DamagedError(f"{name} is changed or missing")
         with contextlib.suppress(OSError):
             os.utime(folder)  # trimming goes by last use
+        observe("entry", key, output.digest)
         return output
 
     def is_intact(self, file: File) -> bool:
@@ -194,4 +197,5 @@ class Store:
             if os.path.lexists(folder):
                 folder.rename(trash / "damaged")
             draft.rename(folder)
+        observe("entry", record.key, record.digest)
         return _output(record, folder, cached)

@@ -16,6 +16,11 @@ def _wheels_in(folder: str) -> dict[str, str]:
     return {_normal(name): version for name, _, version in stems}
 
 
+def installed_wheels() -> list[dict[str, str]]:
+    """The versions by name, in each folder of the import path that has any."""
+    return [dict(sorted(found.items())) for found in map(_wheels_in, sys.path) if found]
+
+
 @functools.cache
 def library_version(name: str) -> str | None:
     """None if it is not installed."""

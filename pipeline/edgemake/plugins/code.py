@@ -24,6 +24,7 @@ from types import ModuleType
 from typing import Any
 
 from edgemake.errors import EdgemakeError, InputError, Problem
+from edgemake.observed import observe
 
 ENTRY_POINTS = "edgemake.plugins"
 _KNOWN: dict[str, "Code"] = {}  # by package
@@ -215,6 +216,7 @@ def read_code(path: Path, root: Path, key: str | None = None) -> Code:
     name = path.relative_to(root).as_posix()
     code = Code(root, name, files, tuple(sorted(beside)), tuple(sorted(libraries)))
     require_trust(name, code.digest)
+    observe("code", json.dumps([str(path), str(root)]), code.digest)
     return code
 
 

@@ -70,6 +70,7 @@ class Files:
             return bundled
         if config == _PROJECT_CONFIG:
             own = self.root / "conf" / "config.yaml"
+            list_yaml(own.parent)  # so that a new one is noticed
             return own if own.is_file() and not own.samefile(bundled) else None
         if self.recipe and config == f"recipes/{self.recipe.stem}":
             return self.recipe

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from edgemake.observed import observe
+
 SUFFIXES = (".yaml", ".yml")
 _ROOT_MARKS = ("recipes", "edgemake.lock", "dvc.yaml", ".dvc", ".git")
 
@@ -9,10 +11,10 @@ _ROOT_MARKS = ("recipes", "edgemake.lock", "dvc.yaml", ".dvc", ".git")
 def find_root(start: Path | None = None) -> Path:
     """The nearest folder from `start` upwards that has a project's mark; else `start` itself."""
     start = (start or Path.cwd()).resolve()
-    for folder in (start, *start.parents):
-        if any((folder / mark).exists() for mark in _ROOT_MARKS):
-            return folder
-    return start
+    folders = (start, *start.parents)
+    root = next((f for f in folders if any((f / mark).exists() for mark in _ROOT_MARKS)), start)
+    observe("root", start, root)
+    return root
 
 
 def bundled_folder() -> Path:
@@ -25,10 +27,10 @@ def list_yaml(*folders: Path) -> dict[str, Path]:
     """The YAML files of `folders` by name. The first folder with a name has it."""
     found: dict[str, Path] = {}
     for folder in folders:
-        for suffix in SUFFIXES:
-            for path in folder.glob(f"*{suffix}"):
-                if not path.name.startswith(".") and path.is_file():
-                    found.setdefault(path.stem, path)
+        paths = (path for suffix in SUFFIXES for path in sorted(folder.glob(f"*{suffix}")))
+        files = [path for path in paths if not path.name.startswith(".") and path.is_file()]
+        observe("folder", folder, files)
+        found = {path.stem: path for path in reversed(files)} | found
     return dict(sorted(found.items()))
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from edgemake.errors import InputError, Problem
+from edgemake.observed import observe
 from edgemake.recipe.keys import all_keys, entry_at, is_url, map_values, nearest, plain, split_key
 from edgemake.recipe.schema import Recipe
 from edgemake.recipe.settings import Merged
@@ -93,6 +94,7 @@ class _Resolver:
                 return text and self._evaluate(key, text, "singleElement", "VALUE_MODE")
             case "oc.env", [str(variable), *default] if len(default) < 2:
                 self.open[key].append(variable)
+                observe("variable", variable, os.environ.get(variable))
                 if variable in os.environ or default == [None]:
                     return os.environ.get(variable)
                 if default:

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from edgemake.errors import InputError, Problem
+from edgemake.observed import observe
 from edgemake.recipe.project import shown
 from edgemake.text import decode
 
@@ -140,6 +141,7 @@ def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
+        observe("content", path, raw)
         if len(raw) <= MAX_BYTES:
             return decode(raw)
     except OSError as error:

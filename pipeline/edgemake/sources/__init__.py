@@ -1,5 +1,6 @@
 """From a recipe's `source` to local files with digests. With all cached, no network is used."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from edgemake.engine.step import File
 from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem
 from edgemake.formats.discover import Files
+from edgemake.observed import observe
 from edgemake.recipe.schema.source import Source
 from edgemake.sources import hub, local, pins, repository, runs, url
 from edgemake.sources.address import Address, addresses
@@ -91,4 +93,6 @@ def fetch(
         notes += [*said, *runs.step_notes(address, paths.values())]
     if errors:
         raise InputError(*errors)
-    return Fetched(files, commits["uri"], tuple(notes))
+    fetched = Fetched(files, commits["uri"], tuple(notes))
+    observe("source", json.dumps([str(root), vars(source)]), fetched)
+    return fetched

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.engine.disk import replacing
+from edgemake.observed import observe
 
 
 def write_text(path: Path, text: str) -> None:
@@ -20,7 +21,9 @@ def write_record(path: Path, record: dict[str, Any]) -> None:
 def read_record(path: Path) -> dict[str, Any]:
     """The JSON object in `path`; empty if the file is missing or holds anything else."""
     try:
-        record = json.loads(path.read_bytes())
+        observe("content", path, data := path.read_bytes())
+        record = json.loads(data)
     except (FileNotFoundError, ValueError):
+        observe("content", path, None)
         return {}
     return record if isinstance(record, dict) else {}
