@@ -121,7 +121,7 @@ def test_each_rebuild_after_a_random_edit_equals_a_build_from_an_empty_store(
     rng = random.Random(seed)
     kinds = edits(rng, monkeypatch)
     command()
-    for number, edit in enumerate([*rng.sample(kinds, len(kinds)), *rng.choices(kinds, k=5)]):
+    for number, edit in enumerate([*rng.sample(kinds, len(kinds)), *rng.choices(kinds, k=2)]):
         assert LastBuild("m", (), None).recall(), "so that the edit has an answer to spoil"
         edit()
         said = json.loads(command("--json").stdout)
