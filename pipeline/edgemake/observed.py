@@ -18,7 +18,8 @@ def observe(kind: str, subject: object, seen: object) -> None:
 
 @contextmanager
 def observing() -> Iterator[Trace]:
-    _TRACES.append(trace := {})
+    trace: Trace = {}
+    _TRACES.append(trace)
     try:
         yield trace
     finally:

@@ -35,6 +35,10 @@ def _looks(store: Store) -> dict[str, Callable[[str], Any]]:
     def content(path: str) -> None:
         observe("content", path, Path(path).read_bytes() if Path(path).is_file() else None)
 
+    def code(subject: str) -> None:
+        path, root = json.loads(subject)
+        read_code(Path(path), Path(root))
+
     def source(subject: str) -> None:
         root, keys = json.loads(subject)
         fetch(Source(**keys), store, Path(root))
@@ -44,7 +48,7 @@ def _looks(store: Store) -> dict[str, Callable[[str], Any]]:
         "root": lambda start: find_root(Path(start)),
         "folder": lambda folder: list_yaml(Path(folder)),
         "content": content,
-        "code": lambda subject: read_code(*map(Path, json.loads(subject))),
+        "code": code,
         "source": source,
         "file": lambda path: store.file(Path(path)),
         "entry": store.find,

@@ -107,7 +107,9 @@ def _show(result: "Built | Multirun | dict[str, Any]") -> None:
         return click.echo(result.printed[0], nl=False)
     if isinstance(result, dict):
         return click.echo(dump_yaml(result), nl=False)
-    if not hasattr(result, "jobs"):
+    from edgemake.build.stages import Built
+
+    if isinstance(result, Built):
         return show(result)
     for number, job in enumerate(result.jobs):
         click.echo(f"#{number}: {job.label}{'' if job.built else ' failed'}")

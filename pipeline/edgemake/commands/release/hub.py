@@ -48,7 +48,8 @@ def _base_model(record: Mapping[str, Any]) -> str | None:
 
 
 def _pipeline_tag(manifest: Mapping[str, Any]) -> str | None:
-    return task_in(manifest).HUB_TAG
+    """Publishing runs no plugin's code."""
+    return "other" if "task_code" in manifest else task_in(manifest).HUB_TAG
 
 
 def _results(record: Mapping[str, Any]) -> Iterator[Any]:
