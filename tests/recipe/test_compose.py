@@ -139,6 +139,12 @@ def test_a_projects_conf_adds_to_the_bundled_one(project):
     assert recipe.export.context_length == 32
 
 
+def test_a_projects_own_group_may_be_named_like_a_key_that_is_no_section(project):
+    project("m", "export: {context_length: 64}\n")
+    project("conf/task/short.yaml", "# @package _global_\nexport: {context_length: 32}\n")
+    assert compose("m", ["+task=short"]).recipe.export.context_length == 32
+
+
 def test_a_backends_file_may_name_the_default_scheme(project):
     text = "# @package _global_\ndefaults: [{override /quant: none}]\nbackend: {name: portable}\n"
     project("conf/backend/plain.yaml", text)

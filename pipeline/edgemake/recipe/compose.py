@@ -15,7 +15,7 @@ from typing import Any
 from edgemake.errors import InputError, Problem, raise_errors
 from edgemake.recipe.composed import KIND_KEYS, Composed
 from edgemake.recipe.files import GIVEN, Choice, Files, Layer, option_name
-from edgemake.recipe.keys import RECIPE, entry_at, is_url, suggest
+from edgemake.recipe.keys import SECTIONS, entry_at, is_url, suggest
 from edgemake.recipe.overrides import Word, split_override, value_of
 from edgemake.recipe.project import SUFFIXES, bundled_folder, find_root, list_recipes, shown
 from edgemake.recipe.references import resolve_references
@@ -114,7 +114,7 @@ class _Selection:
     @property
     def options(self) -> dict[str, str | None]:
         own = {group: option for layer in self.layers for group, option in layer.options.items()}
-        return dict.fromkeys(RECIPE.keys) | own | self.groups
+        return dict.fromkeys(SECTIONS) | own | self.groups
 
 
 class Composer:
@@ -149,7 +149,7 @@ class Composer:
                 is_group = len(word.key) == 1 and group != "recipes" and self.files.options(group)
                 if is_group and not isinstance(value, dict | list):
                     option = None if value is DELETE else option_name(value)
-                    if group in RECIPE.keys:
+                    if group in SECTIONS:
                         choices[group] = Choice(option, word.where)
                     else:
                         found = self.files.layers(f"{group}/{option}", word.where, stated=True)
@@ -201,7 +201,7 @@ class Composer:
         for setting in own_settings(settings, target):
             key, value = setting.key, setting.value
             is_named = key == ("backend", "name") and value in self.files.options("backend")
-            if is_named or (key[0] in RECIPE.keys and len(key) == 1 and isinstance(value, str)):
+            if is_named or (key[0] in SECTIONS and len(key) == 1 and isinstance(value, str)):
                 choices[key[0]] = Choice(option_name(value), setting.origin.where)
             else:
                 own.append(setting)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.errors import InputError, Problem
-from edgemake.recipe.keys import RECIPE, nearest, suggest
+from edgemake.recipe.keys import SECTIONS, nearest, suggest
 from edgemake.recipe.project import bundled_folder, list_yaml
 from edgemake.recipe.references import resolve_entry
 from edgemake.recipe.settings import Origin, Setting, leaves
@@ -120,7 +120,7 @@ class Files:
             if section in choices:
                 message = f"defaults chooses {section} twice"
                 raise InputError(Problem(message, "keep one of the two", where=where))
-            if section in RECIPE.keys:
+            if section in SECTIONS:
                 if "optional" not in keywords or option_name(option) in self.options(section):
                     choices[section] = Choice(option_name(option), where)
             else:
@@ -172,7 +172,7 @@ class Files:
                     where = document.where(key)
         options = self.options(group)
         folder = group if group.startswith("recipes") else f"conf/{group}".rstrip("/")
-        close = nearest(group.rpartition("/")[2], filter(self.options, RECIPE.keys))
+        close = nearest(group.rpartition("/")[2], filter(self.options, SECTIONS))
         create = f"create {folder}/{name}.yaml"
         fix = suggest(name, options) if options else f"did you mean {close}?" if close else create
         return Problem(f"{folder}/ has no {name}", fix, key=group, where=where)

@@ -74,6 +74,7 @@ class Entry:
 
 
 RECIPE = Entry(Recipe)
+SECTIONS = [name for name, entry in RECIPE.keys.items() if entry.holds_keys]
 # The section of each of edgemake's own backends.
 BACKENDS = {n: s for s in RECIPE.keys["backend"].types for n in Entry(s).keys["name"].choices}
 
