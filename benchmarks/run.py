@@ -23,6 +23,7 @@ NAMES = (
     "scale",
     "families",
     "tasks",
+    "exported",
     "seven_b",
 )
 

@@ -13,6 +13,7 @@ from PIL import Image
 
 from edgemake import api
 from edgemake.families.common.media import Seeing
+from edgemake.formats.picture import read_picture
 from edgemake.recipe.compose import compose
 from edgemake.tasks import get_task
 from edgemake.tasks.common import pictures
@@ -89,7 +90,7 @@ def test_the_tiles_are_transformers(exact, smolvlm, splits):
 def test_photos_are_read_upright_and_on_white(tmp_path):
     def read(image, name, **options):
         image.save(tmp_path / name, **options)
-        return np.asarray(pictures.read_picture(tmp_path / name), float)
+        return np.asarray(read_picture(tmp_path / name), float)
 
     upright, exif = draw("red", "triangle").convert("RGB"), Image.Exif()
     exif[0x0112] = 6  # as a phone that is held upright writes it
@@ -113,21 +114,21 @@ def test_a_tiff_of_32_bits_is_scaled(tmp_path, dtype, white):
     Image.fromarray((grey / 255 * white + 0.5 * (dtype == "i4")).astype(dtype)).save(
         tmp_path / "a.tiff"
     )
-    assert (np.asarray(pictures.read_picture(tmp_path / "a.tiff")) == grey[..., None]).all()
+    assert (np.asarray(read_picture(tmp_path / "a.tiff")) == grey[..., None]).all()
 
 
 @pytest.mark.parametrize("values", [(-1, 1), (0, 1000), (0, np.nan), (0, 1e-4)])
 def test_a_tiff_whose_white_is_unclear_is_refused(tmp_path, values):
     Image.fromarray(np.array([values], np.float32)).save(tmp_path / "a.tiff")
     with pytest.raises(api.InputError, match="not clear which is white"):
-        pictures.read_picture(tmp_path / "a.tiff")
+        read_picture(tmp_path / "a.tiff")
 
 
 def test_huge_pictures_take_little_memory(tmp_path):
     Image.new("1", (13_000, 13_000)).save(tmp_path / "a.png")
     Image.new("L", (12_000, 9_000), 200).save(tmp_path / "b.jpg")  # a phone's 108 megapixels
     script = (
-        "from pathlib import Path; from edgemake.tasks.common.pictures import read_picture\n"
+        "from pathlib import Path; from edgemake.formats.picture import read_picture\n"
         "print(read_picture(Path('b.jpg')).getpixel((9, 9))); read_picture(Path('a.png'))"
     )
     limited = [

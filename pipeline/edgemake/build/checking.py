@@ -7,19 +7,23 @@ from functools import partial
 from pathlib import Path
 
 from edgemake.checkpoint.buildable import check_buildable
+from edgemake.checkpoint.config import find_family
 from edgemake.engine.step import File
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem, VerificationError, raise_errors
 from edgemake.evaluate.gates import foresee_size, limits
 from edgemake.evaluate.steps import check_eval, wants_score
+from edgemake.formats.discover import Files
 from edgemake.inspection.gate import check_profile, foresee_gate
 from edgemake.plugins.registry import using
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.schema import Recipe
+from edgemake.routes.exported.model import read_exported
+from edgemake.routes.exported.source import program_file
 from edgemake.routes.family.model import read_family
 from edgemake.routes.protocol import Checked, Model
 from edgemake.sources import Fetched, fetch
-from edgemake.tasks import get_task
+from edgemake.tasks import TASKS, get_task
 from edgemake.tasks.common.recipes import inapplicable_keys
 from edgemake.verify.app_runtime import check_arm
 
@@ -35,8 +39,32 @@ def located(composed: Composed) -> Iterator[None]:
         raise
 
 
-def read_source(recipe: Recipe, fetched: Fetched, store: Store) -> Model:
+def _vet(recipe: Recipe, configs: Files) -> None:
+    """A text generator needs a family, unless the recipe puts it to another use."""
+    if not (recipe.source.module or (recipe.task and get_task(recipe.task).RETURNS is not None)):
+        check_buildable(configs, recipe.params)
+
+
+def _is_exported(recipe: Recipe, files: Files) -> bool:
+    route, own = recipe.export.route, recipe.source.module or program_file(files)
+    if own and route == "family":
+        message = f"export.route is family, but {Path(own).name} has no family"
+        raise InputError(Problem(message, "remove export.route", key="export.route"))
+    if own or route == "family":
+        return bool(own)
+    if route == "auto" and find_family(files, recipe.params):
+        return bool(recipe.task) and get_task(str(recipe.task)).RETURNS == ()
+    _vet(recipe, files)
+    return True
+
+
+def read_source(recipe: Recipe, fetched: Fetched, store: Store, root: Path) -> Model:
     """Chooses the route. Errors that still leave a model are among its `problems`."""
+    if _is_exported(recipe, {name: file.path for name, file in fetched.files.items()}):
+        named = get_task(recipe.task) if recipe.task else None
+        built_as = get_task(named.BUILT_AS) if named and named.BUILT_AS else named
+        found = read_exported(recipe, fetched, store, root, built_as, [*TASKS.values()])
+        return replace(found, task=recipe.task or found.task)
     model = read_family(recipe, fetched, store)
     if recipe.task and model.task not in (recipe.task, get_task(recipe.task).BUILT_AS):
         message = f"task is {recipe.task}, but the checkpoint is {get_task(model.task).TITLE}"
@@ -46,11 +74,11 @@ def read_source(recipe: Recipe, fetched: Fetched, store: Store) -> Model:
 
 def load_model(composed: Composed, store: Store) -> Model:
     """Fetch and read the source. This depends only on the recipe's `source`, `params`,
-    `task` and `plugins`."""
+    `task`, `plugins` and `export.route`."""
     with located(composed):
-        vet = partial(check_buildable, params=composed.recipe.params)
+        vet = partial(_vet, composed.recipe)
         fetched = fetch(composed.recipe.source, store, composed.root, vet)
-        return read_source(composed.recipe, fetched, store)
+        return read_source(composed.recipe, fetched, store, composed.root)
 
 
 def _read_texts(
@@ -80,7 +108,7 @@ def _check(composed: Composed, model: Model) -> Checked:
     task, recipe = get_task(model.task), composed.recipe
     faults = ((k, task.why_not_measured(c.metric, recipe.eval)) for k, c in limits(recipe.gates))
     refusals = [Problem(*fault, key=key) for key, fault in faults if fault]
-    if inapplicable := [*model.refusals(recipe), *inapplicable_keys(composed, task)]:
+    if inapplicable := [*model.refusals(recipe), *inapplicable_keys(composed, task, model.KEYS)]:
         raise InputError(*model.problems, *refusals, *inapplicable)
     checked = model.check(composed)
     problems = [*composed.notes, *model.fetched.notes, *model.problems, *refusals]

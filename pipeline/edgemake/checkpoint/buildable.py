@@ -15,8 +15,12 @@ from edgemake.formats.discover import Files
 _WRITES = re.compile(r".*(CausalLM|LMHeadModel|ConditionalGeneration|Seq2Seq(LM)?)", re.I)
 
 
+def writes_text(architecture: str) -> bool:
+    return bool(_WRITES.fullmatch(architecture))
+
+
 def _writes(classes: Statement | None) -> bool:
-    return bool(classes and _WRITES.fullmatch(classes.value))
+    return bool(classes and writes_text(classes.value))
 
 
 def check_buildable(files: Files, params: Mapping[str, Any]) -> None:

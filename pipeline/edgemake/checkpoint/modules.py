@@ -71,19 +71,33 @@ class Modules:
         others = files.keys() - {*SENTENCE_FILES, POOLING}
         return read_modules({name: files[name] for name in others}, params)
 
+    @property
+    def score(self) -> str:
+        return str(read_value(self.model, "activation_fn", _SCORE, "logit"))
+
+    @property
+    def similarity(self) -> str:
+        return str(read_value(self.model, "similarity_fn_name", _SIMILARITY, "cosine"))
+
+    @property
+    def truncate_dim(self) -> int | None:
+        kept: int | None = read_value(self.model, "truncate_dim", COUNT, None)
+        return kept
+
+    def pooled_by(self, problems: list[Problem]) -> str:
+        if not self.pooling:
+            message = "no modules.json states the pooling, so it is taken to be the mean"
+            fix = "set params.pooling and params.normalize to confirm or change it"
+            problems.append(Problem(message, fix, key="source.uri", severity="warning"))
+        return self.pooling or "mean"
+
     def applied(self, spec: Family, problems: list[Problem]) -> Family:
         """A stated pooling takes the place of a classifier's head, as in sentence-transformers."""
         if isinstance(spec, Encoder) and spec.head and not self.pooling:
             if self.normalize or "truncate_dim" in self.model:
                 message = "this model gives scores, which are neither normalised nor truncated"
                 raise refuse(message, f"remove that setting, or {_STATE_IT} for its embeddings")
-            return replace(
-                spec, score=spec.score and read_value(self.model, "activation_fn", _SCORE, "logit")
-            )
-        if not self.pooling:
-            message = "no modules.json states the pooling, so it is taken to be the mean"
-            fix = "set params.pooling and params.normalize to confirm or change it"
-            problems.append(Problem(message, fix, key="source.uri", severity="warning"))
+            return replace(spec, score=spec.score and self.score)
         if isinstance(spec, Decoder):
             spec = PooledDecoder(
                 dim=spec.dim, n_layers=spec.n_layers, vocab_size=spec.vocab_size, decoder=spec
@@ -99,15 +113,15 @@ class Modules:
             if each.columns != width:
                 raise refuse(f"{each.file} takes {each.columns} values, not {width}", ONE_MODEL)
             width = each.rows
-        kept = min(width, read_value(self.model, "truncate_dim", COUNT, width))
+        kept = min(width, self.truncate_dim or width)
         return replace(
             spec,
-            pooling=self.pooling or "mean",
+            pooling=self.pooled_by(problems),
             dense=self.dense,
             normalize=self.normalize,
             truncate_dim=kept if kept < width else None,
             width=kept,
-            similarity=read_value(self.model, "similarity_fn_name", _SIMILARITY, "cosine"),
+            similarity=self.similarity,
         )
 
 

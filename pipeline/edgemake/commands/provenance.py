@@ -21,7 +21,7 @@ from edgemake.plugins.registry import using
 from edgemake.recipe.compose import compose
 from edgemake.recipe.keys import is_url
 from edgemake.recipe.project import SUFFIXES, find_root, list_recipes
-from edgemake.recipe.schema import Recipe
+from edgemake.recipe.schema import Export, Recipe
 from edgemake.recipe.schema.source import Source
 from edgemake.routes.family.model import FamilyModel
 from edgemake.routes.protocol import Model
@@ -42,9 +42,12 @@ def _built_from(described: Manifest, files: Mapping[str, File]) -> bool:
 def _read(source: Source, root: Path, store: Store, subject: Artifact) -> Model:
     fetched, described = fetch(source, store, root), subject.manifest or {}
     stated = described["recipe"] if described and _built_from(described, fetched.files) else {}
-    recipe = Recipe(source=source, params=stated.get("params", {}), task=stated.get("task"))
+    export = Export(route=stated.get("export", {}).get("route", Export.route))
+    recipe = Recipe(
+        source=source, task=stated.get("task"), params=stated.get("params", {}), export=export
+    )
     with using(for_reading(described, subject.path, root)):
-        model = read_source(recipe, fetched, store)
+        model = read_source(recipe, fetched, store, root)
     raise_errors(model.problems)
     return model
 

@@ -2,7 +2,7 @@
 
 A file set is {name: path}: the checkpoint's files by name, and the files of `source.params`,
 `source.tokenizer` and `source.adapter` as "params/NAME", "tokenizer/NAME" and "adapter/NAME".
-Those of `source.adapters` are "adapters/ADAPTER/NAME".
+Those of `source.adapters` are "adapters/ADAPTER/NAME", and those of `source.inputs` "inputs/NAME".
 Names only choose among files. What a file is follows from its content.
 """
 
@@ -49,7 +49,7 @@ _SIDE_FILES = (
 )
 # The first that is there is taken: torchtune writes the last, in its own names, beside another.
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
-_ROLES = ("params/", "tokenizer/", "adapter/", "adapters/")
+_ROLES = ("params/", "tokenizer/", "adapter/", "adapters/", "inputs/")
 _SHARD = r"(-\d+-of-\d+)?"
 # Repositories often hold one model in several forms. The first form that is there is taken.
 _WEIGHTS = (
@@ -60,7 +60,9 @@ _WEIGHTS = (
     r"(?!adapter_model).*\.(pth?|bin|ckpt)(\.index\.json)?",
     r".*\.distcp|\.metadata",
     *map(re.escape, _ADAPTERS),
-    r".*\.(gguf|pte|onnx)",  # refused, but by what they are
+    r".*\.pt2",
+    r".*\.pte",
+    r".*\.(gguf|onnx)",  # refused, but by what they are
 )
 _NOT_WEIGHTS = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?|recipe_state|tok(enizer.*|\d+))"

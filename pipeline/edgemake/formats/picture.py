@@ -1,16 +1,27 @@
-"""How a picture becomes a model's input, as transformers' preprocessor_config.json states it."""
+"""Picture files, and how one becomes a model's input, as a preprocessor_config.json states it."""
 
+import math
 import re
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgemake.errors import Problem
-from edgemake.formats.faults import refuse
+from edgemake.formats.faults import reading, refuse
 from edgemake.formats.fields import AMOUNTS, COUNT, FLAG, INDEX, NUMBER, NUMBERS, Kind
+from edgemake.graph.spec import Floats
+
+# Not all that Pillow knows: it has Ghostscript run a PostScript file.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
+_FIX = f"save it as one of {', '.join(_FORMATS)}"
+_MOST_PIXELS = 64_000_000  # Pillow holds four bytes of each, in up to four copies
+_WHITES = (1, 255, 65535, 2**31 - 1)  # that programs use for float32 and int32 pixels
 
 # What a recipe's `params` may state in the place of the file.
 PARAMS = ("size", "crop_size", "crop_pct", "do_center_crop", "resample", "image_mean", "image_std")
@@ -84,6 +95,57 @@ class PictureSettings:
             size = int(edge * image.width / short), int(edge * image.height / short)
         image = _centre(image.resize(size, _FILTERS.index(self.resample)), self.width, self.height)
         return np.ascontiguousarray(np.asarray(image).transpose(2, 0, 1)[None] / 255, np.float32)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    from PIL import Image, UnidentifiedImageError
+
+    with reading(), path.open("rb") as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # a phone's 108 megapixels
+        try:
+            with Image.open(file, formats=_FORMATS) as image:
+                if (factor := math.ceil(math.sqrt(math.prod(image.size) / _MOST_PIXELS))) > 1:
+                    image.draft(None, (image.width // factor, image.height // factor))  # a JPEG
+                if math.prod(image.size) > _MOST_PIXELS:
+                    message = f"{path} has over {_MOST_PIXELS // 10**6} million pixels"
+                    raise refuse(message, "make it smaller")
+                yield image
+        except MemoryError:
+            raise refuse(f"{path} does not fit in memory", "make it smaller") from None
+        except Image.DecompressionBombError:
+            most = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
+            raise refuse(f"{path} has over {most} million pixels", "make it smaller") from None
+        except UnidentifiedImageError:
+            raise refuse(f"{path} is no picture of a known kind", _FIX) from None
+        except (OSError, ValueError, SyntaxError) as error:
+            raise refuse(f"{path} cannot be decoded as a picture: {error}", _FIX) from None
+
+
+def _in_8_bits(path: Path, pixels: Floats) -> Any:
+    """Floats and 32-bit integers do not say which value is white, so the brightest must show it."""
+    low, high = pixels.min(), pixels.max()
+    white = next((each for each in _WHITES if each / 16 <= high <= each or high == 0), None)
+    if not (white and low >= 0):
+        message = f"{path} has values from {low:g} to {high:g}, so it is not clear which is white"
+        raise refuse(message, "save it with 8 or 16 bits a channel")
+    return np.rint(pixels * np.float32(255 / white)).astype(np.uint8)
+
+
+def read_picture(path: Path) -> Any:
+    """Upright and in RGB, with white behind whatever is transparent."""
+    from PIL import Image, ImageOps
+
+    with opened(path) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith("I;16"):  # converting would clip it, not scale it
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        elif image.mode in ("F", "I"):
+            image = Image.fromarray(_in_8_bits(path, np.asarray(image, np.float32)))
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return image.convert("RGB")
 
 
 def _centre(image: Any, width: int, height: int) -> Any:

@@ -1,5 +1,6 @@
 """What an LLM program promises ExecuTorch's text runner, and what it needs from the app."""
 
+from collections.abc import Container, Mapping
 from typing import Any
 
 from edgemake.engine.versions import library_version
@@ -67,13 +68,17 @@ def _is_constant(value: Any) -> bool:
 
 
 def check_extra(target: Target) -> list[Problem]:
-    """Whether `metadata.extra` can be written as constant methods."""
+    return check_constants(target.extra)
+
+
+def check_constants(extra: Mapping[str, Any], taken: Container[str] = ()) -> list[Problem]:
+    """Whether `metadata.extra` can be written as constant methods, beside those `taken`."""
     problems = []
-    for name, value in target.extra.items():
+    for name, value in extra.items():
         key = f"metadata.extra.{name}"
         items = value if isinstance(value, list | tuple) and value else [value]
-        if name in _OWN_METHODS:
-            fix = f"set {_OWN_METHODS[name]} instead" if _OWN_METHODS[name] else "remove it"
+        if name in _OWN_METHODS or name in taken:
+            fix = f"set {_OWN_METHODS[name]} instead" if _OWN_METHODS.get(name) else "remove it"
             problems.append(Problem(f"{key} is a method that edgemake writes itself", fix, key=key))
         elif not all(map(_is_constant, items)):
             fix = "give a 64-bit integer, a float, true or false, a text, or a list of these"

@@ -9,7 +9,7 @@ from edgemake.graph.spec import ModelSpec
 from edgemake.linker.assembly import Assembly, constant
 from edgemake.linker.link import Instance
 
-TASK, SCHEMA = "get_task", "get_model_schema"
+TASK, SCHEMA, LABELS = "get_task", "get_model_schema", "get_labels"
 
 
 def from_the_start() -> Instance:
@@ -27,9 +27,13 @@ def _schema(spec: ModelSpec, longest: int) -> str:
     tokens = tensor("int64", {"kind": "range", "range": {"min": 1, "max": longest, "step": 1}})
     (width,) = spec.parts[-1].graph.nodes[-1].shape
     lengths = [{"paramSide": "input", "tensorIdx": i, "dimIdx": 1} for i in range(len(spec.inputs))]
+    result = tensor("float32", {"kind": "constant", "value": width})
+    if "attention_mask" not in spec.parts[-1].inputs:  # nothing pools, so each token has a row
+        result["shape"].insert(1, tokens["shape"][1])
+        lengths.append({"paramSide": "output", "tensorIdx": 0, "dimIdx": 1})
     forward = {
         "inputs": [tokens] * len(spec.inputs),
-        "outputs": [tensor("float32", {"kind": "constant", "value": width})],
+        "outputs": [result],
         "runtimeConstraints": [{"kind": "equality", "dims": lengths}],
     }
     return json.dumps({"forward": forward})

@@ -11,7 +11,7 @@ from edgemake.recipe.compose import compose
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.schema.quant import Quant, Rule, Table
 
-AUTO, WIDE, NARROW = "auto", "8da8w", "8da4w"
+AUTO, WIDE, NARROW, STATIC = "auto", "8da8w", "8da4w", "8a8w"
 _MANY_WEIGHTS = 10**9
 
 
@@ -26,7 +26,7 @@ def _group(composed: Composed, option: str) -> Composed:
     return compose(composed.bare(), [f"quant={option}"], root=composed.root)
 
 
-def _with_group(composed: Composed, option: str) -> Composed:
+def with_group(composed: Composed, option: str) -> Composed:
     """The recipe's own quant keys, on top of that file of conf/quant."""
 
     def merged(own: Any, group: Any, key: str) -> Any:
@@ -60,7 +60,7 @@ def _choice(
     }
     if stated := next((key for key, is_stated in for_four_bits.items() if is_stated), None):
         return NARROW, f"the recipe states a {stated}"
-    if over_size_gate(_with_group(composed, WIDE).recipe.quant):
+    if over_size_gate(with_group(composed, WIDE).recipe.quant):
         return NARROW, "a file with 8-bit weights would fail the size gate"
     shapes = spec.shapes()
     weights = sum(math.prod(shapes[n]) for n in shapes if not (spec.tied and n == "classifier"))
@@ -76,7 +76,7 @@ def choose_scheme(
     if composed.recipe.quant.scheme != AUTO:
         return composed, None
     option, reason = _choice(composed, checkpoint, over_size_gate)
-    return _with_group(composed, option), reason
+    return with_group(composed, option), reason
 
 
 def files_read(composed: Composed) -> list[Path]:
@@ -85,6 +85,8 @@ def files_read(composed: Composed) -> list[Path]:
     for each in composed.by_target.values():
         if each.recipe.quant.scheme == AUTO:
             own = _backend_default(each)
-            for option in [own] if own else [WIDE, NARROW]:
+            for option in (
+                [own] if own else [WIDE, NARROW, *[STATIC] * bool(each.recipe.source.inputs)]
+            ):
                 files += [f for f in _group(each, option).files if f.parent.name == "quant"]
     return list(dict.fromkeys(files))

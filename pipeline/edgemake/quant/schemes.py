@@ -14,7 +14,7 @@ from edgemake.recipe.schema.quant import Quant
 @dataclass(frozen=True)
 class Scheme:
     bits: Literal[4, 8] | None  # of the blocks' weights
-    activations: Literal["float", "dynamic int8", "static int16"] = "float"
+    activations: Literal["float", "dynamic int8", "static int8", "static int16"] = "float"
     grouped: tuple[int, ...] = (4,)  # the widths whose kernels have groups
     group_multiple: int = 32
     group_scale: Literal["fp32", "fp16", "bf16"] = "bf16"
@@ -26,6 +26,7 @@ SCHEMES = {
     "none": Scheme(None),
     "8da8w": Scheme(8, "dynamic int8"),
     "8da4w": Scheme(4, "dynamic int8"),
+    "8a8w": Scheme(8, "static int8"),
     "8w": Scheme(8, group_scale="fp16"),
     "4w": Scheme(4, group_scale="fp16"),
     "16a8w": Scheme(8, "static int16", group_multiple=16, group_scale="fp32"),

@@ -48,7 +48,7 @@ class Composed:
     @property
     def code(self) -> list[Code]:
         """The project's Python files that the recipe names."""
-        module = getattr(self.recipe.source, "module", None)
+        module = self.recipe.source.module
         named = [read_code(Path(module.rpartition(":")[0]), self.root)] if module else []
         return [*(each for each in self.plugins if isinstance(each, Code)), *named]
 

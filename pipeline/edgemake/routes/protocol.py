@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from edgemake.backends.protocol import Estimate
 from edgemake.engine.scheduler import Engine
@@ -86,6 +86,8 @@ class Program:
 @dataclass(frozen=True, kw_only=True)
 class Model(ABC):
     """A source that has been read. Errors among `problems` are raised with the recipe's."""
+
+    KEYS: ClassVar[tuple[str, ...]] = ()  # of a recipe, that apply on this route to any task
 
     fetched: Fetched
     store: Store

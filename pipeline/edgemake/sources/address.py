@@ -105,7 +105,7 @@ def addresses(source: Source) -> list[Address]:
         _refuse("source.uri", "source.uri is not set", f"name a recipe, or set it to {FORMS}")
     sha256 = source.sha256 and source.sha256.strip().lower().removeprefix("sha256:")
     others = {"params": source.params, "tokenizer": source.tokenizer, "adapter": source.adapter}
-    taken = {"model"}
+    others["inputs"], taken = source.inputs, {"model"}
     for name, text in source.adapters.items():
         key = f"source.adapters.{name}"
         if not TARGET_NAME.fullmatch(name) or name.lower() in taken:

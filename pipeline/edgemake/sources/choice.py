@@ -37,9 +37,11 @@ _BESIDE_FILE = {
         *(*_TOKENIZER, *TOKENIZER_EXTRAS, *SENTENCE_FILES, *PREPROCESSORS),
     ),
     "params": (),
+    "inputs": (),
     "tokenizer": TOKENIZER_EXTRAS,
     "adapter": _WITH_ADAPTER,
 }
+_PICTURE = re.compile(r"(?i)([^./][^/]*/)*[^./][^/]*\.(jpe?g|png|webp|avif|gif|bmp|tiff?)")
 _SHARD_NUMBER = re.compile(r"(?<=-)\d+(?=-of-\d+\.)|(?<=^consolidated\.)\d+(?=\.)")
 
 
@@ -53,6 +55,12 @@ def from_folder(address: Address, paths: Sequence[str]) -> list[str]:
 
     In a training run, the config and the tokenizer may lie in a folder above the weights.
     """
+    if address.role == "inputs":
+        if not (pictures := [*filter(_PICTURE.fullmatch, paths)]):
+            address.fail(
+                f"{address.shown} holds no pictures", "name an .npz, or a folder of pictures"
+            )
+        return pictures
     at_top = _matching(names_in("", paths), _IN_FOLDER.get(address.holds, ()))
     *above, folder = [""] if at_top else way_to_weights(paths)
     found = {name: folder + name for name in names_in(folder, paths)}
@@ -107,6 +115,11 @@ def with_file(address: Address, name: str, names: Sequence[str]) -> list[str]:
     return sorted({name, *taken, *_matching(names, _BESIDE_FILE[address.holds])})
 
 
+def name_in_set(address: Address, path: str) -> str:
+    """Pictures of different classes often have one name, so theirs keep the folder's."""
+    return path.replace("/", "%2F") if address.role == "inputs" else set_name(path)
+
+
 def from_tree(address: Address, paths: Sequence[str]) -> dict[str, str]:
     """Bare name -> path, for the files that a key takes from a repository holding `paths`."""
     is_file = address.inside in paths
@@ -121,4 +134,4 @@ def from_tree(address: Address, paths: Sequence[str]) -> dict[str, str]:
     chosen = (
         with_file(address, name, names_in("", below)) if is_file else from_folder(address, below)
     )
-    return {set_name(path): prefix + path for path in chosen}
+    return {name_in_set(address, path): prefix + path for path in chosen}

@@ -3,7 +3,7 @@
 import difflib
 from pathlib import Path
 
-from edgemake.formats.discover import POOLING_FOLDER, TEMPLATE_FOLDER, set_name
+from edgemake.formats.discover import POOLING_FOLDER, TEMPLATE_FOLDER
 from edgemake.sources import choice
 from edgemake.sources.address import FORMS, Address
 from edgemake.sources.runs import may_hold_weights
@@ -43,7 +43,10 @@ def fetch(address: Address, root: Path) -> dict[str, Path]:
     if not path.exists():
         _missing(address, path)
     try:
-        if path.is_dir():
+        if path.is_dir() and address.role == "inputs":
+            below = (file.relative_to(path).as_posix() for file in path.rglob("*"))
+            folder, names = path, choice.from_folder(address, sorted(below))
+        elif path.is_dir():
             folder, names = path, choice.from_folder(address, _paths(path))
         else:
             folder, names = path.parent, choice.with_file(address, path.name, _names(path.parent))
@@ -57,4 +60,4 @@ def fetch(address: Address, root: Path) -> dict[str, Path]:
             file.open("rb").close()
     except PermissionError as error:
         address.fail(f"{error.filename} may not be read", "check its permissions")
-    return {set_name(name): folder / name for name in names}
+    return {choice.name_in_set(address, name): folder / name for name in names}

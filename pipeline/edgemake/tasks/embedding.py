@@ -48,6 +48,8 @@ def _firsts(corpus: Corpus, rows: Floats, similarity: str) -> list[bool]:
 
 class Embedding(SearchTask):
     NAME, TITLE, HUB_TAG = "embedding", "an embedding model", "sentence-similarity"
+    ARCHITECTURES = ("Model", "ForMaskedLM", "ForPreTraining")
+    RETURNS = ("last_hidden_state",)
     METRICS = (COSINE, NEIGHBOURS, RECALL)
     OPTIONS = (*SearchTask.OPTIONS, "role")
     AUTO_CLASS, JUDGED = "AutoModel", "last_hidden_state"
@@ -87,8 +89,10 @@ class Embedding(SearchTask):
     def usage_facts(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
         model, inputs = manifest["model"], "ids, attention_mask"
         is_unit = model["normalize"] and not model.get("truncate_dim")
+        width = model.get("width", model.get("dim"))
+        shape, *_ = manifest["runtime"].get("outputs", [f"float32 [1, {width}]"])
         returns = (
-            f"float32 [1, {model.get('width', model['dim'])}]: the embedding, pooled by "
+            f"{shape}: the embedding, pooled by "
             f"{model['pooling']}, {'of length 1' if is_unit else 'not normalised'}"
         )
         rows = self.signature(manifest, inputs, returns)

@@ -63,6 +63,7 @@ def _of_pairs(corpus: Corpus) -> list[list[tuple[str, str]]]:
 
 class Reranking(SearchTask):
     NAME, TITLE, HUB_TAG = "reranking", "a reranker", "text-ranking"
+    ARCHITECTURES, PAIRS, RETURNS = ("ForSequenceClassification",), True, ("logits",)
     METRICS = (SCORE_SHIFT, NEIGHBOURS, RECALL)
     OPTIONS = (*SearchTask.OPTIONS, "documents")
     SLACK = 2.5  # a probe gives one number, so chance has more room

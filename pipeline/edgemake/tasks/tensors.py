@@ -90,7 +90,8 @@ class Tensors(SampledTask):
 
     def attempts(self, model: LoadedModel, given: Sequence[Example]) -> Iterator[Attempt]:
         media = given[0].media
-        for call in _calls(model, media[0], "eval.examples") if media else self.own_calls(model):
+        calls = _calls(model, media[0], "eval.examples") if media else self.own_calls(model)
+        for call in calls[: len(given)]:
             outputs = model.outputs("forward", *call)
             sizes = [len(outputs), *(each.size for each in outputs)]
             yield Attempt(np.concatenate([sizes, *(each.ravel() for each in outputs)]))

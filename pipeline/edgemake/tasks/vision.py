@@ -14,6 +14,7 @@ from edgemake.evaluate.grading import MATCHES, is_right
 from edgemake.evaluate.metrics import AGREEMENT, ANSWER_KL, EXACT_MATCH, SPEED
 from edgemake.families.common.media import Seeing
 from edgemake.formats.faults import refuse
+from edgemake.formats.picture import opened, read_picture
 from edgemake.graph.spec import DECODER, Floats
 from edgemake.results import Result
 from edgemake.runtime.generate import multimodal_text
@@ -79,7 +80,7 @@ def _seeing(model: LoadedModel) -> Seeing:
 
 def _pieces(model: LoadedModel, turns: Turns, paths: Sequence[Any], **other: Any) -> list[Piece]:
     """Texts and tiles in turn. `other` replaces some of the model's settings."""
-    how, images = replace(_seeing(model), **other), [pictures.read_picture(Path(p)) for p in paths]
+    how, images = replace(_seeing(model), **other), [read_picture(Path(p)) for p in paths]
     first, *after = model.tokenizer.chat(_typed(turns, len(images)), True).split(how.image_token)
     if len(after) != len(images):
         message = f"the chat template writes {len(after)} of the {len(images)} pictures"
@@ -229,7 +230,7 @@ class Vision(WritingTask):
         options |= {"size": {"longest_edge": how.longest_edge}} if how.do_image_splitting else {}
         with verdict.on("the processor", "transformers' processor gives the same ids and pixels"):
             pieces, text = _pieces(model, turns, [image]), model.tokenizer.chat(_typed(turns, 1))
-            options |= {"text": text, "images": [pictures.read_picture(image)]}
+            options |= {"text": text, "images": [read_picture(image)]}
             found = verdict.process(
                 "AutoProcessor", add_special_tokens=False, return_tensors="np", **options
             )
@@ -268,7 +269,7 @@ class Vision(WritingTask):
 
     def check_example(self, model: LoadedModel, example: Example) -> None:
         for path in example.media:
-            with pictures.opened(Path(path)):
+            with opened(Path(path)):
                 pass
         # The least that it can take: each picture as one tile.
         text = model.tokenizer.chat(_typed(example.turns, len(example.media)), True)

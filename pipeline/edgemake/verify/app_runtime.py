@@ -63,8 +63,10 @@ def too_new(release: str, needs: Needs) -> list[Problem]:
 
 
 def check_min_runtime(
-    recipe: Recipe, spec: ModelSpec, tokenizer: TokenizerInfo | None, files: Files
+    recipe: Recipe, spec: ModelSpec | None, tokenizer: TokenizerInfo | None, files: Files
 ) -> Iterator[Problem]:
+    """Without a `spec`, only the finished file shows which operators it needs."""
+    parts = spec.parts if spec else ()
     stated, release, backend = recipe.export.min_runtime, min_release(recipe), recipe.backend.name
     if stated is None:
         return
@@ -78,9 +80,9 @@ def check_min_runtime(
         needs = releases.delegate_needs(backend)
         if backend in _CPU_BACKENDS:
             becomes = _LINKED if recipe.export.link else _TRACED if backend == "xnnpack" else {}
-            needs = releases.operator_needs(becomes.get(op, op) for op in operations(spec.parts))
+            needs = releases.operator_needs(becomes.get(op, op) for op in operations(parts))
         if backend == "xnnpack" and recipe.export.dtype == "fp16":
-            nodes = (node for part in spec.parts for node in part.graph.nodes)
+            nodes = (node for part in parts for node in part.graph.nodes)
             needs |= _HALF_SDPA if any(n.op == "attention" and not n.cap for n in nodes) else {}
         if tokenizer and RELEASES.index(release) < RELEASES.index(ALL_READ_FROM):
             needs |= foreseen_needs(tokenizer, files)
@@ -131,6 +133,7 @@ def with_oldest(
     if model.suffix != ".pte":
         return runtime
     needs = {**releases.file_needs(runtime, None if recipe.export.link else model), **of_tokenizer}
+    needs |= runtime.get("needs", {})
     if recipe.export.dtype == "fp16" and _SDPA in runtime["operators"]:
         needs |= _HALF_SDPA
     raise_errors(too_new(min_release(recipe) or CURRENT, needs))

@@ -22,7 +22,7 @@ _COMPILE = Stage(
 )
 
 
-def _instruction_sets() -> tuple[str, ...]:
+def instruction_sets() -> tuple[str, ...]:
     """OpenVINO compiles for this kind of CPU alone, so a shared store must tell the kinds apart."""
     flags = re.findall(r"\b(?:sse4|avx|amx|sve)\w*", Path("/proc/cpuinfo").read_text())
     return (platform.machine(), *sorted(set(flags)))
@@ -40,7 +40,7 @@ class OpenvinoBackend:
     def plan(self, target: Target, upstream: Upstream) -> Steps:
         target, delegate = SUPPORT.resolve(target), Delegate("OpenvinoBackend", "FLOAT")
         assert isinstance(target.options, OpenvinoOptions)
-        inputs, cpu = {"tensors": upstream.tensors}, _instruction_sets()
+        inputs, cpu = {"tensors": upstream.tensors}, instruction_sets()
         link, twin = link_steps(target, target.options.shard_mb, _COMPILE, cpu, delegate, inputs)
         memory = 2 * self.estimate(target).runtime_memory_bytes
         return Steps(link, verify_step(target, upstream, link, memory=memory), twin=twin)

@@ -82,7 +82,7 @@ def _named_media(composed: Composed, recipe: Recipe, fetched: Fetched) -> list[P
     if not recipe.eval.examples or (path := Path(recipe.eval.examples)).is_dir():
         return []
     with located(composed):
-        task = get_task(read_source(recipe, fetched, Store()).task)
+        task = get_task(read_source(recipe, fetched, Store(), composed.root).task)
         return list(media_of(path, task.read_examples(path, recipe.eval.match)).values())
 
 

@@ -76,7 +76,9 @@ def check_points(
         composed = composer.compose(words)
         composed = _scoring(composed) if scored else composed
         recipe = composed.recipe
-        source = repr((recipe.source, recipe.params, recipe.task, recipe.plugins))
+        source = repr(
+            (recipe.source, recipe.params, recipe.task, recipe.plugins, recipe.export.route)
+        )
         if source not in models:
             try:
                 models[source] = load_model(composed, store)

@@ -26,6 +26,11 @@ class Export:
     link: bool = doc("Compile each part once and link; false lowers the whole model.", True)
     external_weights: bool = doc("Put the weights in model.ptd, beside the program.", False)
     min_runtime: str | None = doc("The oldest ExecuTorch that must run it, such as 1.2.", None)
+    route: Literal["auto", "family", "exported"] = doc(
+        "Build through a family, or through torch.export; auto takes a family if there is one.",
+        "auto",
+    )
+    shapes: dict[str, Any] = doc("For each input, its axes: a length, or LEAST..MOST.", dict)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Calibration:
 @dataclass(frozen=True)
 class Quant:
     scheme: Literal[
-        "auto", "none", "8da8w", "8da4w", "4w", "8w", "16a8w", "16a4w", "q8_0", "gptq4"
+        "auto", "none", "8da8w", "8da4w", "8a8w", "4w", "8w", "16a8w", "16a4w", "q8_0", "gptq4"
     ] = doc("Widths of activations and weights. A group of conf/quant sets it.", "none")
     group_size: int | None = doc("Weights of a row that share a scale.", None, minimum=1)
     method: Literal["rtn", "mse", "gptq", "guided"] | str = doc(

@@ -57,7 +57,11 @@ class FamilyModel(Model):
         return (spec.dim, spec.vocab_size) == sizes and spec.longest >= context
 
     def refusals(self, recipe: Recipe) -> Iterator[Problem]:
-        return _own_methods(recipe, self.checkpoint.spec)
+        yield from _own_methods(recipe, self.checkpoint.spec)
+        stated = {"source.inputs": recipe.source.inputs, "export.shapes": recipe.export.shapes}
+        for key in filter(stated.get, stated):
+            message = f"{key} has no effect, as the {self.family} family builds this model"
+            yield Problem(message, "remove it, or set export.route=exported", key=key)
 
     def check(self, composed: Composed) -> FamilyChecked:
         composed = _with_defaults(composed, self.checkpoint)

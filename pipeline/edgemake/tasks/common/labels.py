@@ -73,7 +73,7 @@ def find_label(labels: Sequence[str], given: object) -> str:
 def is_multi_label(settings: Mapping[str, Any]) -> bool:
     """Whether each label has a probability of its own, as transformers' pipelines decide it."""
     stated = settings.get("problem_type") == "multi_label_classification"
-    return bool(stated or settings.get("multi_label") or len(settings["labels"]) == 1)
+    return bool(stated or len(settings["labels"]) == 1)
 
 
 def softmax(logits: Floats) -> Any:
@@ -93,7 +93,7 @@ def _probabilities(model: LoadedModel, logits: Floats) -> Any:
 class LabellingTask(Task):
     """Its second metric needs the user's examples, and a sweep chooses by it if it has them."""
 
-    LABELLED = True
+    LABELLED, RETURNS = True, ("logits",)
 
     def best(self, settings: Eval) -> Metric:
         return self.METRICS[bool(settings.examples)]

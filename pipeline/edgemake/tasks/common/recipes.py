@@ -15,7 +15,7 @@ _APPLIES = (
     *(*OUTSIDE_THE_ARTIFACT, "targets", "params", "gates", "verify", "plugins", "task"),
     *(f"source.{key}" for key in ("uri", "revision", "sha256", "params", "tokenizer", "adapter")),
     *(f"quant.{key}" for key in ("scheme", "group_size", "method", "embedding", "rules")),
-    *(f"export.{key}" for key in ("context_length", "external_weights", "min_runtime")),
+    *(f"export.{key}" for key in ("context_length", "external_weights", "min_runtime", "route")),
     *(f"backend.{key}" for key in ("name", "soc", "shard_mb", "compute_units", "minimum_os")),
     *("metadata.extra", "eval.enabled", "eval.examples"),
 )
@@ -31,7 +31,9 @@ def _changed(
         yield from _changed(value, usual[name], applying, f"{key}.") if nested else [key]
 
 
-def inapplicable_keys(composed: Composed, task: Task) -> Iterator[Problem]:
+def inapplicable_keys(
+    composed: Composed, task: Task, of_route: tuple[str, ...]
+) -> Iterator[Problem]:
     if task.KEYS is None:
         return
     recipe, usual = composed.recipe, Recipe(backend=type(composed.recipe.backend)())
@@ -39,5 +41,7 @@ def inapplicable_keys(composed: Composed, task: Task) -> Iterator[Problem]:
     device = not isinstance(recipe.backend, CpuOptions)
     of_groups = ["export.logits", "export.dtype", "quant.calibration"] * device
     inherited = (key for key in ("quant.classifier.bits", *of_groups) if not composed.stated(key))
-    for key in _changed(plain(recipe), plain(usual), (*_APPLIES, *task.KEYS, *inherited)):
+    for key in _changed(
+        plain(recipe), plain(usual), (*_APPLIES, *task.KEYS, *of_route, *inherited)
+    ):
         yield Problem(f"{key} does not apply to {task.TITLE}", "remove it", key=key)

@@ -9,9 +9,8 @@ import numpy as np
 from edgemake.evaluate.examples import Example
 from edgemake.formats.arrays import TensorSpec, at_bounds, calls_of, read_arrays
 from edgemake.formats.faults import refuse
-from edgemake.formats.picture import PictureSettings
+from edgemake.formats.picture import PictureSettings, opened, read_picture
 from edgemake.runtime.methods import Arrays
-from edgemake.tasks.common import pictures
 from edgemake.tasks.common.model import LoadedModel, Request, Started
 from edgemake.tasks.common.tables import Record, value_of
 from edgemake.tasks.common.task import Task
@@ -29,7 +28,7 @@ def input_specs(settings: Mapping[str, Any]) -> list[TensorSpec]:
 
 
 def source_samples(model: LoadedModel) -> list[Any]:
-    """The first calls of `source.inputs`, if that is an .npz file."""
+    """The first calls in the .npz file of `source.inputs`."""
     paths, specs = model.files.get("samples", {}).values(), input_specs(model.settings)
     return [c for p in paths for c in calls_of(read_arrays(p), specs, "source.inputs")][:_SCORED]
 
@@ -69,7 +68,7 @@ class PictureTask(SampledTask):
 
     def pixels(self, model: LoadedModel, path: str | Path) -> Arrays:
         how = PictureSettings(**model.settings["picture"])
-        return [how.pixels(pictures.read_picture(Path(path)))]
+        return [how.pixels(read_picture(Path(path)))]
 
     def picture_in(self, request: Request) -> Path:
         if len(request.images) != 1:
@@ -79,6 +78,9 @@ class PictureTask(SampledTask):
 
     def own_calls(self, model: LoadedModel) -> list[Any]:
         """Without samples, the bundled shapes: each as drawn, mirrored, and in other colours."""
+        given = model.files.get("samples", {})
+        if given and not any(name.lower().endswith(".npz") for name in given):
+            return [self.pixels(model, path) for _, path in sorted(given.items())]
         if samples := source_samples(model):
             return samples
         assert self.BUNDLED
@@ -91,11 +93,11 @@ class PictureTask(SampledTask):
 
     def calls(self, model: LoadedModel, given: Sequence[Example]) -> Iterator[Arrays]:
         if not given[0].media:
-            return iter(self.own_calls(model))
+            return iter(self.own_calls(model)[: len(given)])
         return (self.pixels(model, each.media[0]) for each in given)
 
     def check_example(self, model: LoadedModel, example: Example) -> str | None:
-        with pictures.opened(Path(example.media[0])):
+        with opened(Path(example.media[0])):
             return super().check_example(model, example)
 
     def picture_rows(self, manifest: Mapping[str, Any]) -> dict[str, str]:

@@ -47,7 +47,9 @@ class Task:
     ARCHITECTURES: ClassVar[tuple[str, ...]] = ()  # how the names of its classes end
     TAKES: ClassVar[str] = "tensors"  # or "text", or "image"
     LABELLED: ClassVar[bool] = False  # its settings need "labels"
-    RETURNS: ClassVar[tuple[str, ...]] = ("logits",)  # the fields of the model's output
+    PAIRS: ClassVar[bool] = False  # it takes two texts at once, and so their token types
+    # The fields of the model's output, or () for all. With None, only a family builds the task.
+    RETURNS: ClassVar[tuple[str, ...] | None] = None
 
     # For verify:
     PROBED: ClassVar[int] = 16  # of its own examples, on which every build states its loss

@@ -1,0 +1,1 @@
+"""Models without a family: torch.export, torchao and ExecuTorch's partitioners build them."""

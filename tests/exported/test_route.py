@@ -1,0 +1,295 @@
+"""Models without a family: a transformers checkpoint, a project's module, a .pt2 and a .pte."""
+
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import save_file
+
+from edgemake import api
+from edgemake.formats.pte.outline import read_outline
+from projects import add_origin, commit, isolated_tools, run  # noqa: F401
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "keywords"
+RESNET = {"embedding_size": 16, "hidden_sizes": [32], "depths": [1], "layer_type": "basic"}
+ELECTRA = {"hidden_size": 32, "embedding_size": 32, "num_hidden_layers": 1, "vocab_size": 128}
+ELECTRA |= {"num_attention_heads": 2, "intermediate_size": 64, "max_position_embeddings": 24}
+PROCESSOR = transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32})
+MODULE = ("source.uri=net.safetensors", "source.module=net.py:Net", "source.inputs=samples.npz")
+NET = """\
+import torch
+from torch import nn
+
+class Gate(nn.Module):
+    def forward(self, x):
+        return x.relu()
+
+class Net(nn.Module):
+    def __init__(self, width=64):
+        super().__init__()
+        self.table, self.gate = nn.Embedding(50, width), Gate()
+        self.body = nn.Sequential(nn.Linear(width, 512), nn.Linear(512, width))
+
+    def forward(self, ids, gain):
+        return self.body(self.gate(self.table(ids))) * gain.view(1, 1, 1)
+"""
+
+
+@pytest.fixture
+def net(project):
+    Path("net.py").write_text(NET)
+    torch.manual_seed(0)
+    model = runpy.run_path("net.py")["Net"]().eval().requires_grad_(False)
+    save_file(model.state_dict(), "net.safetensors")
+    random = np.random.default_rng(0)
+    np.savez("samples.npz", gain=random.uniform(1, 2, 6), ids=random.integers(0, 50, (6, 5)))
+    return model
+
+
+def _error(found, expected):
+    return np.linalg.norm(found - np.asarray(expected)) / np.linalg.norm(expected)
+
+
+def _ran(built):
+    return {stage.stage for stage in built.stages if stage.status == "ran"}
+
+
+def _said(report):
+    return "\n".join(map(str, report.problems))
+
+
+def test_a_module_is_quantized_by_its_rules_and_takes_any_length_in_its_range(project, net):
+    recipe = (*MODULE, "quant=8da4w", "export.shapes.ids=[1,1..9]")
+    built = project.build(*recipe, "quant.rules=[{match: body.1, bits: 32}]")
+    assert 512 * 64 * 4.5 < built.model.stat().st_size < 512 * 64 * 5.5
+    for length in 1, 9:
+        ids, gain = torch.arange(length)[None], torch.tensor([3.0])
+        assert (
+            1e-3 < _error(project.call(built, gain.numpy(), ids.numpy())[0], net(ids, gain)) < 0.15
+        )
+    report = built.manifest["runtime"]["delegation"]
+    assert report["share"] > 0.99 and "quantized_decomposed::embedding_byte" in report["on_cpu"]
+    assert "1 embedding_byte" in " ".join(built.manifest["verified"]["checks"])
+    schema = json.loads(read_outline(built.model).metadata["get_model_schema"])["forward"]
+    assert schema["outputs"][0]["shape"][1]["range"] == {"min": 1, "max": 9, "step": 1}
+    with pytest.raises(api.InputError, match=r"matches no module.*\n.*\n.*table, body.0, body.1"):
+        project.build(*recipe, "quant.rules=[{match: head, bits: 8}]")
+
+
+def test_an_unchanged_build_imports_no_torch_and_an_edited_module_is_exported_again(project, net):
+    recipe = [*MODULE, "quant=none"]
+    project.build(*recipe)
+    script = (
+        f"import sys; from edgemake import api; built = api.build(None, {recipe}, out='out')\n"
+        "assert all(stage.status == 'cached' for stage in built.stages)\n"
+        "assert not {'torch', 'executorch', 'transformers'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert "export" not in _ran(project.build(*recipe, "metadata.extra.rate=16000"))
+    Path("net.py").write_text(NET.replace("x.relu()", "x.tanh()"))
+    assert "export" in _ran(project.build(*recipe))
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("return x if x.sum() > 0 else -x", r"cannot trace the model in gate \(Gate\)\n.*net.py:6"),
+        ("return x.sort().values", r"no kernel for aten::sort, which gate uses\n.*net.py:6"),
+        ("return x + torch.rand(64)", "computes something else than the model"),
+        ("return x @ x", r"fails on its inputs in gate \(Gate\)\n.*net.py:6"),
+    ],
+)
+def test_a_model_that_cannot_be_exported_is_refused_at_its_line(project, net, line, said):
+    Path("net.py").write_text(NET.replace("return x.relu()", line))
+    with pytest.raises(api.InputError, match=said):
+        project.build(*MODULE, "quant=none")
+    assert not Path("out").exists()
+
+
+def test_weights_must_fit_the_module(project, net):
+    with pytest.raises(api.InputError, match="the shapes differ of body.0.weight"):
+        project.build(*MODULE, "params.width=32")
+    state = net.state_dict()
+    save_file({"extra": state.pop("body.1.bias"), **state}, "net.safetensors")
+    with pytest.raises(api.InputError, match="lack body.1.bias; it has no place for extra"):
+        project.build(*MODULE)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        (["source.inputs=null"], "its inputs are not known"),
+        (["source.module=net.py"], "name a file and a function"),
+        (["export.shapes.ids=[1,9..2]"], "LEAST..MOST"),
+        (["export.shapes.ids=[1,6..9]"], r"a sample of ids in samples.npz is \[1, 5\]"),
+        (["export.shapes.x=[1]"], "names no input"),
+        (["export.route=family"], "no family"),
+        (["backend=llama2c"], "only models that have a family"),
+        (["backend=coreml", "export.shapes.ids=[1,1..9]"], "takes fixed shapes"),
+        (["quant=8w"], "has no 8w"),
+        (["quant=best"], "calibrates only language models"),
+        (["export.external_weights=true"], "does not apply"),
+        (["metadata.extra.get_labels=a"], "writes itself"),
+    ],
+)
+def test_check_refuses_what_the_route_cannot_build(project, net, overrides, said):
+    with pytest.raises(api.InputError, match=said):
+        project.check(*MODULE, *overrides)
+
+
+def test_a_pt2_keeps_its_ranges_and_its_file_is_a_source_too(project, net):
+    ids, gain, length = torch.arange(5)[None], torch.ones(1), torch.export.Dim("length", max=12)
+    shapes = {"ids": {1: length}, "gain": None}
+    torch.export.save(
+        torch.export.export(net, (ids,), {"gain": gain}, dynamic_shapes=shapes), "n.pt2"
+    )
+    built = project.build("source.uri=n.pt2", "quant=none")
+    assert built.manifest["model"]["built_by_edgemake"]
+    ids = torch.arange(12)[None]
+    assert _error(project.call(built, ids.numpy(), gain.numpy())[0], net(ids, gain)) < 1e-5
+
+    shutil.copy(built.model, "theirs.pte")
+    np.savez("samples.npz", ids=ids.numpy(), gain=[1.0])
+    recipe = "source.uri=theirs.pte", "source.inputs=samples.npz"
+    taken = project.build(*recipe, "gates.max_size_mb=1", out="taken")
+    assert taken.model.read_bytes() == built.model.read_bytes()
+    assert taken.manifest["model"]["built_by_edgemake"] is False
+    assert "edgemake did not build it" in " ".join(taken.manifest["verified"]["not_checked"])
+    (outputs,) = api.run(taken.out, inputs="samples.npz").outputs
+    assert _error(np.array(outputs), net(ids, gain)) < 1e-5
+    with pytest.raises(api.VerificationError, match="max_size_mb"):
+        project.build(*recipe, "gates.max_size_mb=0.01")
+    with pytest.raises(api.InputError, match="cannot be quantized"):
+        project.check(*recipe, "quant=8da8w")
+
+
+def test_a_pt2_from_outside_the_project_is_not_opened(project, tmp_path_factory):
+    (path := tmp_path_factory.mktemp("elsewhere") / "n.pt2").write_bytes(b"PK")
+    with pytest.raises(api.InputError, match="can run code, and is not inside the project"):
+        project.check(f"source.uri={path}")
+    shutil.copy(path, "n.pt2")
+    with pytest.raises(api.InputError, match="not a program that torch.export.save wrote"):
+        project.check("source.uri=n.pt2")
+
+
+def test_convolutions_are_calibrated_only_on_the_users_pictures(project):
+    model = project.save("ResNetForImageClassification", PROCESSOR, **RESNET, num_labels=8)
+    blind = project.check("source.uri=model")
+    assert blind.recipe["quant"]["scheme"] == "8da8w" and "set source.inputs" in _said(blind)
+    with pytest.raises(api.InputError, match="calibrated on real inputs"):
+        project.check("source.uri=model", "quant=8a8w")
+    *_, picture = project.pictures(32)
+    built = project.build("source.uri=model", "source.inputs=data")
+    assert built.manifest["recipe"]["quant"]["scheme"] == "8a8w"
+    assert built.manifest["runtime"]["delegation"]["on_cpu"] == {}
+    assert sum(name.startswith("inputs/") for name in built.manifest["inputs"]) == 32
+    assert read_outline(built.model).metadata["get_labels"] == [f"LABEL_{n}" for n in range(8)]
+    expected = model(**PROCESSOR(Image.open(picture), return_tensors="pt")).logits.softmax(1)[0]
+    scores = api.run(built.out, images=[picture]).scores
+    assert _error(np.array([scores[f"LABEL_{n}"] for n in range(8)]), expected.detach()) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"auto_map": {"AutoModel": "x.Y"}}, "never run"),
+        ({"quantization_config": {"bits": 4}}, "quantized already"),
+        ({"backbone": "someone/backbone"}, "backbone is someone/backbone"),
+        ({"id2label": {"0": "a", "2": "b"}}, "labels are not known"),
+    ],
+)
+def test_a_config_cannot_name_code_or_another_model(project, change, said):
+    project.save("ResNetForImageClassification", PROCESSOR, **RESNET)
+    config = Path("model/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(api.InputError, match=said):
+        project.check("source.uri=model")
+
+
+def test_a_text_model_meets_react_natives_contract(project):
+    model = project.save("ElectraForTokenClassification", **ELECTRA, num_labels=3)
+    built = project.build("source.uri=model", "quant=none")
+    ids = torch.randint(4, 128, (1, 24))
+    assert (
+        _error(
+            project.call(built, ids.numpy(), np.ones((1, 24), int))[0], model(ids).logits.detach()
+        )
+        < 1e-5
+    )
+    schema = json.loads(read_outline(built.model).metadata["get_model_schema"])["forward"]
+    (same,) = schema["runtimeConstraints"]
+    places = [(each["paramSide"], each["tensorIdx"], each["dimIdx"]) for each in same["dims"]]
+    assert places == [("input", 0, 1), ("input", 1, 1), ("output", 0, 1)]
+
+
+def test_a_head_that_the_checkpoint_lacks_is_not_made_up(project):
+    project.save("ElectraModel", **ELECTRA)
+    with pytest.raises(api.InputError, match="they lack classifier"):
+        project.build("source.uri=model", "params.architectures=[ElectraForTokenClassification]")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["portable", "openvino", "qnn", "coreml", "vulkan"])
+@pytest.mark.parametrize("kind", ["ResNetForImageClassification", "ElectraForTokenClassification"])
+def test_each_backend_takes_the_model_and_says_whether_it_ran(project, backend, kind):
+    sees = kind.startswith("ResNet")
+    project.save(kind, PROCESSOR if sees else None, **(RESNET if sees else ELECTRA))
+    project.pictures(32)
+    more = [*["backend.soc=SM8550"] * (backend == "qnn"), *["source.inputs=data"] * sees]
+    manifest = project.build("source.uri=model", f"backend={backend}", *more).manifest
+    assert (manifest["verified"]["ran_on"] is None) == (backend in ("coreml", "vulkan"))
+    assert (manifest["runtime"]["delegation"]["share"] > 0.9) == (backend != "portable")
+
+
+def _released_and_reproduced(root, name):
+    api.track(name, root=root)
+    api.build_tracked(name, root=root)
+    commit(root)
+    origin = add_origin(root)
+    api.release(name, "1.0.0", push=True, root=root)
+    run(root.parent, "git", "clone", "--quiet", origin, "clone")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EDGEMAKE_CACHE", str(root.parent / "empty-store"))
+        patch.chdir(root.parent / "clone")
+        return api.reproduce(f"{name}@1.0.0")
+
+
+@pytest.mark.slow
+def test_a_keyword_spotter_is_swept_released_and_reproduced(tmp_path):
+    root = api.init(tmp_path / "p", remote=str(tmp_path / "dvc")).root
+    shutil.copytree(EXAMPLE, root, dirs_exist_ok=True)
+    run(root, sys.executable, "train.py")
+    assert api.check("keywords", root=root).task == "tensors"
+    swept = api.sweep("keywords", ["quant=none,8da8w,8a8w,8da4w", "sweep.speed_runs=0"], root=root)
+    errors = [point.metrics["relative_error"] for point in swept.points]
+    sizes = [point.metrics["size_mb"] for point in swept.points]
+    assert errors[0] < 1e-5 < errors[1] < errors[3] < 0.1 and errors[2] < 0.05
+    assert sizes[3] < sizes[1] < sizes[0] / 2
+    reproduced = _released_and_reproduced(root, "keywords")
+    assert "model.pte" in reproduced.files
+    assert "models/kws.py" in (root / "dvc.yaml").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["model", "n.pt2", "n.pte"])
+def test_other_sources_are_released_and_reproduced(project, net, tmp_path, source):
+    root = api.init(tmp_path / "p", remote=str(tmp_path / "dvc")).root
+    project.save("ResNetForImageClassification", PROCESSOR, **RESNET)
+    project.pictures(4)
+    torch.export.save(torch.export.export(net, (torch.arange(5)[None], torch.ones(1))), "n.pt2")
+    np.savez("samples.npz", ids=np.ones((2, 5), int), gain=[1.0, 2.0])
+    if source == "n.pte":
+        shutil.copy(project.build("source.uri=n.pt2").model, source)
+    inputs = "data" if source == "model" else "samples.npz"
+    for name in source, inputs:
+        shutil.move(name, root / f"own-{name}")
+    (root / "recipes/own.yaml").write_text(f"source: {{uri: own-{source}, inputs: own-{inputs}}}\n")
+    assert "model.pte" in _released_and_reproduced(root, "own").files
