@@ -37,6 +37,7 @@ from edgemake.recipe.schema.backend import CpuOptions, PluginOptions
 from edgemake.results import Result
 from edgemake.tasks.common.figures import figure, share, share_right
 from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Request, Started
+from edgemake.tasks.common.samples import PictureTask
 from edgemake.tasks.common.task import Task
 from edgemake.tasks.common.whole_text import WholeTextTask, sentences
 from edgemake.verify.family import check_family
@@ -69,6 +70,7 @@ __all__ = [
     "NUMBER",
     "NUMBERS",
     "Part",
+    "PictureTask",
     "PluginOptions",
     "Problem",
     "Quantized",

@@ -20,7 +20,7 @@ from edgemake.routes.exported.plan import TORCH_BYTES, ExportedChecked, is_stati
 from edgemake.routes.exported.reference import FloatOpener
 from edgemake.routes.exported.refusals import BY_BACKEND, FEW_SAMPLES, FIXED_SHAPES, refusals
 from edgemake.routes.exported.samples import spread
-from edgemake.routes.exported.source import Source, Task, read_source, text_inputs
+from edgemake.routes.exported.source import ARRAYS, Source, Task, read_source, text_inputs
 from edgemake.routes.protocol import Model, Reference
 from edgemake.sources import Fetched
 
@@ -82,7 +82,7 @@ class ExportedModel(Model):
             composed = replace(composed, recipe=replace(recipe, export=export))
             inputs = text_inputs((each.name for each in inputs), export.context_length)
         with collect(problems):
-            if source.task.TAKES == "tensors":
+            if source.task.TAKES == ARRAYS:
                 inputs = signature.with_shapes(inputs, recipe.export.shapes)
             for name, file in self.samples.items():
                 if name.lower().endswith(".npz"):

@@ -63,5 +63,5 @@ class Lower:
     dtype: str
     quantized: bool
     constants: dict[str, Any]
-    labels: int = 0  # the last axis of the first output has one for each
+    labels: int = 0  # if not 0, the last axis of the first output has one for each
     cpu: tuple[str, ...] = ()  # the instruction sets, for a backend that compiles for this CPU

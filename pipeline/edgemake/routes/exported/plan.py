@@ -111,7 +111,7 @@ class ExportedChecked(Checked):
             recipe.export.dtype,
             recipe.quant.scheme != "none",
             self._constants(),
-            len(self.model.source.settings.get("labels", ())),
+            len(self.model.source.settings.get("labels", ())) * (len(self.network.outputs) == 1),
             instruction_sets() if is_local else (),
         )
         stage = replace(_LOWER, libraries=_LIBRARIES.get(backend.name, ()), local=is_local)

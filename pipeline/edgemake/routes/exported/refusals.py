@@ -13,6 +13,7 @@ from edgemake.quant.stage import METHODS
 from edgemake.recipe.schema import Recipe
 from edgemake.recipe.schema.accelerators import QnnOptions
 from edgemake.routes.exported.plan import ExportedChecked, is_static
+from edgemake.routes.exported.source import ARRAYS
 from edgemake.runtime import vendor_libraries
 from edgemake.verify.app_runtime import check_min_runtime
 
@@ -40,7 +41,7 @@ def _refusals_of_any(checked: ExportedChecked) -> Iterator[Problem]:
     recipe, keys = checked.composed.recipe, ("source.adapter", "export.external_weights")
     yield from _idle(recipe, "a model without a family", *keys)
     yield from check_min_runtime(recipe, None, None, {})
-    if checked.model.source.task.TAKES != "tensors":
+    if checked.model.source.task.TAKES != ARRAYS:
         yield from _idle(recipe, checked.model.task, "export.shapes")
     if not checked.model.source.tokenizer:
         yield from _idle(

@@ -33,6 +33,7 @@ _SKIP_POSITIONS = re.compile(
 )
 # They decide nothing that the file computes, or would have transformers fetch code.
 _NOT_FOR_EXPORT = re.compile(r"_.*|(attn|experts)_implementation|id2label|label2id|(torch_)?dtype")
+ARRAYS = "tensors"  # the TAKES of a task that is given neither text nor a picture
 _USUAL_LENGTH = 512  # of a model that states no limit
 
 
@@ -216,7 +217,7 @@ def read_source(
     name = "" if module or program else _class_of(config | params)
     sees = "image_size" in config or processor.keys() & {"size", "image_processor_type"}
     hears = "sampling_rate" in processor or "conv_dim" in config
-    takes = "tensors" if hears or not name else "image" if sees else "text"
+    takes = ARRAYS if hears or not name else "image" if sees else "text"
     if not task and name and takes == "text" and modules.pools(files, params):
         task = next(each for each in tasks if each.RETURNS == ("last_hidden_state",))
     if (not task and writes_text(name)) or (task and task.RETURNS is None):
@@ -225,7 +226,7 @@ def read_source(
         raise InputError(Problem(message, fix, key="export.route"))
     task = task or _task_for(name, takes, config, tasks)
     returns = task.RETURNS or ()
-    if name and task.TAKES not in (takes, "tensors"):
+    if name and task.TAKES not in (takes, ARRAYS):
         message = f"task is {task.NAME}, but {name} takes no {task.TAKES}"
         raise InputError(Problem(message, "remove task, or set it to tensors", key="task"))
     others = {key: value for key, value in params.items() if key not in _own_params(task)}
@@ -283,7 +284,7 @@ def read_source(
         fix = "set source.inputs to an .npz with real samples for each argument of forward"
         detail = "A task such as image-classification prepares the inputs itself: set it in task."
         raise InputError(Problem(f"{why}its inputs are not known", fix, detail, "source.inputs"))
-    if declared and task.TAKES != "tensors":
+    if declared and task.TAKES != ARRAYS:
         source = _held_to(source, declared)
     if sample_files and not npz and task.TAKES != "image":
         message = f"source.inputs holds no .npz, and {task.NAME} takes no pictures"
