@@ -1,7 +1,5 @@
 """Faults that are planted while a step's file is linked."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
@@ -11,7 +9,7 @@ from edgemake.engine.step import Job, Stage, Step
 from edgemake.engine.store import Store
 from edgemake.linker import stage as link_stage
 from edgemake.linker import weights as link_weights
-from plans import publish_plan
+from plans import publish_plan, with_model
 
 
 def swap_layers(key, read):
@@ -52,7 +50,7 @@ def assert_rejected(composed, fault, tmp_path, monkeypatch):
         )
         file = {"file": {path.name: store.file(path) for path in tmp_path.glob("*.pte")}}
         broken = Step(Stage("given", "given:pass_on", light=True), linked, file)
-        verify = dataclasses.replace(plan.verify, inputs={**plan.verify.inputs, "model": broken})
+        verify = with_model(plan.verify, broken)
         outputs = {**good, plan.verify: engine.run([verify], keep_going=True)[verify]}
     with pytest.raises(api.VerificationError, match="not those of the same weights in PyTorch"):
         publish_plan(plan, outputs, tmp_path / "out")

@@ -1,6 +1,5 @@
 """Verify rejects wrong files, and a rejected file is never published."""
 
-import dataclasses
 import time
 
 import numpy as np
@@ -13,7 +12,7 @@ from edgemake.errors import VerificationError
 from edgemake.linker import stage as link_stage
 from edgemake.linker import weights as link_weights
 from edgemake.recipe.compose import compose
-from plans import publish_plan
+from plans import publish_plan, with_model
 
 _GIVEN = Stage("given", "given:pass_on", light=True)
 
@@ -85,7 +84,7 @@ def test_a_wrongly_linked_file_fails_and_is_not_published(
             linked,
             {"file": {"model.pte": checked.model.store.file(tmp_path / "model.pte")}},
         )
-        verify = dataclasses.replace(plan.verify, inputs={**plan.verify.inputs, "model": broken})
+        verify = with_model(plan.verify, broken)
         outputs = {**good, plan.verify: engine.run([verify], keep_going=True)[verify]}
 
     with pytest.raises(VerificationError, match="verification failed") as caught:
