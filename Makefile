@@ -38,6 +38,9 @@ test: programs
 
 test-all: PROGRAMS += npm:npm
 test-all: programs
+	@test -x .venv/tools/bin/qemu-execve-aarch64 \
+		|| micromamba install --quiet --yes --prefix "$(CURDIR)/.venv/tools" --channel conda-forge qemu-execve-aarch64 \
+		|| echo "could not install a qemu with SME2, so its tests will be skipped"
 	$(PYTEST)
 
 lint: setup

@@ -11,7 +11,8 @@ import pytest
 
 from edgemake.devices import shell
 from edgemake.devices.address import parse_device
-from edgemake.devices.shell import Shell, UnreachableError, identified, read_temperature
+from edgemake.devices.shell import Shell, UnreachableError, read_temperature
+from edgemake.devices.timing import ready
 from edgemake.errors import EdgemakeError, InputError
 
 
@@ -59,7 +60,7 @@ def test_a_full_device_keeps_only_the_files_in_use(adb, tmp_path, monkeypatch):
 
 def test_a_phone_tells_its_processor_and_is_waited_for(adb, monkeypatch):
     monkeypatch.setattr(shell, "_PAUSE", 0.01)
-    device = identified(parse_device(adb.address("llama_main"), Path()))
+    device = ready(parse_device(adb.address("llama_main"), Path()))
     assert str(device.facts).startswith("SM8650 in a Phone (Android, ")
     adb.offline = 3
     assert Shell(device).temperature() is not None and adb.offline == 0
@@ -67,7 +68,7 @@ def test_a_phone_tells_its_processor_and_is_waited_for(adb, monkeypatch):
 
 def test_a_command_is_run_again_when_the_server_comes_back(sshd, monkeypatch):
     monkeypatch.setattr(shell, "_PAUSE", 0.1)
-    device, mark = identified(parse_device(sshd.address, Path())), sshd.files.with_name("began")
+    device, mark = ready(parse_device(sshd.address, Path())), sshd.files.with_name("began")
 
     def cut_the_power():
         while not mark.exists():
@@ -85,7 +86,7 @@ def test_a_command_is_run_again_when_the_server_comes_back(sshd, monkeypatch):
 
 def test_a_device_that_stays_away_is_waited_for_only_once(sshd, monkeypatch):
     monkeypatch.setattr(shell, "_PAUSE", 0.1)
-    device = replace(identified(parse_device(sshd.address, Path())), wait=1)
+    device = replace(ready(parse_device(sshd.address, Path())), wait=1)
     sshd.kill()
     attempts = []
     for each, said in [

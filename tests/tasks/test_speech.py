@@ -118,13 +118,15 @@ def test_a_language_is_taken_by_its_name_or_code(whisper, tmp_path, stated, word
 
 def test_an_added_word_stays_in_the_transcript(exact, whisper, build, tmp_path):
     samples = write_wav(tmp_path / "clip.wav", tones(1))
-    first = int(whisper[1].generate(features_of(whisper[2], samples), max_new_tokens=1)[0, -1])
+    ids = whisper[1].generate(features_of(whisper[2], samples), max_new_tokens=8)[0].tolist()
 
     def add_word(tokenizer):
-        (word,) = (text for text, at in tokenizer["model"]["vocab"].items() if at == first)
-        word = {"id": first, "content": word, "special": False}
+        added, vocabulary = tokenizer["added_tokens"], tokenizer["model"]["vocab"].items()
+        at, word = next(
+            (at, text) for text, at in vocabulary if at in ids and text.isalpha() and text.isascii()
+        )
         return tokenizer | {
-            "added_tokens": [tokenizer["added_tokens"][0] | word, *tokenizer["added_tokens"]]
+            "added_tokens": [*added, added[0] | {"id": at, "content": word, "special": False}]
         }
 
     built = build(changed(whisper, tmp_path, "tokenizer.json", add_word), "quant=none")

@@ -1,9 +1,11 @@
 """verify.arm runs the file on ExecuTorch's own ARM64 wheel."""
 
 import dataclasses
+import os
 import platform
 import re
 import shutil
+import sys
 
 import pytest
 
@@ -28,14 +30,31 @@ def qemu():
     system_program("qemu-aarch64")
 
 
+@pytest.fixture
+def new_qemu(qemu, monkeypatch):
+    monkeypatch.setenv("PATH", f"{sys.prefix}/tools/bin", prepend=os.pathsep)
+    if not other_builds.qemu_has_sme2():
+        system_program("qemu-execve-aarch64")
+
+
 def passed_on(built):
-    return [check for check in built.manifest["verified"]["checks"] if "emulated ARM64" in check]
+    """But for SME2, which only a new qemu has."""
+    checks = built.manifest["verified"]["checks"]
+    return [check for check in checks if "emulated ARM64" in check and "SME2" not in check]
 
 
 def test_a_file_passes_with_both_kinds_of_kernel(qemu, tiny_llama, tmp_path):
     built = api.build(None, [f"source.uri={tiny_llama}", "verify.arm=true"], out=tmp_path / "out")
     dot_product, i8mm = passed_on(built)
     assert "dot product" in dot_product and "i8mm" in i8mm
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["8da4w", "8da8w", "none"])
+def test_a_new_qemu_runs_the_sme2_kernels_too(new_qemu, tiny_llama, tmp_path, scheme):
+    words = [f"source.uri={tiny_llama}", "verify.arm=true", f"quant={scheme}"]
+    checks = api.build(None, words, out=tmp_path / "out").manifest["verified"]["checks"]
+    assert any("with SME2 instructions" in check for check in checks)
 
 
 @pytest.mark.slow
@@ -83,7 +102,7 @@ def test_each_kind_of_file_passes(qemu, tiny_llama, tmp_path, kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cpu", ARM_CPUS)
-def test_each_cpu_runs_the_instructions_that_it_is_named_for(qemu, tiny_llama, tmp_path, cpu):
+def test_each_cpu_runs_the_instructions_that_it_is_named_for(new_qemu, tiny_llama, tmp_path, cpu):
     model = api.build(None, [f"source.uri={tiny_llama}"], out=tmp_path / "out").model
     arm, log = other_builds.emulated_arm(cpu), tmp_path / "translated"
     logged = {"QEMU_LOG": "in_asm", "QEMU_LOG_FILENAME": str(log), **arm.environment}
@@ -93,6 +112,7 @@ def test_each_cpu_runs_the_instructions_that_it_is_named_for(qemu, tiny_llama, t
     words = {int(word, 16) for word in re.findall(r"(?m)^0x\w+: +(\w{8}) ", log.read_text())}
     log.unlink()
     encodings = {"dot product": (0xBFC0F400, 0x0F80E000), "i8mm": (0xFFE0FC00, 0x4E80A400)}
+    encodings["SME2"] = (0xFFE0001C, 0xA0800000)  # smopa, which XNNPACK calls only under SME2
     ran = [name for name, (mask, bits) in encodings.items() if any(w & mask == bits for w in words)]
     assert ran[-1] == ARM_CPUS[cpu]
 

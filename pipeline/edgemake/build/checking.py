@@ -26,6 +26,7 @@ from edgemake.sources import Fetched, fetch
 from edgemake.tasks import TASKS, get_task
 from edgemake.tasks.common.recipes import inapplicable_keys
 from edgemake.verify.app_runtime import check_arm
+from edgemake.verify.on_device import check_device
 
 
 @contextmanager
@@ -119,6 +120,7 @@ def _check(composed: Composed, model: Model) -> Checked:
     if not any(problem.severity == "error" for problem in checked.problems):
         problems += foresee_size(recipe.gates, checked.estimate.file_bytes)
     problems += [*check_profile(recipe.gates.runtime, checked.file_name), *check_arm(recipe)]
+    problems += check_device(composed)
     wanted, of_wanted = task.check(checked)
     texts = _read_texts(checked, task.TAKES == "text", problems) | wanted.files
     notes = tuple(map(composed.locate, raise_errors(dict.fromkeys([*problems, *of_wanted]))))

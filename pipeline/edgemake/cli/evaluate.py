@@ -47,6 +47,7 @@ def _show(done: Report) -> None:
 @click.option("--tokenizer", type=Path, metavar="PATH", help="A tokenizer's file or folder.")
 @click.option("--reference", metavar="SOURCE", help="The float checkpoint, or its recipe, for KL.")
 @click.option("--speed/--no-speed", default=True, help="Time the file. [default: speed]")
+@click.option("--device", metavar="ADDRESS", help="Time it there: ssh://HOST or adb://SERIAL.")
 @click.option(
     "--tasks", multiple=True, metavar="A,B", help="lm-eval tasks: names, task files or folders."
 )

@@ -1,4 +1,5 @@
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -42,16 +43,9 @@ def show(swept: Swept) -> None:
 )
 @click.option("--best", metavar="METRIC", help="The metric to choose by. [default: kl]")
 @click.option("--save", metavar="NAME", help="Also write the chosen point as recipes/NAME.yaml.")
+@click.option("--device", metavar="ADDRESS", help="Time points there: ssh://HOST or adb://SERIAL.")
 @click.option("--dry-run", is_flag=True, help="List the points; estimate the work and the disk.")
 @prints(show)
-def command(
-    recipe: str | None,
-    overrides: tuple[str, ...],
-    out: Path | None,
-    where: tuple[str, ...],
-    best: str | None,
-    save: str | None,
-    dry_run: bool,
-) -> Swept:
+def command(recipe: str | None, overrides: tuple[str, ...], **options: Any) -> Swept:
     """Build and compare many configs, and choose one."""
-    return sweep(recipe, overrides, out=out, where=where, best=best, save=save, dry_run=dry_run)
+    return sweep(recipe, overrides, **options)

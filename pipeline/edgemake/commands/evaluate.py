@@ -9,6 +9,8 @@ from typing import Any
 from edgemake.build.plugins import opening
 from edgemake.commands import provenance
 from edgemake.commands.run import refuse_options
+from edgemake.devices.address import parse_device
+from edgemake.devices.timing import ready
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem
@@ -17,6 +19,7 @@ from edgemake.evaluate.subject import locate
 from edgemake.recipe.schema.evaluation import Eval
 from edgemake.tasks import task_in
 from edgemake.tasks.common.artifact import Artifact, EvalRequest, Report
+from edgemake.tasks.common.device_speed import check_timing
 
 
 def _check_arguments(settings: Eval) -> None:
@@ -61,6 +64,7 @@ def evaluate(
     max_new_tokens: int | None = None,
     engine: Engine | None = None,
     trust_code: bool = False,
+    device: str | None = None,
 ) -> Report:
     """Score the first `tokens` of `text` in independent windows, and time the file.
 
@@ -69,7 +73,7 @@ def evaluate(
     name, file or folder, each cut to `limit` examples. The file answers each of the `examples`, a
     JSONL file, with the three settings after it as in a recipe's `eval`. All but speed is cached.
     Pass an `engine` to keep its workers warm over several calls. `trust_code` lets the plugins run
-    that an artifact from elsewhere names.
+    that an artifact from elsewhere names. A `device`, ssh://HOST or adb://SERIAL, times the file.
 
     A text model gives `Evaluated`. Any other gives `TaskEvaluated`, and has its task's `examples`.
     """
@@ -85,6 +89,9 @@ def evaluate(
         limit=limit,
     )
     _check_arguments(settings)
+    if device is not None and not speed:
+        raise InputError(Problem("--device times the file, and --no-speed says not to", "give one"))
+    there = None if device is None else parse_device(device, Path.cwd())
     path, described = locate(artifact)
     found, store = Artifact(path.absolute(), described), engine.store if engine else Store()
     changed = [name for name, usual in vars(Eval()).items() if getattr(settings, name) != usual]
@@ -95,8 +102,11 @@ def evaluate(
     ):
         task = task_in(described)
         refuse_options(task, (name for name in changed if name != "examples"))
+        if there:
+            check_timing(there, path.name, task.CONVERSES)
+            there = ready(there)
         of_float = partial(provenance.float_model, reference, running.store)
         quantized = partial(provenance.quantized_weights, running)
         return task.evaluate(
-            found, EvalRequest(settings, tokenizer, speed, of_float, quantized), running
+            found, EvalRequest(settings, tokenizer, speed, of_float, quantized, there), running
         )

@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,7 @@ from edgemake.devices.shell import Reply, Shell
 from edgemake.errors import InputError, Problem
 from edgemake.formats.pte.data_file import data_beside
 from edgemake.formats.pte.outline import read_outline
-
-Arrays = Sequence[NDArray[Any]]
+from edgemake.runtime.methods import Arrays
 
 _STATISTICS = re.compile(r"PyTorchObserver (\{.*\})")
 _MEMORY = re.compile(r"RSS after finishing text generation: ([\d.]+) MiB")

@@ -14,7 +14,7 @@ import subprocess
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from edgemake.devices.address import Device, Facts
@@ -160,8 +160,3 @@ def connected(device: Device) -> Iterator[Shell]:
     """This store's builds take turns on a device, so that none slows another's timing."""
     with locks.hold(_note(device, "lock"), shared=False):
         yield Shell(device)
-
-
-def identified(device: Device) -> Device:
-    """With its facts. Raises UnreachableError at once if it gives no answer."""
-    return replace(device, facts=Shell(device).facts())

@@ -29,7 +29,7 @@ _USED = re.compile(
 )
 
 
-def _platform(shell: Shell) -> tuple[str, str, str]:
+def platform_of(shell: Shell) -> tuple[str, str, str]:
     """The device's Python, its version, and its platform as uv names that."""
     device = shell.device
     reply = shell.run(shlex.join([device.python, "-S", "-c", _ASK]))
@@ -83,7 +83,7 @@ class RemoteBuild:
     shell: Shell
 
     def run(self, **request: Any) -> dict[str, Any]:
-        python, version, platform = _platform(self.shell)
+        python, version, platform = platform_of(self.shell)
         wheels, program = _set_up(self.shell, version, platform), Path(guest.__file__)
         places = self.shell.copy({program, *_paths(request)})
         # Core ML keeps its compiled models under the home folder.

@@ -28,8 +28,8 @@ from edgemake.runtime.open import (
 from edgemake.runtime.runner import Runner
 from edgemake.tokenizer.load import Tokenizer, load_tokenizer
 
-_PROMPT = "Once upon a time"
-_PREFILL_TOKENS, _DECODE_TOKENS = 128, 64
+PROMPT = "Once upon a time"
+PREFILL_TOKENS, DECODE_TOKENS = 128, 64
 _PREFILL_RUNS, _PREFILL_SECONDS = 5, 1.0
 _SHORTEST_WATCH = 0.25  # seconds; the system counts processor time in coarse ticks
 
@@ -52,6 +52,13 @@ class Speed:
     latency_ms: float | None = None  # of one input, for a model that does not continue a text
     latency_ms_error: float | None = None
     busy_cores: float | None = None  # that other programs used meanwhile
+    temperature_c: float | None = None  # of a device, just after
+
+    def rows(self) -> Iterator[tuple[str, str]]:
+        """For a terminal, below the figures."""
+        yield "timed on" if self.load_seconds is not None else "speed", self.measured_on
+        if self.temperature_c is not None:
+            yield "temperature", f"{self.temperature_c} °C"
 
 
 def _seconds_of_others() -> float:
@@ -129,20 +136,20 @@ def _measure(
     constants: Mapping[str, Any] | None,
     threads: int | None,
 ) -> Speed:
-    prompt = tokenizer.encode(_PROMPT) if tokenizer else [0]
+    prompt = tokenizer.encode(PROMPT) if tokenizer else [0]
     with memory_growth() as memory:
         start = time.perf_counter()
         runner = open_runner(path, constants, threads=threads)
         runner.feed(prompt[:1], 0)
         load = time.perf_counter() - start
-        long = (prompt * _PREFILL_TOKENS)[: min(_PREFILL_TOKENS, runner.context_length)]
+        long = (prompt * PREFILL_TOKENS)[: min(PREFILL_TOKENS, runner.context_length)]
         runner.feed(long, 0)
     prefills: list[float] = []
     while len(prefills) < 2 or (len(prefills) < _PREFILL_RUNS and sum(prefills) < _PREFILL_SECONDS):
         prefills.append(_timed(runner, long, 0)[1])
     prompt = prompt[: runner.context_length // 2]
     tokens, steps = [*prompt, _timed(runner, prompt, 0)[0]], list[float]()
-    while len(steps) < _DECODE_TOKENS and len(tokens) <= runner.context_length:
+    while len(steps) < DECODE_TOKENS and len(tokens) <= runner.context_length:
         token, seconds = _timed(runner, tokens[-1:], len(tokens) - 1)
         tokens.append(token)
         steps.append(seconds)

@@ -76,9 +76,13 @@ class Composed:
 
     def portable(self) -> dict[str, Any]:
         """Every key, with nothing of this machine in it. Saved as YAML, it is a recipe."""
-        return self._written(
+        written = self._written(
             lambda path: without_secrets(path) if is_url(path) else Path(path).name
         )
+        for recipe in (written, *written.get("targets", {}).values()):
+            if isinstance(recipe, dict) and isinstance(recipe.get("verify"), dict):
+                recipe["verify"].pop("device", None)
+        return written
 
     def standalone(self) -> dict[str, Any]:
         """A recipe that composes to the same in this project: the groups, and each stated key."""

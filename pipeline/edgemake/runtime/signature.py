@@ -1,7 +1,12 @@
 """How a language model's .pte wants to be called, read from the file without loading it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from edgemake.errors import InputError, Problem
 from edgemake.formats.pte.outline import Outline, Value
@@ -27,6 +32,16 @@ class Signature:
     def predicts_only_after(self) -> int | None:
         """The fixed number of tokens before which the program gives no logits, if it has one."""
         return None if self.dynamic or self.all_logits or self.chunk == 1 else self.chunk
+
+    def inputs(self, tokens: Sequence[int], position: int) -> list[NDArray[Any]]:
+        """The arguments of `forward`, for tokens that start at `position`."""
+        found = [np.array([tokens], self.tokens.dtype)]
+        if self.position is not None:
+            shape = self.position.shape
+            count = len(tokens) if shape and shape[-1] > 1 else 1
+            places = np.arange(position, position + count, dtype=self.position.dtype)
+            found.append(places.reshape((*shape[:-1], count) if shape else ()))
+        return found
 
     def __str__(self) -> str:
         shape = f"dynamic, up to {self.chunk}" if self.dynamic else f"static, {self.chunk}"

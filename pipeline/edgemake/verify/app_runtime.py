@@ -33,8 +33,9 @@ _OLDER = Stage(
 )
 _ARM = Stage("verify-arm", "edgemake.verify.other_builds:on_arm", ("executorch", "torch", "numpy"))
 # qemu's names, with the instructions that XNNPACK chooses its integer kernels by. Phones with
-# i8mm seldom offer SVE, and with it a newer qemu would run SME2's kernels instead.
-ARM_CPUS = {"cortex-a76": "dot product", "max,sve=off": "i8mm"}
+# i8mm seldom offer SVE, and without SVE qemu has no SME2.
+_SME2 = "max,sme-default-vector-length=64"
+ARM_CPUS = {"cortex-a76": "dot product", "max,sve=off": "i8mm", _SME2: "SME2"}
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ def min_release(recipe: Recipe) -> str | None:
 
 def _is_arm() -> bool:
     return platform.machine() in ("aarch64", "arm64")
+
+
+def _arm_cpus() -> list[str]:
+    from edgemake.runtime.other_builds import qemu_has_sme2
+
+    return ["native"] if _is_arm() else [cpu for cpu in ARM_CPUS if cpu != _SME2 or qemu_has_sme2()]
 
 
 def too_new(release: str, needs: Needs) -> list[Problem]:
@@ -106,6 +113,10 @@ def check_arm(recipe: Recipe) -> Iterator[Problem]:
         if "apt-get" in missing:
             fix = f"build on ARM64, or in a Debian container after `{fix}`"
         yield Problem(f"{key} needs {some(missing)}, which this machine lacks", fix, key=key)
+    elif not _is_arm() and _SME2 not in _arm_cpus():
+        message = f"{key} leaves out the SME2 kernels of new phones, which need qemu 10.1 or later"
+        fix = "put a newer qemu-aarch64 on PATH, or conda-forge's qemu-execve-aarch64"
+        yield Problem(message, fix, key=key, severity="note")
 
 
 def with_app_checks(verify: Step, recipe: Recipe) -> Step:
@@ -115,13 +126,13 @@ def with_app_checks(verify: Step, recipe: Recipe) -> Step:
     def add(stage: Stage, which: str, *wanted: str) -> None:
         inputs = {name: verify.inputs[name] for name in wanted if name in verify.inputs}
         params = OtherBuild(which, verify.params, most_tokens(recipe.export))
-        label = which.partition(",")[0]
+        label = "sme2" if which == _SME2 else which.partition(",")[0]
         checks[f"{stage.name}-{label}"] = Step(stage, params, inputs, label, verify.memory)
 
     if release and release != CURRENT:
         add(_OLDER, release, "model", "reference", "tokenizer")
     if recipe.verify.arm:
-        for cpu in ["native"] if _is_arm() else ARM_CPUS:
+        for cpu in _arm_cpus():
             add(_ARM, cpu, "model", "reference")
     return replace(verify, inputs={**verify.inputs, **checks})
 

@@ -1,17 +1,23 @@
-"""The stages that run a file on an older release's own wheel, and on ARM64's."""
+"""The stages that run a file on an older release's own wheel, on ARM64's, and on a device."""
 
 from typing import Any
 
 import numpy as np
 import pytorch_tokenizers
 
+from edgemake.devices.wheel import RemoteBuild
 from edgemake.engine.step import Job
 from edgemake.errors import VerificationError
+from edgemake.formats.pte.data_file import data_beside
+from edgemake.formats.pte.outline import read_outline
 from edgemake.runtime import other_builds, releases
-from edgemake.runtime.native import data_file, native_output
+from edgemake.runtime.native import native_output
+from edgemake.runtime.signature import read_signature
 from edgemake.tokenizer.files import kind_of
 from edgemake.tokenizer.load import load_tokenizer
+from edgemake.verify import on_device as device
 from edgemake.verify.app_runtime import ARM_CPUS, OtherBuild
+from edgemake.verify.distance import relative_errors
 from edgemake.verify.ids import AROUND, NATIVE, TEXTS
 from edgemake.verify.run import compare, fail
 
@@ -20,7 +26,7 @@ _REPORT = "report this as a fault in edgemake with the recipe"
 
 
 def _run(
-    job: Job[OtherBuild], build: other_builds.Build, where: str, fix: str, **more: Any
+    job: Job[Any], build: other_builds.Build | RemoteBuild, where: str, fix: str, **more: Any
 ) -> dict[str, Any]:
     """Holds the prefill and the decoding to the reference, as verify does here."""
     path, reference, params = (
@@ -32,9 +38,7 @@ def _run(
     prefilled = len(tokens) - len(expected) + 1
     calls = [(tokens[:prefilled], 0), *(([tokens[i]], i) for i in range(prefilled, len(tokens)))]
     try:
-        answer = build.run(
-            model=path, data=data_file(path), calls=calls, chunk=params.chunk, **more
-        )
+        answer = build.run(model=path, data=data_beside(path), calls=calls, **more)
         figures = compare(answer["logits"], expected, job.results["reference"], params.verification)
     except RuntimeError as error:
         fail(f"{where} cannot run the file", fix, str(error))
@@ -49,7 +53,9 @@ def on_release(job: Job[OtherBuild]) -> dict[str, Any]:
     where = f"ExecuTorch {releases.OLDER[release].executorch}"
     fix = f"raise export.min_runtime, and {_REPORT}"
     request, wanted = _tokenizing(job) if shipped else ({}, [])
-    answer = _run(job, other_builds.older_release(release), where, fix, **request)
+    answer = _run(
+        job, other_builds.older_release(release), where, fix, chunk=job.params.chunk, **request
+    )
     checks = [f"on {where}'s own wheel, the logits match too"]
     for text, ids, got in zip(request.get("texts", ()), wanted, answer.get("ids", ()), strict=True):
         if got != ids:
@@ -84,5 +90,27 @@ def on_arm(job: Job[OtherBuild]) -> dict[str, Any]:
     else:
         build = other_builds.emulated_arm(cpu)
         where = f"emulated ARM64 with {ARM_CPUS[cpu]} instructions (qemu -cpu {cpu})"
-    figures = _run(job, build, where, _REPORT)["figures"]
+    figures = _run(job, build, where, _REPORT, chunk=job.params.chunk)["figures"]
     return {"checks": [f"on {where}, the logits match too"], "figures": figures}
+
+
+def on_device(job: Job[device.DeviceCheck]) -> dict[str, Any]:
+    verification, reference = job.params.verification, job.files["reference"]
+    path = job.files["model"][verification.file]
+    form = read_signature(read_outline(path), path)
+    with device.reached(job.params.device) as (shell, where):
+        if shell.device.scheme == "adb":
+            inputs = form.inputs(np.load(reference["tokens.npy"])[: form.chunk], 0)
+            expected = np.load(reference["logits.npy"])
+            limit = compare(expected, expected, job.results["reference"], verification)[
+                "worst_limit"
+            ]
+            return device.same_as_here(shell, where, path, {"forward": (inputs, limit)}, _distance)
+        answer = _run(
+            job, RemoteBuild(shell), where, device.fix_for(shell.device), chunk=form.chunk
+        )
+    return device.passed(where, answer["figures"])
+
+
+def _distance(got: Any, wanted: Any) -> float:
+    return float(relative_errors(got.astype(np.float32), wanted.astype(np.float32)).max())

@@ -20,6 +20,7 @@ from edgemake.linker.contract import most_tokens
 from edgemake.linker.target import Target, Upstream
 from edgemake.quant.schemes import SCHEMES
 
+ON_DEVICE = "verify-device"  # the input whose result "settles" how one of `not_checked` begins
 DECODED = 64  # positions fed one at a time, after the prefill
 _PREFILLED = 32
 _SHORT_PROMPTS = (1, 2, 3)
@@ -188,4 +189,10 @@ def proof(verify: Step, result: Callable[[Step], Mapping[str, Any]]) -> dict[str
         for key in ("checks", "not_checked", "warnings"):
             if name.startswith("verify-") and isinstance(step, Step):
                 found[key] = [*found[key], *result(step).get(key, ())]
+    if isinstance(device := verify.inputs.get(ON_DEVICE), Step):
+        found["ran_on"], done = (
+            found["ran_on"] or result(device)["ran_on"],
+            result(device)["settles"],
+        )
+        found["not_checked"] = [each for each in found["not_checked"] if not each.startswith(done)]
     return found

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from edgemake.build import plan as planning
@@ -9,9 +10,12 @@ from edgemake.build.plan import Plan
 from edgemake.commands.sweep import timing
 from edgemake.commands.sweep.graph import Graph
 from edgemake.commands.sweep.results import Point
+from edgemake.devices.address import Device
+from edgemake.devices.shell import UnreachableError
 from edgemake.engine.step import Failure, Output, Step
 from edgemake.errors import EdgemakeError
 from edgemake.evaluate.grading import read_answers
+from edgemake.tasks.common.device_speed import timing_on
 
 _SAMPLES, _MOST_LOST = 3, 50
 _NOT_RUN = "not measured: this machine cannot run the file"
@@ -104,24 +108,32 @@ class Measuring:
             sample=answers[0].answer,
         )
 
-    def time(self, count: int) -> None:
+    def _timings(self, number: int, steps: Sequence[Step]) -> list[timing.Timing]:
+        """Those that finished. A device that dropped out takes nothing else from the point."""
+        outcomes, point = self._graph.outcomes(steps), self.points[number]
+        errors = [each.error for each in outcomes.values() if isinstance(each, Failure)]
+        if faults := [each for each in errors if not isinstance(each, UnreachableError)]:
+            self.fail(number, faults[0])
+            return []
+        if errors:
+            said = replace(errors[0].problems[0], detail=None, severity="warning")
+            self.points[number] = replace(point, problems=(*point.problems, said))
+            self.errors.append(errors[0])
+        return [done.result for step in steps if isinstance(done := outcomes[step], Output)]
+
+    def time(self, count: int, device: Device | None = None) -> None:
         """Every point has its first run before any has its second, so a slow spell is shared."""
         steps: dict[int, list[Step]] = {}
         for run in range(count):
             for number, plan in self.plans.items():
-                if not plan.program.unrun:
-                    steps.setdefault(number, []).append(
-                        plan.task.timing(plan.checked, plan.program, run)
-                    )
+                if device or not plan.program.unrun:
+                    timed = partial(timing_on, device, plan.task) if device else plan.task.timing
+                    steps.setdefault(number, []).append(timed(plan.checked, plan.program, run))
                     self._graph.add(number, steps[number][-1:])
                 else:
                     self.points[number] = replace(self.points[number], timed_on=_NOT_RUN)
         self._graph.run()
-        runs = {
-            number: [outputs[step].result for step in own]
-            for number, own in steps.items()
-            if (outputs := self._outputs(number, own))
-        }
+        runs = {n: done for n, own in steps.items() if (done := self._timings(n, own))}
         kinds = {number: self.plans[number].program.kernels for number in runs}
         for number, found in timing.combine(runs, kinds).items():
             point = self.points[number]

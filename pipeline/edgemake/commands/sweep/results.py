@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from edgemake.devices.address import Facts
 from edgemake.errors import Problem
 from edgemake.evaluate.grading import Answer
 from edgemake.recipe.overrides import spell
@@ -75,6 +76,7 @@ class Swept:
     out: Path | None = None
     recipe_file: Path | None = None
     lower_is_better: tuple[str, ...] = ()  # of the metrics of lm-eval's tasks
+    device: Facts | None = None  # that timed the points
 
 
 def named(numbers: Sequence[int]) -> str:

@@ -26,13 +26,19 @@ from edgemake.commands.sweep.report import plotly_file
 from edgemake.commands.sweep.results import Choice, Point, Swept, named
 from edgemake.commands.sweep.saving import chosen_recipe
 from edgemake.commands.sweep.timing import busy_warning
+from edgemake.devices.address import Device, parse_device
+from edgemake.devices.timing import ready
 from edgemake.engine.disk import format_size
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
-from edgemake.errors import EdgemakeError, Problem, VerificationError
-from edgemake.recipe.compose import Composer, RecipeLike, split_arguments
+from edgemake.errors import EdgemakeError, InputError, Problem, VerificationError
+from edgemake.recipe.compose import Composed, Composer, RecipeLike, split_arguments
 from edgemake.routes.protocol import Checked
 from edgemake.sources.records import write_text
+from edgemake.tasks import get_task
+from edgemake.tasks.common.device_speed import check_timing
+
+_DEVICE_RUNS = 3  # a small device's speed changes as it warms
 
 
 def _say(text: object) -> None:
@@ -71,6 +77,22 @@ def _announce(candidates: Sequence[Candidate], forecast: Forecast) -> None:
     _say(f"{count} of {len(candidates)} points are valid; {rest}")
 
 
+def _device(
+    given: str | None, base: Composed, candidates: Sequence[Candidate], dry_run: bool
+) -> Device | None:
+    """It is reached before anything is built, so that a wrong address costs no time."""
+    address = base.recipe.sweep.device if given is None else given
+    if address is None:
+        return None
+    device = parse_device(address, base.root, "sweep.device" if given is None else None)
+    if not base.recipe.sweep.speed_runs:
+        message = f"the sweep times nothing on {device}, as sweep.speed_runs is 0"
+        raise InputError(Problem(message, "remove one of the two", key="sweep.speed_runs"))
+    for checked in filter(None, (each.checked for each in candidates)):
+        check_timing(device, checked.file_name, get_task(checked.model.task).CONVERSES)
+    return device if dry_run else ready(device)
+
+
 def _exit_status(errors: Sequence[EdgemakeError], choice: Choice) -> int:
     if not all(isinstance(error, VerificationError) for error in errors):
         return EdgemakeError.exit_status
@@ -85,6 +107,7 @@ def sweep(
     where: Sequence[str] = (),
     best: str | None = None,
     save: str | None = None,
+    device: str | None = None,
     dry_run: bool = False,
     root: Path | None = None,
     store: Store | None = None,
@@ -94,6 +117,7 @@ def sweep(
     The point with the `best` metric of those that meet `where` is written as `out`/best.yaml, and
     as recipes/`save`.yaml. A point that fails is in the result and its `exit_status`. InputError
     is raised, before any work, for a sweep that cannot start. A dry run writes nothing.
+    A `device`, ssh://HOST or adb://SERIAL, times the points in place of this machine.
     """
     recipe, overrides = split_arguments(recipe, overrides)
     composer = Composer(recipe, root=root)
@@ -112,6 +136,7 @@ def sweep(
         goal = for_task(goal, candidates, is_stated=bool(best) or base.stated("sweep.best"))
         for problem in _gathered(each.point for each in candidates):
             _say(problem)
+        there = _device(device, base, candidates, dry_run)
         graph = Graph(engine)
         work = Measuring(graph, [each.point for each in candidates])
         for each in candidates:
@@ -135,7 +160,8 @@ def sweep(
             return replace(swept, problems=_gathered(swept.points), exit_status=status)
         work.build()
         goal = goal.settled(work.lower_is_better)
-        work.time(settings.speed_runs)
+        is_stated = base.stated("sweep.speed_runs")
+        work.time(_DEVICE_RUNS if there and not is_stated else settings.speed_runs, there)
         points, _ = compare(list(work.points.values()), goal)
         work.probe(probing_order(points, goal), settings.sensitivity)
 
@@ -149,6 +175,7 @@ def sweep(
         exit_status=_exit_status(work.errors, choice),
         stages=graph.ran,
         out=folder,
+        device=there.facts if there else None,
         lower_is_better=tuple(sorted(work.lower_is_better)),
         recipe_file=None if choice.point is None else recipes[-1],
     )

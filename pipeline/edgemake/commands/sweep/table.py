@@ -141,4 +141,8 @@ def methods(swept: Swept) -> list[str]:
         for method, numbers in having.items():
             scope = f" of {named(numbers)}" if len(having) > 1 else ""
             sentences.append(f"{subject}{scope}: {method}.")
+    if degrees := [
+        p.metrics["temperature_c"] for p in swept.points if "temperature_c" in p.metrics
+    ]:
+        sentences.append(f"The device was at {min(degrees)} to {max(degrees)} °C.")
     return sentences

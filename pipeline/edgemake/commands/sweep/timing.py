@@ -35,8 +35,10 @@ def combine(runs: Mapping[int, Sequence[Timing]], kinds: Mapping[int, str]) -> d
     """
     combined = {number: dict(own[0]) for number, own in runs.items()}
     for number, own in runs.items():
-        if loads := [run["busy_cores"] for run in own if "busy_cores" in run]:
+        if loads := [run["busy_cores"] for run in own if run.get("busy_cores") is not None]:
             combined[number]["busy_cores"] = statistics.median_high(loads)
+        if degrees := [run["temperature_c"] for run in own if run.get("temperature_c")]:
+            combined[number]["temperature_c"] = max(degrees)
     for metric in (SPEED, PREFILL, LATENCY):
         groups: defaultdict[str, set[float]] = defaultdict(set)  # equal files share their runs
         for number, own in runs.items():

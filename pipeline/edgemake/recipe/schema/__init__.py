@@ -44,6 +44,7 @@ class Metadata:
 class Verify:
     enabled: bool = doc("Run the artifact before publishing it.", True)
     arm: bool = doc("Also run it on ARM64, emulated if need be.", False)
+    device: str | None = doc("Also run it there: ssh://HOST or adb://SERIAL.", None)
 
 
 @dataclass(frozen=True)

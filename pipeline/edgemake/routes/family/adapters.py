@@ -12,6 +12,7 @@ from edgemake.linker.target import Upstream
 from edgemake.routes.protocol import AdapterPlan
 from edgemake.verify.app_runtime import with_app_checks
 from edgemake.verify.judge_steps import JUDGE, text_judge_step
+from edgemake.verify.on_device import OF_TEXT, device_check
 from edgemake.verify.steps import reference_step, split_by_inputs
 
 if TYPE_CHECKING:
@@ -58,7 +59,8 @@ def plan_adapters(
                 adapter.merged, files, recipe.params, upstream.tokenizer, target.memory
             )
             verify = with_app_checks(_on(_given(proofs[name], model=link), file), recipe)
-            verify = split_by_inputs(_given(verify, **{JUDGE: judge}), target)
+            there = device_check(verify, checked.composed, OF_TEXT)
+            verify = split_by_inputs(_given(verify, **{JUDGE: judge}, **there), target)
             weights = {"tensors": upstream.tensors, "adapter": links[file].inputs["adapter"]}
             memory = checked.estimate.runtime_memory_bytes
             evaluation = after(verify, probe_step(target, steps, weights, judge, memory, file))

@@ -1,10 +1,12 @@
 """A built model as `run` and `eval` find it, and the evaluation that most tasks share."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from edgemake.devices.address import Device, Facts
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import File
 from edgemake.errors import InputError, Problem
@@ -24,6 +26,7 @@ from edgemake.routes.protocol import Model, output_of
 from edgemake.runtime.methods import open_methods
 from edgemake.runtime.signature import task_of
 from edgemake.tasks.common import planning
+from edgemake.tasks.common.device_speed import DeviceTiming, device_speed_step
 from edgemake.tasks.common.examples import check_examples
 from edgemake.tasks.common.model import LoadedModel, Setup
 from edgemake.tokenizer.files import is_tokenizer_file
@@ -76,6 +79,7 @@ class EvalRequest:
     speed: bool
     float_model: Callable[[Artifact], Model | str]
     quantized_weights: Callable[[Artifact, Model], Mapping[str, File]]
+    device: Device | None = None  # times the file, in place of this machine
 
 
 class Report(Brief):
@@ -108,6 +112,7 @@ class TaskEvaluated(Report):
     speed: Speed | None
     problems: tuple[Problem, ...]
     answers: tuple[Answer, ...]
+    device: Facts | None = None
 
     @property
     def kind(self) -> str:
@@ -125,6 +130,7 @@ class TaskEvaluated(Report):
         if found["cut_texts"]:
             yield "cut", f"{found['cut_texts']} texts, at the limit"
         yield "scored on", found["scored_on"]
+        yield from self.speed.rows() if self.speed else ()
 
 
 def evaluate(task: "Task", found: Artifact, request: EvalRequest, engine: Engine) -> TaskEvaluated:
@@ -153,6 +159,8 @@ def evaluate(task: "Task", found: Artifact, request: EvalRequest, engine: Engine
     own, source = planning.own_inputs(task, tokenizer, samples), store.file(text) if text else None
     score = planning.score_step(setup, program, own, settings, source, wanted, exact)
     timing = planning.as_timing(fresh_speed_step(program, {}, None), setup, own)
+    if device := request.device:
+        timing = device_speed_step(DeviceTiming(device, setup, time.time_ns()), program, own)
     outputs = engine.run([score, *[timing] * request.speed])
     scored = output_of(outputs, score)
     return TaskEvaluated(
@@ -165,4 +173,5 @@ def evaluate(task: "Task", found: Artifact, request: EvalRequest, engine: Engine
         Speed(**output_of(outputs, timing).result) if request.speed else None,
         (*problems, *warnings_of(scored.result)),
         read_answers(scored.files),
+        device.facts if device else None,
     )

@@ -18,6 +18,7 @@ from edgemake.tasks.common.model import Setup
 from edgemake.tokenizer.text import is_jsonl
 from edgemake.verify.app_runtime import with_app_checks
 from edgemake.verify.judge_steps import JUDGE
+from edgemake.verify.on_device import device_check
 from edgemake.verify.steps import ids_check
 
 if TYPE_CHECKING:
@@ -102,8 +103,6 @@ def _size(model: Input) -> int:
 
 
 def _verify_step(setup: Setup, checked: Checked, program: Program) -> Step:
-    if program.unrun:
-        return program.unrun
     own, reference = (
         own_inputs(setup.task, program.tokenizer, checked.model.samples),
         program.reference,
@@ -116,6 +115,9 @@ def _verify_step(setup: Setup, checked: Checked, program: Program) -> Step:
     )
     inputs = own | {"model": program.link, "reference": calls}
     verify = Step(_VERIFY, params, inputs, memory=_LIBRARIES + 4 * program.link.disk)
+    there = device_check(verify, checked.composed, f"{_HERE}.verify:on_device")
+    if program.unrun:
+        return replace(program.unrun, inputs={**program.unrun.inputs, **there})
     elsewhere = {
         name: replace(
             step, stage=replace(step.stage, run=f"{_HERE}.verify:on_other_build"), inputs=inputs
@@ -123,7 +125,7 @@ def _verify_step(setup: Setup, checked: Checked, program: Program) -> Step:
         for name, step in with_app_checks(verify, checked.composed.recipe).inputs.items()
         if name not in inputs and isinstance(step, Step)
     }
-    return replace(verify, inputs=inputs | elsewhere)
+    return replace(verify, inputs=inputs | elsewhere | there)
 
 
 def with_checks(task: "Task", verify: Step, checked: Checked, program: Program) -> Step:

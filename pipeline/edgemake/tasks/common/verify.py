@@ -14,14 +14,17 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from edgemake.devices.wheel import RemoteBuild
 from edgemake.engine.step import Job
 from edgemake.errors import Problem, VerificationError
+from edgemake.formats.pte.data_file import data_beside
 from edgemake.formats.pte.outline import read_outline
 from edgemake.runtime import other_builds, releases
 from edgemake.runtime.methods import Arrays, open_methods, place_of
-from edgemake.runtime.native import data_file, do_without_torch, native_output
+from edgemake.runtime.native import do_without_torch, native_output
 from edgemake.tasks.common.model import LoadedModel
 from edgemake.tasks.common.planning import RecordParams, VerifyParams
+from edgemake.verify import on_device as device
 from edgemake.verify.app_runtime import ARM_CPUS
 
 _REPORT = "report this as a fault in edgemake, with the recipe"
@@ -156,21 +159,53 @@ def _other_build(which: str) -> tuple[other_builds.Build, str]:
     return other_builds.installed(), "this ARM64 machine"
 
 
-def on_other_build(job: Job[Any]) -> dict[str, Any]:
-    """The params are an `OtherBuild`, whose verification is a `VerifyParams`."""
+def _replay(job: Job[Any], build: other_builds.Build | RemoteBuild, where: str) -> dict[str, float]:
     path, files = job.files["model"]["model.pte"], job.files["reference"]
-    (build, where), calls = _other_build(job.params.which), _read_calls(files)
-    named = json.loads(files[_CALLS].read_bytes())
+    calls, named = _read_calls(files), json.loads(files[_CALLS].read_bytes())
     script = [[*place_of(path, method), inputs] for method, inputs, *_ in named]
     try:
-        flat = build.run(model=path, data=data_file(path), script=script, arrays=files[_ARRAYS])
+        flat = build.run(model=path, data=data_beside(path), script=script, arrays=files[_ARRAYS])
     except RuntimeError as error:
         fail(f"{where} cannot run the file", detail=str(error))
     ends = np.cumsum([each.size for call in calls for each in call.exact])
     pieces: Iterator[NDArray[Any]] = iter(np.split(flat["logits"], ends[:-1]))
     outputs = [[next(pieces).astype(x.dtype).reshape(x.shape) for x in c.exact] for c in calls]
-    figures = _compare(job.params.verification, calls, outputs, where)
-    return {"checks": [f"on {where}, the outputs match too"], "figures": figures}
+    return _compare(job.params.verification, calls, outputs, where)
+
+
+def on_other_build(job: Job[Any]) -> dict[str, Any]:
+    """The params are an `OtherBuild`, whose verification is a `VerifyParams`."""
+    build, where = _other_build(job.params.which)
+    return {"checks": [f"on {where}, the outputs match too"], "figures": _replay(job, build, where)}
+
+
+def _first_calls(params: VerifyParams, calls: Sequence[Call]) -> dict[str, tuple[Arrays, float]]:
+    """Each method's longest inputs at position 0, and the error that rounding explains."""
+
+    def rank(inputs: Arrays) -> tuple[bool, int]:
+        is_later = any(x.shape == (1,) and x.dtype == np.int64 and x[0] for x in inputs)
+        return not is_later, sum(x.size for x in inputs)
+
+    found = {}
+    for method in dict.fromkeys(each.method for each in calls):
+        own = [each for each in calls if each.method == method]
+        figures = _compare(params, own, [each.exact for each in own], "PyTorch")
+        found[method] = max((each.inputs for each in own), key=rank), max(figures.values())
+    return found
+
+
+def on_device(job: Job[device.DeviceCheck]) -> dict[str, Any]:
+    params = job.params.verification
+
+    def distance(got: Any, wanted: Any) -> float:
+        counts = np.maximum(got, wanted) > params.setup.task.RULED_OUT
+        return rms((got.astype(np.float64) - wanted) * counts) / max(rms(wanted * counts), 1e-20)
+
+    with device.reached(job.params.device) as (shell, where):
+        if shell.device.scheme == "ssh":
+            return device.passed(where, _replay(job, RemoteBuild(shell), where))
+        calls = _first_calls(params, _read_calls(job.files["reference"]))
+        return device.same_as_here(shell, where, job.files["model"]["model.pte"], calls, distance)
 
 
 def verify(job: Job[VerifyParams]) -> dict[str, Any]:

@@ -36,6 +36,7 @@ from edgemake.tasks.text.evaluate import Evaluated, evaluate_text
 from edgemake.tokenizer.conversations import conversation
 from edgemake.verify.app_runtime import with_app_checks
 from edgemake.verify.judge_steps import JUDGE, text_judge_step
+from edgemake.verify.on_device import text_device_check
 from edgemake.verify.steps import split_by_inputs
 
 _SENSITIVITY = Stage("sensitivity", f"{__name__}.sensitivity:measure", ("torch", "numpy"))
@@ -95,7 +96,11 @@ class TextGeneration(Task):
         judge = text_judge_step(
             model.checkpoint, model.fetched.files, recipe.params, shipped, memory
         )
-        verify = split_by_inputs(replace(verify, inputs={JUDGE: judge, **verify.inputs}), target)
+        checks = {
+            JUDGE: judge,
+            **text_device_check(target, upstream, program.link, checked.composed),
+        }
+        verify = split_by_inputs(replace(verify, inputs=checks | {**verify.inputs}), target)
         weights, running = {"tensors": upstream.tensors}, checked.estimate.runtime_memory_bytes
         probe = probe_step(target, steps, weights, judge, running)
         evaluation, sensitivity, own = None, None, OwnTask()

@@ -1,10 +1,12 @@
 """The quality and speed of a language model's file, ours or another tool's."""
 
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from edgemake.devices.address import Facts
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import File, Input, Output, Step
 from edgemake.engine.store import Store
@@ -24,6 +26,7 @@ from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, is_quantiz
 from edgemake.routes.family.model import FamilyModel
 from edgemake.runtime.open import why_unrunnable
 from edgemake.tasks.common.artifact import Artifact, EvalRequest, Report
+from edgemake.tasks.common.device_speed import DeviceTiming, device_speed_step
 from edgemake.tokenizer.info import read_tokenizer
 from edgemake.tokenizer.load import ship_step
 from edgemake.tokenizer.text import check_text
@@ -74,6 +77,7 @@ class Evaluated(Report):
     float_tasks: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     examples: Path | None = None
     answers: tuple[Answer, ...] = ()
+    device: Facts | None = None
 
     @property
     def kind(self) -> str:
@@ -92,8 +96,7 @@ class Evaluated(Report):
             yield "examples", f"{self.examples}: {quality.examples}, by {quality.match} match"
         yield "text", f"{self.text or 'the bundled one'}: {self.method}"
         yield "scored on", quality.scored_on
-        if speed:
-            yield "timed on" if speed.load_seconds is not None else "speed", speed.measured_on
+        yield from speed.rows() if speed else ()
 
 
 def _unchanged(subject: Subject, files: Mapping[str, File], problems: list[Problem]) -> Subject:
@@ -192,6 +195,10 @@ def evaluate_text(found: Artifact, request: EvalRequest, engine: Engine) -> Eval
     weights: Input | None = model.weights if model else None
     score = planning.scoring_step(params, {kind: scored}, cut, weights)
     timing = planning.fresh_speed_step(files, codec, subject.constants) if request.speed else None
+    if device := request.device:
+        timing = device_speed_step(
+            DeviceTiming(device, None, time.time_ns()), files, {"tokenizer": codec}
+        )
     form = ((subject.manifest or {}).get("prompt") or {}).get("unicode_form")
     own = plan_own_task(score, settings, wanted, subject.context_length, subject.eos_ids, form)
     outputs = engine.run([*own, score, *filter(None, [timing])])
@@ -215,4 +222,5 @@ def evaluate_text(found: Artifact, request: EvalRequest, engine: Engine) -> Eval
         results[own.float_tasks]["tasks"] if own.float_tasks else {},
         None if examples is None else Path(examples),
         read_answers(done[own.graded].files) if own.graded else (),
+        device.facts if device else None,
     )
