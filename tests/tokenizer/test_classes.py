@@ -20,6 +20,8 @@ TEXTS = ["".join(shapes.WORDS), " ".join(shapes.WORDS), "The  1 Fox <x> a<x>b <y
 GENERATORS = [
     ("smollm2", "llama", "GPT2Tokenizer"),
     ("gpt2", "gpt2", None),
+    ("gpt2", "cohere2", "CohereTokenizer"),
+    ("smollm2", "gpt_neox", "GPTNeoXTokenizer"),
     ("olmo", "olmo2", "GPT2Tokenizer"),
     ("lfm2", "qwen2", "PreTrainedTokenizerFast"),
     ("smollm3", "qwen3", "Qwen2TokenizerFast"),
@@ -65,10 +67,10 @@ def test_a_text_generator_gets_transformers_ids(tmp_path, shape, model_type, kin
         additional_special_tokens=[["<z>"], ["fox"]],
         pad_token=["<y>", "</s>"],
     )
-    if kind != "GemmaTokenizer" and "Qwen" not in str(kind) and model_type != "qwen2":
+    if not model_type.startswith(("gemma", "qwen", "cohere", "gpt_neox")):
         config |= {"unk_token": str(shapes.SHAPES[shape].special[0])}
     else:  # or these classes would add tokens of their own, which the model never saw
-        config = dict.fromkeys(("unk_token", "pad_token", "mask_token"), "<x>") | config
+        config = {f"{role}_token": "<x>" for role in ("unk", "pad", "mask", "cls", "sep")} | config
     shapes.save(source, shape, original, **config, **({"tokenizer_class": kind} if kind else {}))
     others = some_of(
         chance, special_tokens_map=[{"pad_token": "<z>"}], added_tokens=[{"<y>": size}]
@@ -117,6 +119,7 @@ def save_vocab_json(folder):
         (save_vocab_txt, "distilbert", ["DistilBertTokenizer"]),
         (save_vocab_json, "roberta", ["RobertaTokenizer"]),
         (save_unigram, "xlm-roberta", ["XLMRobertaTokenizerFast"]),
+        (save_unigram, "camembert", ["CamembertTokenizer"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -14,7 +14,7 @@ from edgemake.errors import InputError
 from edgemake.formats.faults import refuse
 from edgemake.formats.quantized import Quantized
 from edgemake.formats.stored import FLOAT_DTYPES, Stored, Tensor
-from edgemake.formats.views import PairsToHalves, Rows
+from edgemake.formats.views import PairsToHalves, Picked, Rows
 from edgemake.graph.spec import Floats
 
 _PARTS = ("qweight", "qzeros", "scales", "g_idx")
@@ -31,12 +31,20 @@ def stored_integers(tensor: Tensor, start: int, stop: int) -> Quantized | None:
     if isinstance(tensor, Rows):
         return stored_integers(tensor.whole, tensor.first + start, tensor.first + stop)
     if isinstance(tensor, PairsToHalves):
-        first, last, order = tensor.sources(start, stop)
-        if (held := stored_integers(tensor.stored, first, last)) is None:
-            return None
-        zero = None if held.zero is None else held.zero[order]
-        return Quantized(held.q[order], held.scale[order], zero, held.group)
+        return _gathered(tensor.stored, [tensor.sources(start, stop)])
+    if isinstance(tensor, Picked):
+        return _gathered(tensor.whole, tensor.sources(start, stop))
     return tensor.quantized(start, stop) if isinstance(tensor, HasIntegers) else None
+
+
+def _gathered(tensor: Tensor, sources: Iterable[tuple[int, int, Any]]) -> Quantized | None:
+    parts = []
+    for first, last, order in sources:
+        if (held := stored_integers(tensor, first, last)) is None:
+            return None
+        parts.append([each[order] for each in (held.q, held.scale, held.zero) if each is not None])
+    q, scale, *zero = map(np.concatenate, zip(*parts, strict=True))
+    return Quantized(q, scale, zero[0] if zero else None, held.group if held else None)
 
 
 @dataclass(frozen=True, eq=False)

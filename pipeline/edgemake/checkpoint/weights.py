@@ -9,9 +9,11 @@ from edgemake.checkpoint.lora import apply_adapter, read_adapter
 from edgemake.families.common.decoder import Decoder
 from edgemake.families.common.family import Family
 from edgemake.families.common.pooled import Pooled
-from edgemake.formats.discover import Files
+from edgemake.formats.discover import KEPT_IDS, Files
+from edgemake.formats.kept_ids import read_kept
 from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, is_quantized
 from edgemake.formats.stored import Tensor
+from edgemake.formats.views import Picked
 from edgemake.graph.adapted import Adapted
 from edgemake.graph.spec import Floats, ModelSpec, Weights
 
@@ -52,6 +54,11 @@ def open_weights(files: Files, spec: ModelSpec) -> CheckpointWeights:
     for at, dense in enumerate(spec.dense if isinstance(spec, Pooled) else ()):
         for name, tensor in read_contents(dense.file, files[dense.file]).tensors.items():
             tensors[name.replace("linear", f"dense{at}").removesuffix(".weight")] = tensor
+    if KEPT_IDS in files:  # `spec` has the kept tokens, or else all, with the kept ones first
+        rows = read_kept(files[KEPT_IDS]).order[: spec.vocab_size]
+        larger = spec.with_table(spec.vocab_size + 1, spec.tied).shapes()
+        tables = (name for name, shape in spec.shapes().items() if shape != larger[name])
+        tensors |= {name: Picked(tensors[name], rows) for name in tables}
     return CheckpointWeights(tensors, spec)
 
 

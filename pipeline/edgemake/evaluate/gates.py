@@ -10,6 +10,7 @@ from edgemake.evaluate.metrics import (
     COMPARED,
     CONSTRAINT_FORM,
     COSINE,
+    DROPPED_MASS,
     METRICS,
     SCORED,
     SIZE,
@@ -113,6 +114,8 @@ def _failure(key: str, limit: Constraint, metrics: Mapping[str, Any]) -> Problem
         elif metric in ANSWERED:
             detail += f", over {metrics['examples']} examples"
             fix = fix if "answered_on" in metrics else "give the model more bits"  # of pictures
+    if metric == DROPPED_MASS:
+        fix = "keep more tokens in export.vocabulary"
     if (exact := metrics.get(metric.of_float.name)) is not None and not limit.holds({name: exact}):
         fix = "the float model misses it too, so train that further"
     return Problem(

@@ -11,7 +11,9 @@ import regex
 from edgemake.engine.step import File, Job
 from edgemake.evaluate.examples import Encoded, canonical_json, read_encoded
 from edgemake.evaluate.statistics import ratio_and_error, rounded, share_error
-from edgemake.tokenizer.load import load_tokenizer
+from edgemake.formats.discover import KEPT_IDS
+from edgemake.formats.kept_ids import read_kept
+from edgemake.tokenizer.load import Tokenizer, load_tokenizer
 from edgemake.tokenizer.tool_calls import call_parser, canonical
 
 _FILE_NAME = "graded.json"
@@ -80,14 +82,24 @@ def _marked_right(match: str, said: _Said, example: Encoded) -> bool:
     return is_right(match, said.text, example.wanted, endless=example.chat and not said.ended)
 
 
+def _decoder(job: Job[Grading], own: Tokenizer) -> Callable[[list[int]], str]:
+    """Beside a cut vocabulary, the float model can write tokens that the file lacks."""
+    if "uncut" not in job.files:
+        return own.decode
+    whole, order = load_tokenizer(job.files["uncut"]), read_kept(job.files["kept"][KEPT_IDS]).order
+    return lambda ids: whole.decode(order[ids].tolist())
+
+
 def grade(job: Job[Grading]) -> dict[str, Any]:
     examples, tokenizer = read_encoded(job), load_tokenizer(job.files["tokenizer"])
     eos_ids, match = job.params.eos_ids, job.params.match
     agrees = _same_json if match == "json" else str.__eq__
     parse = call_parser(tokenizer) if any(each.calls for each in examples) else None
 
+    decode = _decoder(job, tokenizer)
+
     def said(ids: list[int], example: Encoded) -> _Said:
-        text = tokenizer.decode(ids[:-1]).strip()
+        text = decode(ids[:-1]).strip()
         calls = parse(text, tokenizer.decode(example.prompt), example.tools).calls if parse else []
         return _Said(canonical(calls) if calls else text, bool(calls), ids[-1] in eos_ids)
 

@@ -17,6 +17,7 @@ _FINE = (
     Constraint("relative_error", "<=", 0.1),
     Constraint("agreement", ">=", 0.9),
 )
+_MOST_DROPPED = 0.1
 _WIDER = {"8da4w": "8da8w", "8a8w": "8da8w", "4w": "8w", "16a4w": "16a8w"}
 
 
@@ -36,11 +37,19 @@ def _next_to_try(recipe: Recipe) -> tuple[str, str]:
 
 def large_loss(metrics: Mapping[str, Any], names: Iterable[str], recipe: Recipe) -> list[Problem]:
     """`names` are the task's metrics. The first that compares with the float model decides."""
+    vocabulary, more = recipe.export.vocabulary, "keep more tokens in export.vocabulary"
+    found = []
+    if (dropped := metrics.get("dropped_mass", 0)) > _MOST_DROPPED:
+        message = f"the float model puts {dropped:.0%} of its probability on dropped tokens"
+        fix = f"{more}, or set eval.text to text of your app's kind"
+        found.append(Problem(message, fix, key="export.vocabulary", severity="warning"))
     limits = (each for name in names for each in _FINE if each.metric == name and name in metrics)
     if (limit := next(limits, None)) is None or limit.holds(metrics):
-        return []
+        return found
     name = limit.metric
     key, fix = _next_to_try(recipe)
+    if (vocabulary.scripts or vocabulary.text) and "dropped_mass" not in metrics:
+        key, fix = "export.vocabulary", f"{more}, or else {fix}"
     figure = metric_named(name).text(metrics)
     message = f"the file's loss from the float model is large: {name} is {figure}"
-    return [Problem(message, fix, key=key, severity="warning")]
+    return [*found, Problem(message, fix, key=key, severity="warning")]

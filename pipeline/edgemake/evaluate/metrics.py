@@ -71,6 +71,7 @@ SIZE = Metric("size_mb", "Size, MB", 2)
 KL = Metric("kl", "KL", 4)
 PERPLEXITY = Metric("perplexity", "Perplexity", 2)
 TOP1 = Metric("top1", "Top-1", 3, True, is_share=True)
+DROPPED_MASS = Metric("dropped_mass", "Dropped mass", 4, is_share=True)
 EXACT_MATCH = Metric("exact_match", "Exact match", 3, True, is_share=True, needs_examples=True)
 AGREEMENT = Metric("agreement", "Agreement", 3, True, is_share=True)
 ANSWER_KL = Metric("answer_kl", "Answer KL", 4)
@@ -88,7 +89,7 @@ PREFILL = Metric("prefill_tokens_per_s", "Prefill, tok/s", 0, True)
 LATENCY = Metric("latency_ms", "Latency, ms", 1)
 MEMORY = Metric("peak_memory_mb", "Memory, MB", 0)
 
-SCORED = (KL, PERPLEXITY, TOP1)
+SCORED = (KL, PERPLEXITY, TOP1, DROPPED_MASS)
 ANSWERED = (EXACT_MATCH, AGREEMENT, ANSWER_KL)
 COMPARED = [
     ACCURACY,
@@ -129,6 +130,7 @@ def figure_rows(figures: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         ("perplexity", PERPLEXITY, ""),
         ("KL", KL, " nats a token"),
         ("top-1 agreement", TOP1, ""),
+        ("dropped mass", DROPPED_MASS, ""),
         ("load", Metric("load_seconds", "Load", 2), " s"),
         ("latency", LATENCY, " ms"),
         ("prefill", PREFILL, " tokens a second"),
@@ -175,6 +177,8 @@ class Constraint:
 
     def holds(self, metrics: Metrics) -> bool:
         compare = _OPERATORS[self.relation]
+        if KL.name in metrics:  # a whole vocabulary drops nothing, and does not say so
+            metrics = {DROPPED_MASS.name: 0.0, **metrics}
         return self.metric in metrics and bool(compare(metrics[self.metric], self.limit))
 
 

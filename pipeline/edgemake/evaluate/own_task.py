@@ -14,6 +14,9 @@ from edgemake.evaluate.examples import Asking
 from edgemake.evaluate.grading import Grading
 from edgemake.evaluate.own_task_checks import EvalInputs
 from edgemake.evaluate.scoring_params import Answering, Harness, Scoring
+from edgemake.formats.discover import KEPT_IDS
+from edgemake.formats.kept_ids import read_kept
+from edgemake.linker.target import Uncut
 from edgemake.recipe.schema.evaluation import Eval
 
 _CODECS = ("tokenizers", "sentencepiece", "tiktoken", "jinja2")
@@ -75,6 +78,7 @@ def plan_own_task(
     context_length: int,
     eos_ids: tuple[int, ...],
     unicode_form: str | None = None,
+    uncut: Uncut | None = None,
 ) -> OwnTask:
     """`like` would score the shipped file on a text. The float model's tasks serve every build."""
     scoring: Scoring = like.params
@@ -82,7 +86,8 @@ def plan_own_task(
     assert isinstance(cut, Step)
     codec = {"tokenizer": cut.inputs["tokenizer"]}
     subject = {name: each for name, each in like.inputs.items() if name in ("model", "tensors")}
-    exact = Scoring(scoring.vocab_size, scoring.model and scoring.model.as_trained)
+    trained = scoring.model and scoring.model.as_trained
+    exact = Scoring(trained.spec.vocab_size if trained else scoring.vocab_size, trained)
 
     def of_file(name: str, run: str, extra: tuple[str, ...], params: Any, **inputs: Input) -> Step:
         stage = Stage(name, run, like.stage.libraries + extra)
@@ -105,6 +110,7 @@ def plan_own_task(
         compared = {"weights": weights} if weights else {}
         answers = of_file("answers", f"{_ANSWER}answers", (), params, **asked, **compared)
         inputs = codec | asked | {"answers": answers}
+        inputs |= {"uncut": uncut.tokenizer, "kept": {KEPT_IDS: uncut.kept}} if uncut else {}
         planned = OwnTask(Step(_GRADE, Grading(settings.match, eos_ids), inputs, like.label))
     if suite := wanted.suite:
         extra, reads = (*_CODECS, "lm-eval", "datasets"), codec | {"tasks": suite.files}
@@ -112,6 +118,12 @@ def plan_own_task(
         asking = Harness(scoring, suite.wanted, suite.folder, settings.limit, context_length, *ids)
         planned = replace(planned, tasks=of_file("tasks", _HARNESS, extra, asking, **reads))
         if weights:
-            task = of_float("tasks", _HARNESS, extra, replace(asking, scoring=exact), **reads)
+            asking = replace(asking, scoring=exact)
+            if uncut:  # nothing is compared token by token, so it has its own tokenizer
+                old = read_kept(uncut.kept.path).ids
+                bos_id = None if asking.bos_id is None else old[asking.bos_id]
+                asking = replace(asking, bos_id=bos_id, eos_ids=tuple(old[e] for e in eos_ids))
+                reads |= {"tokenizer": uncut.tokenizer, "tensors": uncut.weights}
+            task = of_float("tasks", _HARNESS, extra, asking, **reads)
             planned = replace(planned, float_tasks=task)
     return planned

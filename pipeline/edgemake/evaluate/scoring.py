@@ -15,6 +15,7 @@ from edgemake.engine.step import Job
 from edgemake.errors import InputError, Problem, VerificationError
 from edgemake.evaluate.scoring_params import FloatModel, Scoring
 from edgemake.evaluate.statistics import mean_and_error, rounded, share_error
+from edgemake.families.common.family import Family
 from edgemake.interpreter import reference
 from edgemake.runtime.open import describe_runner, find_model, open_runner, running
 from edgemake.runtime.runner import Runner
@@ -55,7 +56,11 @@ def float_states(job: Job[FloatModel]) -> dict[str, Any]:
 
 
 def compare(logits: Tensor, expected: Tensor | None, targets: Tensor) -> Tensor:
-    """A row a token: its loss and, given `expected`, that model's loss, KL and agreement."""
+    """A row a token: its loss and, given `expected`, that model's loss, KL and agreement.
+
+    If `expected` is wider, its last tokens were cut. KL and agreement are then over the others,
+    and a last column has its probability on the cut ones.
+    """
     rows = []
     step = max(1, _LOGITS_IN_CACHE // logits.shape[1])
     for first in range(0, len(logits), step):
@@ -65,17 +70,19 @@ def compare(logits: Tensor, expected: Tensor | None, targets: Tensor) -> Tensor:
         columns = [-ours.gather(1, target)[:, 0]]
         if expected is not None:
             theirs = expected[part].log_softmax(-1)
+            loss, dropped = -theirs.gather(1, target)[:, 0], []
+            if theirs.shape[1] > (kept := ours.shape[1]):
+                dropped, theirs = [theirs[:, kept:].exp().sum(-1)], theirs[:, :kept].log_softmax(-1)
             same = ours.numpy().argmax(-1) == theirs.numpy().argmax(-1)
-            loss = -theirs.gather(1, target)[:, 0]
             divergence = ours.neg_().add_(theirs).mul_(theirs.exp_()).sum(-1).clamp_(min=0)
-            columns += [loss, divergence, torch.from_numpy(same).float()]
+            columns += [loss, divergence, torch.from_numpy(same).float(), *dropped]
         rows.append(torch.stack(columns, 1))
     return torch.cat(rows)
 
 
 def _summarize(table: Tensor, out: Path) -> dict[str, Any]:
     figures: dict[str, float] = {}
-    names = ("perplexity", "float_perplexity", "kl", "top1")
+    names = ("perplexity", "float_perplexity", "kl", "top1", "dropped_mass")
     for name, column in zip(names, table.T.numpy(), strict=False):
         mean, error = mean_and_error(column)
         if name.endswith("perplexity"):
@@ -104,6 +111,8 @@ def open_scored(
         return runner, describe_runner(runner) + twin
     assert params.model is not None
     spec = params.model.spec
+    if isinstance(spec, Family) and spec.vocab_size != params.vocab_size:
+        spec = spec.with_table(params.vocab_size, spec.tied)
     stand_in = reference.ReferenceRunner(
         spec,
         open_tensors(files["tensors"], spec),
@@ -129,7 +138,7 @@ def _score(job: Job[Scoring]) -> dict[str, Any]:
     params = job.params.built(job.results)
     runner, label = open_scored(params, job.files, length, job.threads)
     weights = open_tensors(job.files["weights"], model.spec) if model else None
-    step = max(32, _LOGITS_AT_ONCE // vocab_size // 32 * 32)
+    step = max(32, _LOGITS_AT_ONCE // (model.spec.vocab_size if model else vocab_size) // 32 * 32)
     rows = []
     for index, window in enumerate(windows):
         last = min(length, count - index * length) - 1

@@ -113,9 +113,10 @@ def score_step(
 
     The result has perplexity, float_perplexity, kl and top1, each also with "_error", then
     scored_tokens, window and the sentence scored_on. kl.npy has each scored token's KL.
+    A cut vocabulary adds dropped_mass.
     """
-    spec = target.spec
-    model = FloatModel.at(spec, target.export.context_length)
+    spec, uncut = target.spec, upstream.uncut
+    model = FloatModel.at(uncut.spec if uncut else spec, target.export.context_length)
     subject: dict[str, Input]
     if steps.runs_here:
         params = Scoring(spec.vocab_size, model, twin=steps.twin is not None)
@@ -125,7 +126,8 @@ def score_step(
         params = Scoring(spec.vocab_size, model, int8_activations=rounded)
         subject = {"tensors": upstream.tensors}
     tokens = tokens_step(target, upstream, settings, text)
-    return scoring_step(params, subject, tokens, upstream.weights, steps.link.label)
+    weights = uncut.reordered if uncut else upstream.weights
+    return scoring_step(params, subject, tokens, weights, steps.link.label)
 
 
 @functools.cache

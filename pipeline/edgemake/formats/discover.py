@@ -15,6 +15,7 @@ Files = Mapping[str, Path]
 CONFIGS = ("config.json", "params.json")
 TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tokenizer.bin", "vocab.json", "vocab.txt")
 TEMPLATE_FOLDER, TOOL_TEMPLATE = "additional_chat_templates", "tool_use.jinja"
+KEPT_IDS = "kept_token_ids.json"  # of a vocabulary that was cut
 TOKENIZER_EXTRAS = (
     "merges.txt",
     "tokenizer_config.json",
@@ -23,6 +24,7 @@ TOKENIZER_EXTRAS = (
     "chat_template.jinja",
     "chat_template.json",
     TOOL_TEMPLATE,
+    KEPT_IDS,
 )
 BESIDE_ADAPTER = (*TOKENIZERS, *TOKENIZER_EXTRAS, "generation_config.json")
 _NETWORKS = ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")  # in older files' names

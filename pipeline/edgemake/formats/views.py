@@ -1,6 +1,6 @@
 """Lazy tensors made of other tensors: a range of rows, joined shards, and reordered heads."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,28 @@ class Rows:
 
     def read(self, start: int, stop: int) -> Floats:
         return self.whole.read(self.first + start, self.first + stop)
+
+
+@dataclass(frozen=True, eq=False)
+class Picked:
+    """Some rows of a table, in any order."""
+
+    whole: Tensor
+    rows: NDArray[Any]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.rows), *self.whole.shape[1:])
+
+    def sources(self, start: int, stop: int) -> Iterator[tuple[int, int, NDArray[Any]]]:
+        """Short ranges of stored rows that hold those rows in turn, and their places in each."""
+        rows = self.rows[start:stop]
+        for run in np.split(rows, np.flatnonzero(np.diff(rows // 1024)) + 1):
+            first, last = (int(run.min()), int(run.max()) + 1) if len(run) else (0, 0)
+            yield first, last, run - first
+
+    def read(self, start: int, stop: int) -> Floats:
+        return np.concatenate([self.whole.read(a, b)[at] for a, b, at in self.sources(start, stop)])
 
 
 @dataclass(frozen=True)

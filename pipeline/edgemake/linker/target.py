@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from edgemake.engine.step import Input, Step
+from edgemake.engine.step import File, Input, Step
+from edgemake.formats.discover import KEPT_IDS
 from edgemake.graph.layout import Layout
 from edgemake.graph.spec import ModelSpec
 from edgemake.recipe.schema import BackendOptions, Export
@@ -32,6 +33,21 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Uncut:
+    """The model that a file with a cut vocabulary is scored against, as its source has it."""
+
+    spec: ModelSpec
+    weights: Mapping[str, File]
+    tokenizer: Step
+    kept: File
+
+    @property
+    def reordered(self) -> dict[str, File]:
+        """Its weights, which then take the file's ids. See `Kept.order`."""
+        return {**self.weights, KEPT_IDS: self.kept}
+
+
+@dataclass(frozen=True)
 class Upstream:
     """Steps that a backend may build on. One that it does not use never runs."""
 
@@ -40,3 +56,4 @@ class Upstream:
     tokenizer: Step | None  # the tokenizer's files, as shipped
     reference: Step  # what `tensors` should compute; see `verify.steps`
     calibration: Step  # tokens.npy, int64 [windows, length]
+    uncut: Uncut | None = None  # with export.vocabulary, whose tokens alone the others have

@@ -16,7 +16,7 @@ from edgemake.engine.store import Store
 from edgemake.errors import Problem
 from edgemake.evaluate.own_task_checks import EvalInputs
 from edgemake.recipe.composed import Composed
-from edgemake.recipe.schema import Recipe
+from edgemake.recipe.schema import Recipe, Vocabulary
 from edgemake.runtime.methods import Methods
 from edgemake.sources import Fetched
 
@@ -50,6 +50,7 @@ class Reference:
     memory: int
     rounded: Opener | None = None
     title: str = "the same weights in PyTorch"
+    tokenizer: Step | None = None  # its own, where the file's vocabulary is cut
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Program:
     calibration: Step | None = None  # what follows from it may differ between CPUs
     costs: Step | None = None  # its result goes into metrics.json
     adapters: Mapping[str, AdapterPlan] = field(default_factory=dict)
+    uncut_tokenizer: Step | None = None  # the source's, where `tokenizer` has only a part of it
     earlier: Outputs = field(default_factory=dict)  # ran during planning
 
 
@@ -102,7 +104,9 @@ class Model(ABC):
 
     def refusals(self, recipe: Recipe) -> Iterable[Problem]:
         """What in the recipe rules out even calling `check`."""
-        return ()
+        if recipe.export.vocabulary != Vocabulary():
+            key = "export.vocabulary"
+            yield Problem(f"{key} does not apply to a model without a family", "remove it", key=key)
 
     @abstractmethod
     def check(self, composed: Composed) -> "Checked":
@@ -111,6 +115,10 @@ class Model(ABC):
     @abstractmethod
     def float_reference(self, context: int) -> Reference | None:
         """The model as it was trained, if the source has that."""
+
+    def tokenizer_step(self, context: int) -> Step | None:
+        """The step that ships the source's tokenizer, if its route can cut a vocabulary."""
+        return None
 
     def judge(
         self, recipe: Recipe, run: str, subject: Any, inputs: Mapping[str, Input]

@@ -40,6 +40,8 @@ _DIGIT_BY_DIGIT = TIKTOKEN_PATTERN.replace("{1,3}", "")
 PATTERNS = {  # of the byte-level classes. None is GPT-2's, which the ByteLevel step has.
     "GPT2Tokenizer": None,
     "RobertaTokenizer": None,
+    "GPTNeoXTokenizer": None,
+    "CohereTokenizer": None,
     "Qwen2Tokenizer": _DIGIT_BY_DIGIT,
     "Qwen3_5Tokenizer": _DIGIT_BY_DIGIT.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(
         r"[^\s\p{L}", r"[^\s\p{L}\p{M}"
@@ -56,6 +58,7 @@ _OF_ENCODERS = {
     "MPNetTokenizer": ("<s>", "</s>", "[UNK]", "<pad>", "<mask>"),
     "RobertaTokenizer": _ANGLED,
     "XLMRobertaTokenizer": _ANGLED,
+    "CamembertTokenizer": _ANGLED,
 }
 
 
@@ -173,8 +176,11 @@ def _built(document: Document, settings: Settings, name: str | None) -> dict[str
         words = [{"type": "ByteLevel", "add_prefix_space": bool(space), "trim_offsets": True}]
         if pattern:
             split = {"pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-            normalizer = [{"type": "NFC"}]
             words = [{"type": "Split", **split}, words[0] | {"use_regex": False}]
+        if name == "CohereTokenizer":
+            words.insert(0, {"type": "Digits", "individual_digits": True})
+        if name not in ("GPT2Tokenizer", "RobertaTokenizer"):
+            normalizer = [{"type": "NFC"}]
     elif name == "LlamaTokenizer" and marks:
         scheme = "never" if space is False else "always" if settings.flag("legacy") else "first"
         words = [metaspace | {"prepend_scheme": scheme, "split": False}]
@@ -190,7 +196,7 @@ def _built(document: Document, settings: Settings, name: str | None) -> dict[str
             "lowercase": settings.flag("do_lower_case") is not False,
         }
         normalizer, words = [{"type": "BertNormalizer", **options}], [{"type": "BertPreTokenizer"}]
-    elif name == "XLMRobertaTokenizer" and isinstance(model["vocab"], list):
+    elif name in ("XLMRobertaTokenizer", "CamembertTokenizer") and isinstance(model["vocab"], list):
         normalizer = [s for s in steps(document.get("normalizer")) if s["type"] == "Precompiled"]
         scheme = "never" if space is False else "always"
         words = [{"type": "WhitespaceSplit"}, metaspace | {"prepend_scheme": scheme, "split": True}]

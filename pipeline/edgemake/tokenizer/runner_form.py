@@ -136,7 +136,10 @@ def for_runner(original: dict[str, Any], tokenizer: Tokenizer, limit: int | None
     if inlined or scheme in ("first", "always"):
         splits.insert(0, _split(_CUT, "Removed"))
     if inlined:
-        decoder = _enter(document, added, spelled, byte_level) + decoder
+        lead = " " * any(step.get("add_prefix_space") for step in splits)  # each piece gains it
+        decoder = (
+            _enter(document, added, {n: lead + s for n, s in spelled.items()}, byte_level) + decoder
+        )
     document["added_tokens"] = [token for token in added if token["id"] not in spelled]
     if inlined or metaspace:  # else the tokenizers library would put them through the new steps
         document["added_tokens"] = [t | {"normalized": False} for t in document["added_tokens"]]

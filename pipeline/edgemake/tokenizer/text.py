@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from edgemake.errors import InputError, Problem
 from edgemake.tokenizer.conversations import (
@@ -39,21 +40,36 @@ def _plain(chat: Chat) -> str:
     return "".join(f"{message['content']}\n" for message in chat.messages)
 
 
+def read_records(path: Path, jsonl: bool) -> Iterator[tuple[int, Any]]:
+    """Each with its line. A plain text comes in strings that end with a run of blanks."""
+    if jsonl:
+        for line, text in records(path, "text", _RECORD, LONGEST_JSON):
+            with located(f"{path}:{line}"):
+                record = parse_record(text, _RECORD)
+            yield line, record
+        return
+    with opened(path, "text") as file:
+        ahead = ""
+        while piece := ahead + file.read(_PIECE) + file.readline(LONGEST_JSON):
+            while (ahead := file.read(1)).isspace() and len(piece) < 2 * _PIECE:
+                piece += ahead
+            if "\0" in piece:
+                raise _bad(path, "the file is not text", "give plain text or JSONL")
+            yield 0, piece
+
+
+def overlapping(text: str) -> Iterator[str]:
+    """Short parts, one of which has each word with what stands around it."""
+    return (text[max(at - _PIECE // 4, 0) : at + _PIECE] for at in range(0, len(text), _PIECE))
+
+
 def _pieces(path: Path, jsonl: bool, render: Callable[[Chat], str] = _plain) -> Iterator[str]:
     """Short strings to join. Records are parted by an empty line."""
-    if not jsonl:
-        with opened(path, "text") as file:
-            while piece := file.read(_PIECE):
-                if "\0" in piece:
-                    raise _bad(path, "the file is not text", "give plain text or JSONL")
-                yield piece
-        return
-    for index, (line, text) in enumerate(records(path, "text", _RECORD, LONGEST_JSON)):
+    for index, (line, record) in enumerate(read_records(path, jsonl)):
         with located(f"{path}:{line}"):
-            record = parse_record(text, _RECORD)
             own = record.get("text") if isinstance(record, dict) else record
             whole = own if isinstance(own, str) else render(chat_of(record, _RECORD))
-        yield "\n\n" if index else ""
+        yield "\n\n" if index and jsonl else ""
         for at in range(0, len(whole), _PIECE):  # JSON can hold half a surrogate pair
             yield whole[at : at + _PIECE].encode(errors="replace").decode()
 

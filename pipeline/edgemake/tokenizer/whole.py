@@ -10,7 +10,7 @@ from typing import Any
 
 from edgemake.engine.step import File, Job, Stage, Step
 from edgemake.errors import InputError, Problem
-from edgemake.formats.discover import TOKENIZER_EXTRAS, Files, bare, role_files
+from edgemake.formats.discover import KEPT_IDS, TOKENIZER_EXTRAS, Files, bare, role_files
 from edgemake.formats.faults import damaged, refuse
 from edgemake.tokenizer.classes import is_bare, read_loaded, tokenizer_class
 from edgemake.tokenizer.files import (
@@ -128,6 +128,6 @@ def ship(job: Job[WholeShipment]) -> dict[str, Any]:
         tokenizer.normalizer = normalizers.Sequence(list(steps))
     tokenizer.enable_truncation(params.longest, direction=side)
     (job.out / FILE_NAME).write_bytes(tokenizer.to_str().encode())
-    for name in (name for name in files if bare(name) == _CONFIG):
-        shutil.copyfile(files[name], job.out / _CONFIG)
+    for name in (name for name in files if bare(name) in (_CONFIG, KEPT_IDS)):
+        shutil.copyfile(files[name], job.out / bare(name))
     return {"file": FILE_NAME, "prompt": {"prompts": dict(params.prompts)}, "needs": {}}

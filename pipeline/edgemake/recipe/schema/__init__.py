@@ -17,6 +17,12 @@ BackendOptions = CpuOptions | FlatFileOptions | AcceleratorOptions
 
 
 @dataclass(frozen=True)
+class Vocabulary:
+    scripts: tuple[str, ...] = doc("Keep the tokens of these Unicode scripts, such as Latin.", ())
+    text: str | None = doc("Keep the tokens of this plain text or JSONL.", None, path=True)
+
+
+@dataclass(frozen=True)
 class Export:
     context_length: int = doc("Positions that the KV cache holds.", 1024, minimum=2)
     dtype: Literal["fp32", "fp16", "bf16"] = doc("Type of activations and float weights.", "fp32")
@@ -31,6 +37,7 @@ class Export:
         "auto",
     )
     shapes: dict[str, Any] = doc("For each input, its axes: a length, or LEAST..MOST.", dict)
+    vocabulary: Vocabulary = doc("The tokens to keep; by default all.", Vocabulary)
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ class Eval:
 class Gates:
     max_size_mb: float | None = doc("Largest model file, in 10^6 bytes.", None, minimum=0)
     max_kl: float | None = doc("Largest KL from the float model, in nats.", None, minimum=0)
+    max_dropped_mass: float | None = doc("Most probability on cut tokens.", None, minimum=0)
     max_perplexity: float | None = doc("Largest perplexity.", None, minimum=0)
     min_exact_match: float | None = doc("Least share of right answers.", None, minimum=0)
     min_agreement: float | None = doc("Least share of the float model's answers.", None, minimum=0)

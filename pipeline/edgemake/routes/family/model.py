@@ -16,18 +16,20 @@ from edgemake.errors import Problem
 from edgemake.evaluate.gates import limits
 from edgemake.graph.spec import ModelSpec
 from edgemake.linker.one_call import SCHEMA, TASK
-from edgemake.linker.target import Target
+from edgemake.linker.target import Target, Uncut
 from edgemake.quant import budget, calibrated, passthrough
 from edgemake.quant.auto import NARROW, WIDE, choose_scheme
 from edgemake.quant.defaults import share_table, widen_first_block
 from edgemake.quant.schemes import plan_layout
 from edgemake.recipe.composed import Composed
-from edgemake.recipe.schema import Recipe
+from edgemake.recipe.schema import Recipe, Vocabulary
 from edgemake.recipe.schema.quant import Quant
 from edgemake.routes.family.adapter_checks import Adapter, check_adapters, read_adapters
 from edgemake.routes.family.plan import FamilyChecked, file_size, in_pytorch
+from edgemake.routes.family.vocabulary import Cut, cut_vocabulary
 from edgemake.routes.protocol import Model, Reference
 from edgemake.sources import Fetched
+from edgemake.tokenizer import load, whole
 from edgemake.verify.app_runtime import check_min_runtime
 from edgemake.verify.judge_steps import judge_step
 
@@ -47,6 +49,20 @@ class FamilyModel(Model):
     def float_reference(self, context: int) -> Reference:
         return in_pytorch(self.checkpoint.spec, context, self.weights)
 
+    def tokenizer_step(self, context: int, *, paired_merges: bool = False) -> Step | None:
+        if not (info := self.checkpoint.tokenizer):
+            return None
+        files, reading = self.fetched.files, self.checkpoint.reading
+        if reading:
+            return whole.ship_step(info, files, context, reading.lower_case, reading.prompts)
+        return load.ship_step(info, files, paired_merges=paired_merges)
+
+    def uncut(self, context: int, kept: File) -> Uncut:
+        """This model, for scoring a file that has only the `kept` of its tokens."""
+        tokenizer = self.tokenizer_step(context)
+        assert tokenizer, "a vocabulary is cut by its tokenizer"
+        return Uncut(self.checkpoint.spec, self.weights, tokenizer, kept)
+
     def judge(self, recipe: Recipe, run: str, subject: Any, inputs: Mapping[str, Input]) -> Step:
         files, memory = self.fetched.files, _memory_for_a_run(recipe)
         return judge_step(run, subject, self.checkpoint, files, recipe.params, inputs, memory)
@@ -65,9 +81,11 @@ class FamilyModel(Model):
 
     def check(self, composed: Composed) -> FamilyChecked:
         composed = _with_defaults(composed, self.checkpoint)
-        over_gate = partial(_over_size_gate, composed.recipe, self.checkpoint)
-        composed, why_scheme = choose_scheme(composed, self.checkpoint, over_gate)
-        return replace(_check(composed, self), why_scheme=why_scheme)
+        cut = cut_vocabulary(composed.recipe, self)
+        checkpoint = (cut.model if cut else self).checkpoint
+        over_gate = partial(_over_size_gate, composed.recipe, checkpoint)
+        composed, why_scheme = choose_scheme(composed, checkpoint, over_gate)
+        return replace(_check(composed, self, cut), why_scheme=why_scheme)
 
 
 def read_family(recipe: Recipe, fetched: Fetched, store: Store) -> FamilyModel:
@@ -177,13 +195,16 @@ def _over_size_gate(recipe: Recipe, checkpoint: Checkpoint, quant: Quant) -> boo
     return backend.estimate(target).file_bytes > min(ceilings) * 1e6
 
 
-def _check(composed: Composed, model: FamilyModel) -> FamilyChecked:
-    recipe, checkpoint = composed.recipe, model.checkpoint
+def _check(composed: Composed, model: FamilyModel, cut: Cut | None) -> FamilyChecked:
+    recipe, built = composed.recipe, cut.model if cut else model
+    checkpoint, export = built.checkpoint, replace(recipe.export, vocabulary=Vocabulary())
     spec, packing = checkpoint.spec.for_context(recipe.export.context_length), checkpoint.packing
-    problems = list[Problem]()
+    problems = [*cut.problems] if cut else []
     bos_id, eos_ids, of_ids = resolve_ids(
-        checkpoint, recipe.metadata.bos_id, recipe.metadata.eos_ids
+        model.checkpoint, recipe.metadata.bos_id, recipe.metadata.eos_ids
     )
+    if cut:
+        bos_id, eos_ids = bos_id and cut.renumbered(bos_id), tuple(map(cut.renumbered, eos_ids))
     quant = passthrough.adopt_formats(spec, recipe.quant, packing, composed.stated)
     layout, of_layout = plan_layout(spec, quant)
     packed, of_packed = passthrough.choose_route(
@@ -196,7 +217,7 @@ def _check(composed: Composed, model: FamilyModel) -> FamilyChecked:
         spec,
         quant.scheme,
         layout,
-        replace(recipe.export, external_weights=True) if shares else recipe.export,
+        replace(export, external_weights=True) if shares else export,
         recipe.backend,
         bos_id,
         eos_ids,
@@ -226,7 +247,7 @@ def _check(composed: Composed, model: FamilyModel) -> FamilyChecked:
     problems += calibrated.check_calibration(spec, quant, packed)
     problems += _check_export(composed, checkpoint)
     for_runner = None if checkpoint.reading else checkpoint.tokenizer
-    problems += check_min_runtime(recipe, spec, for_runner, model.paths)
+    problems += check_min_runtime(recipe, spec, for_runner, built.paths)
     sizes = f"{spec.n_layers} layers of width {spec.dim}, {spec.vocab_size} tokens"
     return FamilyChecked(
         composed=composed,
@@ -242,4 +263,6 @@ def _check(composed: Composed, model: FamilyModel) -> FamilyChecked:
         backend=backend,
         quant=quant,
         packed=packed,
+        cut=cut,
+        texts=cut.texts if cut else {},
     )

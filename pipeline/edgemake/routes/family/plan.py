@@ -17,8 +17,8 @@ from edgemake.quant.stage import METHODS, rounding_step
 from edgemake.recipe.schema.quant import Quant
 from edgemake.routes.family.adapters import plan_adapters
 from edgemake.routes.family.reference import KEPT_BYTES, GraphOpener
+from edgemake.routes.family.vocabulary import Cut
 from edgemake.routes.protocol import Checked, Outputs, Program, Reference, output_of
-from edgemake.tokenizer import load, whole
 from edgemake.verify.app_runtime import min_release
 from edgemake.verify.steps import reference_step, weight_checks
 
@@ -61,6 +61,7 @@ class FamilyChecked(Checked):
     backend: Backend
     quant: Quant
     packed: str
+    cut: Cut | None = None
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -80,22 +81,22 @@ class FamilyChecked(Checked):
         recipe["export"]["external_weights"] = self.target.export.external_weights
         return recipe
 
+    @property
+    def built(self) -> "FamilyModel":
+        """The model that the file holds."""
+        return self.cut.model if self.cut else self.model
+
     def _tokenizer(self) -> Step | None:
-        checkpoint, files = self.model.checkpoint, self.model.fetched.files
-        if not (info := checkpoint.tokenizer):
-            return None
-        if reading := checkpoint.reading:
-            longest = self.target.export.context_length
-            return whole.ship_step(info, files, longest, reading.lower_case, reading.prompts)
-        return load.ship_step(info, files, paired_merges=min_release(self.composed.recipe) == "1.0")
+        paired = min_release(self.composed.recipe) == "1.0"
+        return self.built.tokenizer_step(self.target.export.context_length, paired_merges=paired)
 
     def _calibration(self, tokenizer: Step | None) -> Step:
         """With the checkpoint's own bos id, so that a change of metadata does not repeat it."""
         return calibrated.calibration_step(
             self.target.spec,
-            self.model.weights,
+            self.built.weights,
             tokenizer,
-            self.model.checkpoint.bos_id,
+            self.built.checkpoint.bos_id,
             self.composed.recipe.quant.calibration,
             self.texts.get("quant.calibration.text"),
         )
@@ -105,11 +106,11 @@ class FamilyChecked(Checked):
         if self.quant.budget_mb is None:
             return []
         target, tokens = self.target, self._calibration(self._tokenizer())
-        weights, size = self.model.weights, file_size(self.backend, target)
+        weights, size = self.built.weights, file_size(self.backend, target)
         return [budget.allocate_step(target.spec, target.layout, self.quant, weights, tokens, size)]
 
     def _quantized(self, layout: Layout, tokens: Step) -> Input:
-        spec, quant, weights = self.target.spec, self.quant, self.model.weights
+        spec, quant, weights = self.target.spec, self.quant, self.built.weights
         if self.packed == "pass":
             return passthrough.pass_step(spec, layout, quant, weights)
         if not layout:
@@ -119,7 +120,7 @@ class FamilyChecked(Checked):
         return calibrated.quantize_step(spec, layout, quant, weights, tokens)
 
     def plan(self, engine: Engine | None) -> FamilyProgram:
-        target, weights, tokenizer = self.target, self.model.weights, self._tokenizer()
+        target, weights, tokenizer = self.target, self.built.weights, self._tokenizer()
         earlier: Outputs = {}
         if engine and (first := self.before_planning()):
             earlier = engine.run(first)
@@ -127,7 +128,8 @@ class FamilyChecked(Checked):
         spec, layout, tokens = target.spec, target.layout, self._calibration(tokenizer)
         tensors = self._quantized(layout, tokens)
         logits = reference_step(target, tensors, tokenizer)
-        upstream = Upstream(weights, tensors, tokenizer, logits, tokens)
+        uncut = self.model.uncut(target.export.context_length, self.cut.file) if self.cut else None
+        upstream = Upstream(weights, tensors, tokenizer, logits, tokens, uncut)
         own = self.backend.plan(target, upstream)
         steps, adapters = plan_adapters(replace(self, target=target), upstream, own)
         tuned = bool(layout) and self.packed != "pass" and self.quant.method not in METHODS
@@ -149,6 +151,7 @@ class FamilyChecked(Checked):
             calibration=tokens,
             costs=costs,
             adapters=adapters,
+            uncut_tokenizer=uncut.tokenizer if uncut else None,
             earlier=earlier,
             target=target,
             upstream=upstream,

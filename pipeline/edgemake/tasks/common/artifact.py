@@ -18,7 +18,9 @@ from edgemake.evaluate.own_task_checks import EvalInputs
 from edgemake.evaluate.speed import Speed
 from edgemake.evaluate.steps import fresh_speed_step
 from edgemake.formats import manifest
+from edgemake.formats.discover import KEPT_IDS
 from edgemake.formats.faults import damaged, refuse
+from edgemake.formats.kept_ids import read_kept
 from edgemake.formats.pte.outline import read_outline
 from edgemake.recipe.schema.evaluation import Eval
 from edgemake.results import Brief
@@ -146,11 +148,15 @@ def evaluate(task: "Task", found: Artifact, request: EvalRequest, engine: Engine
     if examples:
         wanted = check_examples(replace(setup, match=settings.match), examples, paths, store)
     model, exact, samples, problems = request.float_model(found), None, dict[str, File](), []
+    sizes, kept = dict(setup.settings), paths.get(KEPT_IDS)
+    sizes |= {"vocab_size": read_kept(kept).source_size} if kept else {}
     if isinstance(model, str):
         message = f"the file is not compared with its float model: {model}"
         problems.append(Problem(message, "name the checkpoint with --reference", severity="note"))
-    elif model.task in (task.NAME, task.BUILT_AS) and model.fits(setup.settings, setup.context):
+    elif model.task in (task.NAME, task.BUILT_AS) and model.fits(sizes, setup.context):
         exact, samples = model.float_reference(setup.context), {**model.samples}
+        if exact and kept:
+            exact = replace(exact, tokenizer=model.tokenizer_step(setup.context))
     else:
         message = f"the reference is not {task.TITLE} of this file's sizes"
         raise InputError(Problem(message, "give the checkpoint that the file was made from"))

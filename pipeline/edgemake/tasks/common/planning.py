@@ -159,6 +159,7 @@ def score_step(
         reads["text"] = {f"text.{'jsonl' if is_jsonl(text.path) else 'txt'}": text}
     if wanted.media:
         reads["media"] = {numbers[name]: file for name, file in wanted.media.items()}
+    uncut = {"tokenizer": exact.tokenizer} if exact and exact.tokenizer else {}
     if isinstance(model, Reference):
         scored, memory, inputs = (
             replace(params, exact=model.exact),
@@ -169,7 +170,8 @@ def score_step(
         scored, memory, inputs = params, _LIBRARIES + 2 * _size(model), {"model": model, **reads}
     if exact:
         of_float, weights = replace(params, exact=exact.exact), {"weights": exact.files}
-        inputs["float"] = Step(_FLOAT, of_float, reads | weights, memory=exact.memory)
+        inputs["float"] = Step(_FLOAT, of_float, reads | uncut | weights, memory=exact.memory)
+    inputs |= {"uncut": uncut["tokenizer"]} if uncut else {}
     stage = replace(_SCORE, name="loss") if is_probe else _SCORE
     return Step(stage, (scored, tuple(wanted.media)), inputs, memory=memory)
 
@@ -181,8 +183,12 @@ def plan(task: "Task", checked: Checked, program: Program) -> TaskSteps:
         own_inputs(task, program.tokenizer, model.samples),
         model.float_reference(setup.context),
     )
-    read = program.tokenizer and program.tokenizer.inputs.get("tokenizer")
-    source = {"source": read} if read else {}
+    exact, whole = (
+        exact and replace(exact, tokenizer=program.uncut_tokenizer),
+        program.uncut_tokenizer or program.tokenizer,
+    )
+    read = whole and whole.inputs.get("tokenizer")
+    source = {"tokenizer": whole, "source": read} if whole and read else {}
     if exact and (judge := model.judge(recipe, _JUDGE, (setup, exact.exact), own | source)):
         verify = replace(verify, inputs={JUDGE: judge, **verify.inputs})
     subject = program.reference if program.unrun else program.link

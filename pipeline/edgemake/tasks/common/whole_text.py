@@ -45,6 +45,8 @@ _PAIR_FORM = 'write one JSON object a line, with a "query" and the "document" th
 def sentences(model: LoadedModel) -> list[str]:
     """The first distinct ones of `eval.text`, until they have `eval.tokens` tokens."""
     found, (path,), tokens = [], model.files["text"].values(), model.setup.tokens
+    if "uncut" in model.files:  # the float model counts with this one, and must pick the same
+        model = LoadedModel(model.setup, model.methods, {"tokenizer": model.files["uncut"]})
     pieces = map(str.strip, _BETWEEN.split(read_start(path, _CHARACTERS * tokens)))
     for sentence in filter(None, dict.fromkeys(pieces)):
         found.append(sentence)
@@ -66,7 +68,13 @@ def _resized(text: Encoded, length: int, real: int | None = None) -> Encoded:
 
 
 class WholeTextTask(Task):
-    KEYS = ("export.dtype", "quant.calibration", "quant.budget_mb", "eval.text", "eval.tokens")
+    KEYS: ClassVar[tuple[str, ...]] = (
+        "export.dtype",
+        "quant.calibration",
+        "quant.budget_mb",
+        "eval.text",
+        "eval.tokens",
+    )
     OPTIONS: ClassVar[tuple[str, ...]] = ("prompt", "text", "tokens")
     TAKES = "text"
     AUTO_CLASS: ClassVar[str] = "AutoModelForSequenceClassification"  # that judges a family
@@ -178,6 +186,7 @@ class SearchTask(WholeTextTask):
     """Its examples are queries with their documents, and they are measured together."""
 
     USAGE = Path(__file__).with_name("templates") / "embedding.md"
+    KEYS = (*WholeTextTask.KEYS, "export.vocabulary")
 
     def samples(self, model: LoadedModel, corpus: Corpus) -> list[Encoded]:
         """What `compare` needs the outputs of."""

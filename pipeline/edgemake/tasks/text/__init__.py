@@ -92,7 +92,11 @@ class TextGeneration(Task):
         recipe, target, steps = checked.composed.recipe, program.target, program.steps
         upstream, context = program.upstream, target.export.context_length
         verify = with_app_checks(with_checks(self, steps.verify, checked, program), recipe)
-        model, shipped, memory = checked.model, program.tokenizer, target.memory
+        model, shipped, memory = (
+            checked.model,
+            program.uncut_tokenizer or program.tokenizer,
+            target.memory,
+        )
         judge = text_judge_step(
             model.checkpoint, model.fetched.files, recipe.params, shipped, memory
         )
@@ -106,7 +110,7 @@ class TextGeneration(Task):
         evaluation, sensitivity, own = None, None, OwnTask()
         # A method that folds the weights leaves only scoring to tell what requantizing costs.
         costed = checked.packed == "requantize" and not program.costs and program.tokenizer
-        if wants_score(recipe) or costed:
+        if wants_score(recipe) or costed or upstream.uncut:  # the probe has the source's ids
             text = checked.texts.get("eval.text")
             evaluation = score_step(target, upstream, steps, recipe.eval, text)
         if evaluation and target.layout:
@@ -115,7 +119,8 @@ class TextGeneration(Task):
             sensitivity = Step(_SENSITIVITY, (target.spec, context), inputs, memory=memory)
         if recipe.eval.examples or recipe.eval.tasks:
             like = score_step(target, upstream, replace(steps, twin=None), recipe.eval, None)
-            own = plan_own_task(like, recipe.eval, checked.wanted, context, target.eos_ids)
+            wanted, eos_ids = checked.wanted, target.eos_ids
+            own = plan_own_task(like, recipe.eval, wanted, context, eos_ids, uncut=upstream.uncut)
         return TaskSteps(verify, evaluation, own.graded, own, sensitivity, probe)
 
     def timing(self, checked: Checked, program: Program, run: int) -> Step:

@@ -22,8 +22,11 @@ from edgemake.evaluate.scoring_params import FloatModel, Scoring
 from edgemake.evaluate.speed import Speed
 from edgemake.evaluate.subject import Subject, find_subject, tokenizer_files
 from edgemake.evaluate.task_files import find_suite
+from edgemake.formats.discover import KEPT_IDS
+from edgemake.formats.kept_ids import read_kept
 from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, is_quantized
 from edgemake.routes.family.model import FamilyModel
+from edgemake.routes.family.vocabulary import uncovered
 from edgemake.runtime.open import why_unrunnable
 from edgemake.tasks.common.artifact import Artifact, EvalRequest, Report
 from edgemake.tasks.common.device_speed import DeviceTiming, device_speed_step
@@ -47,6 +50,8 @@ class Quality:
     top1_error: float | None = None
     float_perplexity: float | None = None
     float_perplexity_error: float | None = None
+    dropped_mass: float | None = None
+    dropped_mass_error: float | None = None
     exact_match: float | None = None
     exact_match_error: float | None = None
     float_exact_match: float | None = None
@@ -111,8 +116,15 @@ def _unchanged(subject: Subject, files: Mapping[str, File], problems: list[Probl
     return replace(subject, manifest=None)
 
 
+def _kept(subject: Subject, store: Store) -> File | None:
+    """The list of its source's tokens, beside a file whose vocabulary was cut."""
+    path = subject.path.with_name(KEPT_IDS)
+    fits = path.is_file() and len(read_kept(path).ids) == subject.vocab_size
+    return store.file(path) if fits else None
+
+
 def _float_model(
-    subject: Subject, request: EvalRequest, problems: list[Problem]
+    subject: Subject, request: EvalRequest, kept: File | None, problems: list[Problem]
 ) -> FamilyModel | None:
     model = request.float_model(Artifact(subject.path, subject.manifest))
     if isinstance(model, str):
@@ -121,8 +133,9 @@ def _float_model(
         return None
     if not (isinstance(model, FamilyModel) and model.checkpoint.spec.continues_text):
         raise InputError(Problem("the reference is no text model", "give the file's checkpoint"))
-    if (size := model.checkpoint.spec.vocab_size) != subject.vocab_size:
-        message = f"the reference has {size} tokens, and {subject.path.name} {subject.vocab_size}"
+    own = read_kept(kept.path).source_size if kept else subject.vocab_size
+    if (size := model.checkpoint.spec.vocab_size) != own:
+        message = f"the reference has {size} tokens, and {subject.path.name} {own}"
         raise InputError(Problem(message, "give the checkpoint that the file was made from"))
     return model
 
@@ -179,8 +192,10 @@ def evaluate_text(found: Artifact, request: EvalRequest, engine: Engine) -> Eval
     )
     files = {name: store.file(path) for name, path in subject.files.items()}
     subject = _unchanged(subject, files, problems)
-    model = _float_model(subject, request, problems)
-    codec, bos_id = _tokenizer(subject, request.tokenizer, model, store)
+    model = _float_model(subject, request, kept := _kept(subject, store), problems)
+    uncut = model.uncut(subject.context_length, kept) if model and kept else None
+    problems += uncovered(model, kept, asked) if model and kept and asked else ()
+    codec, bos_id = _tokenizer(subject, request.tokenizer, None if kept else model, store)
     source = store.file(Path(text)) if text else None
     longest = subject.context_length
     if after := subject.predicts_only_after:
@@ -192,7 +207,7 @@ def evaluate_text(found: Artifact, request: EvalRequest, engine: Engine) -> Eval
     if reason := why_unrunnable(subject.backends):
         tensors, rounded = _stand_in(subject, reason, model, request)
         kind, scored, params = "tensors", {**tensors}, replace(params, int8_activations=rounded)
-    weights: Input | None = model.weights if model else None
+    weights: Input | None = uncut.reordered if uncut else model.weights if model else None
     score = planning.scoring_step(params, {kind: scored}, cut, weights)
     timing = planning.fresh_speed_step(files, codec, subject.constants) if request.speed else None
     if device := request.device:
@@ -200,7 +215,9 @@ def evaluate_text(found: Artifact, request: EvalRequest, engine: Engine) -> Eval
             DeviceTiming(device, None, time.time_ns()), files, {"tokenizer": codec}
         )
     form = ((subject.manifest or {}).get("prompt") or {}).get("unicode_form")
-    own = plan_own_task(score, settings, wanted, subject.context_length, subject.eos_ids, form)
+    own = plan_own_task(
+        score, settings, wanted, subject.context_length, subject.eos_ids, form, uncut
+    )
     outputs = engine.run([*own, score, *filter(None, [timing])])
     done = {task: output for task, output in outputs.items() if isinstance(output, Output)}
     results = {task: output.result for task, output in done.items()}
