@@ -1,6 +1,6 @@
 """SmolLM3: Llama, with every fourth layer left without RoPE."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from edgemake.families.common.decoder import Decoder
@@ -45,6 +45,12 @@ class SmolLm3(Decoder):
         return (
             SLIDING if found.value("use_sliding_window") and not cls.turns(found, layer) else FULL
         )
+
+    @classmethod
+    def read_windows(cls, found: Found, types: tuple[str, ...]) -> tuple[int | None, ...]:
+        """A config's use_sliding_window only chooses the layer types, where it lists none."""
+        stated = {n: s for n, s in found.stated.items() if n != "use_sliding_window" or not s.file}
+        return super().read_windows(replace(found, stated=stated), types)
 
     @classmethod
     def read(cls, found: Found, sizes: dict[str, Any]) -> dict[str, Any]:

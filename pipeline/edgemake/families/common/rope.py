@@ -138,7 +138,11 @@ def _kind(found: Found) -> Any:
         if (scaled.file is None and in_a_file) or (kind is None and scaled.value):
             return "llama3" if scaled.value else "default"
     if kind is None:
-        return "longrope" if any(map(found.value, _LONG_FACTORS)) else "default"
+        listed = next((name for name in _LONG_FACTORS if found.value(name)), None)
+        if listed and found.stated[listed].file and "." in found.stated[listed].spelling:
+            rest = ", but without a rope_type, transformers does not apply it"
+            found.object_to(listed, rest, "set params.rope_type to longrope or default")
+        return "longrope" if listed else "default"
     if kind not in _KINDS:
         fix = (
             "within the context that the model was trained on, set params.rope_type=default; "
