@@ -12,6 +12,10 @@ from transformers import AutoTokenizer
 import encoders
 import tiny
 from edgemake import api
+from edgemake.checkpoint.load import read_model
+from edgemake.checkpoint.weights import open_weights
+from edgemake.families import FAMILIES
+from edgemake.formats.kept_ids import write_kept
 from edgemake.runtime.open import open_runner
 
 TRAIN, PROMPT = "The quick brown fox jumps over the lazy dog.", "The quick brown fox"
@@ -140,3 +144,44 @@ def test_an_embedder_keeps_its_vectors_and_is_scored_against_the_whole_model(tmp
     options = {"text": tmp_path / "other.txt", "tokens": 48, "speed": False}
     again = api.evaluate(built.out, reference=source, **options)
     assert again.quality["cosine"] == built.metrics["cosine"] < 0.99
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma4_text"])
+def test_every_table_of_tokens_is_cut_and_nothing_else(tmp_path, name):
+    config = next(iter(FAMILIES[name].TINY.values())) | {"tie_word_embeddings": True}
+    tiny.save_model(tmp_path, name, **config)
+    files = {path.name: path for path in tmp_path.iterdir()}
+    spec, kept = read_model(files, {}).spec, [0, 2, 5, 200, 383]
+    write_kept(listed := tmp_path / "kept_token_ids.json", kept, tiny.VOCAB)
+    whole, smaller = open_weights(files, spec), spec.with_table(len(kept), spec.tied)
+    cut = open_weights(files | {listed.name: listed}, smaller)
+    for key, shape in smaller.shapes().items():
+        rows = kept if shape[0] == len(kept) else slice(None)
+        assert cut.read(key).shape == shape and np.array_equal(cut.read(key), whole.read(key)[rows])
+
+
+def test_a_sweep_compares_a_cut_vocabulary_with_the_whole(project, tmp_path):
+    root, _, (source, _), _ = project
+    words = [source, f"export.vocabulary.text=null,{root / 'train.txt'}", "metadata.eos_ids=[2]"]
+    words += ["backend=llama2c", "quant=q8_0", "eval.tokens=64", "sweep.speed_runs=0"]
+    swept = api.sweep(None, words, root=tmp_path, best="size_mb", where=["dropped_mass<=0.01"])
+    whole, cut = swept.points
+    assert cut.metrics["size_mb"] < whole.metrics["size_mb"] and swept.choice.point == 1
+
+
+@pytest.mark.slow
+@pytest.mark.real_model
+def test_multilingual_minilm_in_latin_gives_the_same_vectors_for_german_and_spanish(tmp_path):
+    source = "source.uri=hf://sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+    whole = api.build(None, [source, "verify.enabled=false"], out=tmp_path / "whole")
+    cut = api.build(None, [source, "export.vocabulary.scripts=[Latin]"], out=tmp_path / "cut")
+    print(whole.metrics, cut.metrics)
+    assert cut.metrics["size_mb"] < 72 < whole.metrics["size_mb"]
+    texts = [
+        "Die Straße war für Fußgänger gesperrt, weil „Öl“ 5 µm tief eindrang.",
+        "Könnten Sie mir bitte die Rechnung über 12,50 € schicken?",
+        "¿Dónde está la estación? ¡El niño llegó mañana!",
+        "La cigüeña construyó su nido en el campanario.",
+    ]
+    for ours, theirs in zip(api.run(cut.out, texts), api.run(whole.out, texts), strict=True):
+        assert ours.embedding == theirs.embedding
