@@ -99,7 +99,13 @@ def test_a_path_with_a_space_and_an_accent_builds_and_runs(edgemake, tiny_llama,
     )
     built = json.loads(done.stdout)
     assert sorted(p.name for p in (tmp_path / "ré sultat").iterdir()) == sorted(
-        [*built["manifest"]["outputs"], "manifest.json", "metrics.json", "USAGE.md"]
+        [
+            *built["manifest"]["outputs"],
+            "manifest.json",
+            "metrics.json",
+            "USAGE.md",
+            "expected.json",
+        ]
     )
     assert str(tmp_path) not in json.dumps(built["manifest"])
     done = edgemake(

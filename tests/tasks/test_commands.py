@@ -14,7 +14,6 @@ from edgemake import api
 from edgemake.tasks import get_task
 from edgemake.tasks.common.whole_text import Corpus
 from projects import add_origin, isolated_tools, make_project, run  # noqa: F401
-from system import system_program
 
 BOTH = ["embedder", pytest.param("reranker", marks=pytest.mark.slow)]
 
@@ -189,55 +188,3 @@ def test_a_sweeps_choice_is_released_with_targets_and_reproduced(
     assert "override /quant: 8da8w" in swept.recipe_file.read_text()
     with pytest.raises(api.InputError, match="kl is not measured"):
         api.sweep("chat", ["quant=8da4w,8da8w"], best="kl", root=root)
-
-
-def example(built, language):
-    return re.search(rf"```{language}\n(.*?)```", (built.out / "USAGE.md").read_text(), re.S)[1]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("model", ["embedder", "reranker"])
-def test_the_python_example_runs(request, model, build):
-    built = build(request.getfixturevalue(model)[0])
-    said = subprocess.check_output([sys.executable, "-c", example(built, "python")], cwd=built.out)
-    documents = ["Air scatters blue light the most."] * (model == "reranker")
-    done = api.run(built.out, "Why is the sky blue?", documents=documents)
-    assert json.loads(said) == pytest.approx(done.scores if documents else done.embedding)
-
-
-@pytest.mark.slow
-def test_react_natives_own_embedder_accepts_the_files_schema(built, tmp_path):
-    """Its TypeScript runs as published. Only what is native is replaced, by the file's schema."""
-
-    def call(*command):
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-
-    packages = ("react-native-executorch@0.10.2", "typescript@5", "esbuild@0.25")
-    done = call(
-        system_program("npm"), "install", "--ignore-scripts", "--legacy-peer-deps", *packages
-    )
-    assert done.returncode == 0, done.stderr
-    (tmp_path / "app.tsx").write_text(example(built, "tsx"))
-    options = "--noEmit --strict --skipLibCheck --target esnext --moduleResolution bundler"
-    assert call("node_modules/.bin/tsc", *options.split(), "app.tsx").stdout == ""
-    script = """
-        const native = `
-          export const loadModel = () => ({schema: ${process.argv[1]}});
-          export const loadTokenizer = () => ({}), tensor = () => ({}), wrapAsync = (f) => f;
-          export const createResourceScope = () => ({track: (x) => x, dispose() {}});`;
-        const setup = (build) => {
-          const filter = /(core\\/(model|tensor|runtime|lifetime)|\\.\\.\\/tokenizer)$/;
-          build.onResolve({filter}, () => ({path: 'native', namespace: 'native'}));
-          build.onLoad({filter: /./, namespace: 'native'}, () => ({contents: native}));
-        };
-        const source = './node_modules/react-native-executorch/src';
-        require('esbuild').build({
-          entryPoints: [`${source}/extensions/nlp/tasks/textEmbedding.ts`],
-          bundle: true, format: 'cjs', outfile: 'embedder.cjs', plugins: [{name: 'native', setup}],
-        }).then(() => require('./embedder.cjs').createTextEmbedder({}))
-          .then(() => console.log('accepted'), (error) => console.log(error.code));
-    """
-    schema = api.inspect(built.out).program.metadata["get_model_schema"]
-    bounds = re.sub(r'"range", "range": \{.*?\}', '"constant", "value": 48', schema)
-    said = [call("node", "-e", script, each) for each in (schema, bounds)]
-    assert [each.stdout for each in said] == ["accepted\n", "SCHEMA_MISMATCH\n"], said

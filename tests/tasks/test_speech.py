@@ -352,15 +352,6 @@ def test_the_file_runs_on_an_older_runtime_and_on_arm(whisper, build, word):
     assert any(("ARM64" if "arm" in word else "ExecuTorch 1.4.0") in each for each in checks)
 
 
-@slow
-def test_the_python_example_runs(built, tmp_path):
-    folder = shutil.copytree(built.out, tmp_path / "app")
-    write_wav(folder / "clip.wav", tones(0.9))
-    script = re.search(r"```python\n(.*?)```", (folder / "USAGE.md").read_text(), re.S)[1]
-    said = subprocess.check_output([sys.executable, "-c", script], cwd=folder)
-    assert said.decode() == api.run(folder, audio=folder / "clip.wav").text + "\n"
-
-
 SPOKEN = (
     "Good morning, and thank you for coming to the meeting. Today we will talk about the new "
     "project, and about what each of us has to do before the end of the year.",

@@ -1,8 +1,6 @@
 """A model that looks answers as transformers does, about pictures as people save them."""
 
 import json
-import re
-import shutil
 import subprocess
 import sys
 
@@ -251,18 +249,6 @@ def test_a_wrongly_linked_file_fails(smolvlm, tmp_path, monkeypatch, model, faul
 def test_the_file_runs_on_an_older_runtime(smolvlm, build):
     checks = build(smolvlm[0], "export.min_runtime=1.4").manifest["verified"]["checks"]
     assert any("ExecuTorch 1.4.0" in each for each in checks)
-
-
-@slow
-def test_the_python_example_and_the_command_write_the_same(built, tmp_path, edgemake):
-    folder = shutil.copytree(built.out, tmp_path / "app")
-    noise((40, 80)).save(folder / "picture.png")
-    script = re.search(r"```python\n(.*?)```", (folder / "USAGE.md").read_text(), re.S)[1]
-    said = subprocess.check_output([sys.executable, "-c", script], cwd=folder)
-    asked = ["--image", "picture.png", "--prompt", "What is in this picture?", "--json"]
-    done = json.loads(edgemake("run", ".", *asked, "--max-new-tokens", 16, cwd=folder).stdout)
-    got, wanted = (re.sub(b"[^!-~]", b"", each) for each in (said, done["text"].encode()))
-    assert len(wanted) > 4 and got.startswith(wanted)
 
 
 @slow

@@ -16,10 +16,12 @@ from edgemake.evaluate.own_task import warnings_of
 from edgemake.formats import manifest
 from edgemake.routes.family.adapter_checks import about
 from edgemake.routes.protocol import AdapterPlan, Checked, Done, Outputs, Program, output_of
+from edgemake.runtime.releases import CURRENT, newer_than
 from edgemake.tasks import get_task
 from edgemake.tasks.common.planning import TaskSteps
+from edgemake.tasks.common.prompting import prompt_step
 from edgemake.tasks.common.task import Task
-from edgemake.verify.app_runtime import with_oldest
+from edgemake.verify.app_runtime import min_release, with_oldest
 from edgemake.verify.steps import proof
 
 _APP_FILES = Stage("app-files", "edgemake.build.app_files:write", light=True)
@@ -35,10 +37,15 @@ class Plan:
     program: Program
     steps: TaskSteps
     app_files: Step | None
+    prompt: Step | None  # its result joins the manifest's `prompt`
 
     @property
     def verify(self) -> Step | None:
         return self.steps.verify if self.checked.composed.recipe.verify.enabled else None
+
+    @property
+    def expected(self) -> Step | None:
+        return self.steps.expected if self.verify else None
 
     @cached_property
     def evaluation(self) -> Step | None:
@@ -59,14 +66,23 @@ class Plan:
         """What a build must run."""
         measures = (self.verify, self.evaluation, self.program.costs, *self.steps.own_task)
         adapted = (s for a in self.program.adapters.values() for s in (a.verify, a.evaluation))
-        return tuple(filter(None, (*self.shipped[::-1], *measures, *adapted)))
+        usage = (self.prompt, self.expected)
+        return tuple(filter(None, (*self.shipped[::-1], *measures, *adapted, *usage)))
 
 
 def plan(checked: Checked, engine: Engine | None) -> Plan:
     """The engine runs only what is needed to plan, such as the spending of a size budget."""
     task, program = get_task(checked.model.task), checked.plan(engine)
     files = Step(_APP_FILES, texts) if (texts := task.app_files(checked)) else None
-    return Plan(checked, task, program, task.plan(checked, program), files)
+    prompt, rewinds = None, program.constants.get("can_rewind", True)
+    if (gated := task.gated(checked)) and program.tokenizer:
+        prompt = prompt_step(gated, checked.eos_ids, rewinds, program.tokenizer)
+    return Plan(checked, task, program, task.plan(checked, program), files, prompt)
+
+
+def expected_case(plan: Plan, outputs: Outputs) -> Any:
+    """What goes into expected.json, if anything does."""
+    return output_of(outputs, plan.expected).result["expected"] if plan.expected else None
 
 
 def _verified(verify: Step | None, done: Done) -> dict[str, Any] | None:
@@ -93,9 +109,13 @@ def describe(plan: Plan, outputs: Outputs) -> dict[str, Any]:
         done(program.tokenizer).result if program.tokenizer else {},
         done(program.link),
     )
+    # An app on an older release can call the file's methods itself.
+    later = newer_than(min_release(recipe) or CURRENT, plan.task.NEEDS)
+    needs = dict(plan.task.NEEDS.items() - later.items()) | tokenizer.get("needs", {})
+    prompt = tokenizer.get("prompt")
 
     def runtime(result: Mapping[str, Any], file: str) -> dict[str, Any]:
-        return with_oldest(result["runtime"], files[file].path, tokenizer.get("needs", {}), recipe)
+        return with_oldest(result["runtime"], files[file].path, needs, recipe)
 
     def listed(named: Mapping[str, File]) -> dict[str, Any]:
         return {n: {"sha256": f.digest, "bytes": f.size} for n, f in sorted(named.items())}
@@ -119,8 +139,9 @@ def describe(plan: Plan, outputs: Outputs) -> dict[str, Any]:
         "outputs": listed(files),
         "model_file": checked.file_name,
         "tokenizer_file": tokenizer.get("file"),
-        "prompt": tokenizer.get("prompt"),
+        "prompt": {**(prompt or {}), **done(plan.prompt).result} if plan.prompt else prompt,
         "usage_file": manifest.USAGE_NAME,
+        **({"expected_file": manifest.EXPECTED_NAME} if expected_case(plan, outputs) else {}),
         "memory_bytes": checked.estimate.runtime_memory_bytes,
         "stages": list(stages.values()),
         "toolchain": manifest.toolchain(libraries),

@@ -19,6 +19,7 @@ from edgemake.errors import EdgemakeError, InputError, Problem
 from edgemake.formats import manifest
 
 Owned = Callable[[Path], Collection[str]]  # the files in a folder that an earlier run wrote
+_BESIDE = {"usage_file": manifest.USAGE_NAME, "expected_file": manifest.EXPECTED_NAME}
 _LISTS = (manifest.FILE_NAME, "results.json")
 
 
@@ -28,15 +29,15 @@ def artifact_files(out: Path) -> set[str]:
         return {manifest.FILE_NAME, manifest.METRICS_NAME}
     try:
         found = manifest.read_manifest(out)
-        listed, has_usage = list(found["outputs"]), found.get("usage_file") == manifest.USAGE_NAME
+        listed = [*found["outputs"], *(n for key, n in _BESIDE.items() if found.get(key) == n)]
     except (InputError, IsADirectoryError):
         text = read_note(out / manifest.FILE_NAME)
         if not re.match(r'\{\s*"format": 1,\s*"recipe": \{', text):
             return set()
         # Ours, but damaged. Building again mends it, and what it still lists.
         listed = re.findall(r'"(\w[\w.-]*)": \{\s*"sha256"', text.partition('"outputs"')[2])
-        has_usage = '"usage_file"' in text
-    return {*listed, *[manifest.USAGE_NAME] * has_usage, manifest.FILE_NAME, manifest.METRICS_NAME}
+        listed += [name for key, name in _BESIDE.items() if f'"{key}"' in text]
+    return {*listed, manifest.FILE_NAME, manifest.METRICS_NAME}
 
 
 def with_targets(targets: Iterable[str], owned: Owned = artifact_files) -> Owned:

@@ -88,6 +88,8 @@ def finish_plan(plan: Plan, outputs: Outputs, out: Path) -> tuple[Built, Content
     described = manifest.parse(texts[manifest.FILE_NAME])
     texts[manifest.METRICS_NAME] = manifest.dump(metrics)
     texts[manifest.USAGE_NAME] = usage_text(described)
+    if case := planning.expected_case(plan, outputs):
+        texts[manifest.EXPECTED_NAME] = manifest.dump(case)
     reports = {
         output.key: StageReport(
             step.stage.name, step.label, "cached" if output.cached else "ran", output.seconds
@@ -132,7 +134,8 @@ def _dry_run(checked: Checked, engine: Engine, out: Path) -> Built:
 
 
 def check_out(checked: Checked, out: Path) -> None:
-    names = (manifest.FILE_NAME, manifest.METRICS_NAME, manifest.USAGE_NAME, checked.file_name)
+    texts = (manifest.FILE_NAME, manifest.METRICS_NAME, manifest.USAGE_NAME, manifest.EXPECTED_NAME)
+    names = (*texts, checked.file_name)
     check_destination(out, names, checked.model.fetched.files.values(), with_targets(()))
 
 

@@ -37,11 +37,10 @@ class EvalInputs:
         return named | ({"eval.examples": self.examples} if self.examples else {})
 
 
-def _check_examples(recipe: Recipe, tokenizer: Tokenizer) -> list[Problem]:
-    """Reads every line, and asks the template and the context about the longest."""
+def _check_examples(recipe: Recipe, examples: list[Example], tokenizer: Tokenizer) -> list[Problem]:
+    """Asks the template and the context about the longest."""
     settings, calibration = recipe.eval, recipe.quant.calibration
     path, asking = Path(settings.examples or ""), Asking.of(settings, recipe.export.context_length)
-    examples = read_examples(path, settings.match)
     for plain in (True, False):
         if alike := [each for each in examples if each.plain == plain]:
             longest = max(alike, key=lambda each: len(str(each.turns)) + len(each.wanted))
@@ -57,7 +56,7 @@ def check_own_task(
 ) -> tuple[EvalInputs, list[Problem]]:
     """What the recipe asks to be measured on, and all that would stop that."""
     settings, problems = recipe.eval, check_limits(recipe.gates, recipe.eval)
-    examples = suite = None
+    examples, suite, listed = None, None, []
     for key, needed in (*dict.fromkeys(_OF_EXAMPLES, "examples").items(), ("limit", "tasks")):
         if getattr(settings, key) != getattr(Eval, key) and not getattr(settings, needed):
             message = f"eval.{key} has no effect, as eval.{needed} is not set"
@@ -70,11 +69,12 @@ def check_own_task(
             if key == "tasks":
                 suite = find_suite(settings.tasks, root, store)
             else:
-                problems += _check_examples(recipe, load_tokenizer(tokenizer))
+                listed = read_examples(Path(settings.examples or ""), settings.match)
+                problems += _check_examples(recipe, listed, load_tokenizer(tokenizer))
                 examples = store.file(Path(settings.examples or ""))
         except InputError as error:
             problems += [replace(each, key=f"eval.{key}") for each in error.problems]
-    return EvalInputs(examples, suite), problems
+    return EvalInputs(examples, suite, listed=tuple(listed)), problems
 
 
 def _foresee_overlap(examples: list[Example], text: Path, tokens: int) -> list[Problem]:

@@ -15,6 +15,7 @@ TARGETS_FORMAT = 2  # of the manifest above a recipe's targets, which only names
 FILE_NAME = "manifest.json"
 METRICS_NAME = "metrics.json"
 USAGE_NAME = "USAGE.md"
+EXPECTED_NAME = "expected.json"
 _SHAPE = {
     "recipe": dict,
     "model": dict,

@@ -1,15 +1,20 @@
 """What React Native ExecuTorch 0.10 asks of a model, beyond ExecuTorch's own text runner."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from edgemake.errors import Problem
+from edgemake.errors import InputError, Problem
 from edgemake.inspection.codes import Code, Failure
 from edgemake.inspection.loading import Finding
 from edgemake.inspection.package import Package
+from edgemake.runtime.pte_runner import can_rewind
 from edgemake.runtime.releases import newer_than, operator_needs
 from edgemake.sources.records import read_record
+from edgemake.tokenizer.for_apps import session_fault
+from edgemake.tokenizer.load import load_tokenizer
 
+_WITH_PIPELINES = ("embedding", "image-classification", "image-embedding", "vision")
 _CONFIG = "tokenizer_config.json"
 _BUNDLED = "1.2"  # at least: its npm package does not say which ExecuTorch it downloads
 
@@ -18,7 +23,7 @@ def findings(package: Package, tokenizer: Path | None, task: str | None) -> Iter
     if package.external:
         cause = "React Native's runner takes no .ptd, and the program's weights are in one"
         yield Failure(Code.NotFound, cause, "build with export.external_weights=false")
-    if task not in (None, "embedding"):
+    if task not in (None, *_WITH_PIPELINES):
         message = f"no pipeline of React Native reads this file for {task}, so the app must call it"
         yield Problem(message, "use its loadModel and execute", severity="warning")
     if task:
@@ -38,3 +43,8 @@ def findings(package: Package, tokenizer: Path | None, task: str | None) -> Iter
     if missing := [key for key in ("chat_template", "eos_token") if not config.get(key)]:
         cause = f"React Native's chat session is not created: {_CONFIG} has no {missing[0]}"
         yield Failure(None, cause, "build it with edgemake, from a tokenizer with a chat template")
+        return
+    with suppress(InputError):  # the text runner's findings name a tokenizer that cannot be read
+        if fault := session_fault(load_tokenizer(tokenizer), can_rewind(package.outline)):
+            fix = "feed the whole conversation at each turn, as the example in USAGE.md does"
+            yield Problem(f"React Native's chat session {fault}", fix, severity="warning")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from edgemake.errors import InputError, Problem
-from edgemake.formats.pte.outline import read_outline
+from edgemake.formats.pte.outline import Outline, read_outline
 from edgemake.graph.spec import Floats
 from edgemake.runtime.native import load_program, native_output, runtime
 from edgemake.runtime.signature import read_signature
@@ -17,6 +17,13 @@ from edgemake.runtime.signature import read_signature
 def missing_backends(backends: Sequence[str]) -> list[str]:
     registered = runtime()._get_registered_backend_names()
     return [name for name in backends if name not in registered]
+
+
+def can_rewind(outline: Outline) -> bool:
+    # Other exporters' files do not say, but these operators give them away.
+    called = " ".join(name for method in outline.methods for name in method.operators)
+    recurrent = re.search("gated_delta_rule|update_cache_with_indices|convolution", called)
+    return bool(outline.metadata.get("can_rewind", not recurrent))
 
 
 def _floats(output: Any) -> Floats:
@@ -37,10 +44,7 @@ class PteRunner:
         self.signature = read_signature(outline, path)
         self.metadata = outline.metadata
         self.backends = outline.backends
-        # Other exporters' files do not say, but these operators give them away.
-        called = " ".join(name for method in outline.methods for name in method.operators)
-        recurrent = re.search("gated_delta_rule|update_cache_with_indices|convolution", called)
-        self.rewinds = bool(self.metadata.get("can_rewind", not recurrent))
+        self.rewinds = can_rewind(outline)
         if threads and threads != runtime()._threadpool_get_thread_count():
             with native_output():
                 runtime()._unsafe_reset_threadpool(threads)

@@ -14,7 +14,6 @@ from edgemake.routes.protocol import Checked
 from edgemake.runtime.methods import RUNNER
 from edgemake.tasks.common.figures import SIMILARITIES, kept_close, recall
 from edgemake.tasks.common.model import Encoded, LoadedModel, Request
-from edgemake.tasks.common.usage import Quoted
 from edgemake.tasks.common.whole_text import Corpus, SearchTask
 
 if TYPE_CHECKING:
@@ -97,9 +96,4 @@ class Embedding(SearchTask):
         )
         rows = self.signature(manifest, inputs, returns)
         rows["Compare embeddings by"] = model.get("similarity", "cosine")
-        prompt = Quoted(manifest["prompt"]["prompts"].get("", ""))
-        return rows, {
-            "texts": "prompt + 'Why is the sky blue?'",
-            "inputs": inputs,
-            "prompt": prompt,
-        }
+        return rows, {"gives": "embedding"}

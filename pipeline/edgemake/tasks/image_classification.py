@@ -38,4 +38,4 @@ class ImageClassification(PictureTask, ClassifyingTask):
     def usage_facts(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
         returns = f"float32 [1, {len(manifest['model']['labels'])}]: a logit for each label"
         rows = self.picture_rows(manifest) | {"`forward` returns": returns}
-        return rows | self.label_rows(manifest), {}
+        return rows | self.label_rows(manifest), self.label_values(manifest)

@@ -56,4 +56,4 @@ class ImageEmbedding(PictureTask):
 
     def usage_facts(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
         returns = f"{manifest['runtime']['outputs'][0]}: the embedding; compare two by their cosine"
-        return self.picture_rows(manifest) | {"`forward` returns": returns}, {}
+        return self.picture_rows(manifest) | {"`forward` returns": returns}, {"gives": "embedding"}

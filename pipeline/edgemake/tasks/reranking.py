@@ -15,7 +15,6 @@ from edgemake.routes.protocol import Checked
 from edgemake.runtime.methods import RUNNER
 from edgemake.tasks.common.figures import best_kept, figure, recall
 from edgemake.tasks.common.model import Encoded, LoadedModel, Request
-from edgemake.tasks.common.usage import Quoted
 from edgemake.tasks.common.whole_text import PROBES, Corpus, SearchTask
 
 if TYPE_CHECKING:
@@ -108,9 +107,4 @@ class Reranking(SearchTask):
     def usage_facts(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
         inputs, kind = "ids, attention_mask, type_ids", manifest["model"]["score"]
         returns = f"float32 [1, 1]: the pair's score, as a {kind}; more is better"
-        return self.signature(manifest, inputs, returns), {
-            "texts": "prompt + 'Why is the sky blue?', 'Air scatters blue light the most.'",
-            "inputs": inputs,
-            "prompt": Quoted(manifest["prompt"]["prompts"].get("", "")),
-            "no_tsx": True,
-        }
+        return self.signature(manifest, inputs, returns), {"gives": "score"}

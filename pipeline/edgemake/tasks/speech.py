@@ -20,6 +20,7 @@ from edgemake.runtime.methods import RUNNER
 from edgemake.tasks.common import audio
 from edgemake.tasks.common.figures import share
 from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Request, Started
+from edgemake.tasks.common.usage import TEMPLATES
 from edgemake.tasks.common.verify import fail
 from edgemake.tasks.common.writing import TOO_LONG, WritingTask, follow, longs, stopping_rows, write
 from edgemake.tokenizer.load import Tokenizer
@@ -32,6 +33,7 @@ _CLIP_KEYS = ("audio", "audio_filepath", "file_name", "path")
 _TEXT_KEYS = ("text", "transcript", "transcription", "sentence")
 _FORM = 'write one JSON object a line, with the path of its "audio" and the "text" that is spoken'
 _TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
+_ASR_MODULE = "1.2"  # the release that brought it
 _PROBED = 16  # tokens
 _SPOKEN = "The old bridge, 1897: “Où est-il?” 東京"
 # Scripts without spaces are counted by the character.
@@ -132,7 +134,8 @@ class Speech(WritingTask):
     NAME, TITLE, HUB_TAG = "speech", "a speech model", "automatic-speech-recognition"
     METRICS = (WER_TO_FLOAT, WER, SPEED)
     KEYS, OPTIONS = ("quant.classifier",), ("audio",)
-    BUNDLED, USAGE = _OWN, _OWN.parent.with_name("templates") / "speech.md"
+    BUNDLED, USAGE = _OWN, TEMPLATES / "speech.jinja"
+    NEEDS = {"Android's AsrModule": _ASR_MODULE}
 
     def run(self, model: LoadedModel, request: Request) -> Transcript:
         if not request.audio:
@@ -213,7 +216,7 @@ class Speech(WritingTask):
         return found
 
     def usage_facts(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
-        model, context = manifest["model"], manifest["recipe"]["export"]["context_length"]
+        model = manifest["model"]
         heard, rows = Listening(**model["preprocessing"]), model["encoder"]["rows"]
         features, encoded = f"[1, {heard.feature_size}, {2 * rows}]", f"[1, {rows}, {model['dim']}]"
         table = {
@@ -225,8 +228,6 @@ class Speech(WritingTask):
             f"[1, {model['vocab_size']}]; it reads the encoder's output only at position 0",
             "Start id": str(manifest["metadata"]["bos_id"]),
         }
-        values = {"rate": heard.sampling_rate, "start": manifest["metadata"]["bos_id"]}
-        values |= {"context": context, "samples": heard.n_samples}
-        return table | stopping_rows(manifest), values | {
-            "stops": [*manifest["metadata"]["eos_ids"]]
-        }
+        shapes = {"features": features, "encoded": encoded, "logits": [1, model["vocab_size"]]}
+        values = {"heard": heard, "runner_since": _ASR_MODULE}
+        return table | stopping_rows(manifest), values | shapes

@@ -16,7 +16,7 @@ from edgemake.runtime.methods import RUNNER
 from edgemake.tasks.common.figures import figure
 from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Request
 from edgemake.tasks.common.samples import SampledTask, input_specs, numbered, source_samples
-from edgemake.tasks.common.usage import code
+from edgemake.tasks.common.usage import TEMPLATES, code
 from edgemake.tasks.common.verify import rms
 
 _MADE_UP, _SHOWN = 8, 20
@@ -57,6 +57,7 @@ def _split(values: Any) -> list[Any]:
 class Tensors(SampledTask):
     NAME, TITLE = "tensors", "a model of plain tensors"
     METRICS, OPTIONS, RETURNS = (RELATIVE_ERROR,), ("inputs",), ()
+    USAGE = TEMPLATES / "tensors.jinja"
     SLACK = 2.5  # an output may have few numbers, so chance has more room
 
     def run(self, model: LoadedModel, request: Request) -> Computed:

@@ -47,4 +47,4 @@ class TextClassification(ClassifyingTask, WholeTextTask):
     def usage_facts(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
         returns = f"float32 [1, {len(manifest['model']['labels'])}]: a logit for each label"
         rows = self.signature(manifest, "ids, attention_mask", returns)
-        return rows | self.label_rows(manifest), {}
+        return rows | self.label_rows(manifest), self.label_values(manifest)

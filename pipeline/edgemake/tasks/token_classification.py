@@ -139,4 +139,5 @@ class TokenClassification(LabellingTask, WholeTextTask):
         returns = f"float32 [1, T, {len(manifest['model']['labels'])}]: each token's logits"
         rows = self.signature(manifest, "ids, attention_mask", returns) | self.label_rows(manifest)
         joining = "Join a token to the one before it if it has the same label, or its I- form"
-        return rows | {"Entities": f"{joining}; B- always starts a new entity, and O is none"}, {}
+        rows["Entities"] = f"{joining}; B- always starts a new entity, and O is none"
+        return rows, {"gives": "entities"}

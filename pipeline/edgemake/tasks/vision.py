@@ -17,13 +17,15 @@ from edgemake.formats.faults import refuse
 from edgemake.formats.picture import opened, read_picture
 from edgemake.graph.spec import DECODER, Floats
 from edgemake.results import Result
+from edgemake.routes.protocol import Checked
 from edgemake.runtime.generate import multimodal_text
 from edgemake.runtime.methods import RUNNER
 from edgemake.tasks.common import pictures
 from edgemake.tasks.common.figures import figure, share, share_right
 from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Request, Started
 from edgemake.tasks.common.pictures import Piece
-from edgemake.tasks.common.usage import Quoted
+from edgemake.tasks.common.prompting import Gated, prompt_facts, shared_by
+from edgemake.tasks.common.usage import TEMPLATES
 from edgemake.tasks.common.verify import fail
 from edgemake.tasks.common.writing import TOO_LONG, WritingTask, follow, longs, stopping_rows, write
 from edgemake.tokenizer.conversations import conversation
@@ -199,7 +201,7 @@ class Vision(WritingTask):
         *("prompt", "images", "chat", "system", "messages", "match"),
         *("max_new_tokens", "temperature", "top_p", "seed"),
     )
-    BUNDLED, USAGE = _OWN, _OWN.parent.with_name("templates") / "vision.md"
+    BUNDLED, USAGE = _OWN, TEMPLATES / "vision.jinja"
     RUNNER_ENCODES = True
 
     def run(self, model: LoadedModel, request: Request) -> Described:
@@ -291,11 +293,15 @@ class Vision(WritingTask):
         found |= share(ANSWER_KL, sums, [len(got.values) for got, _ in done.pairs])
         return found | share_right(EXACT_MATCH, done)
 
+    def gated(self, checked: Checked) -> Gated:
+        return shared_by(checked.wanted.listed, picture=True)
+
     def usage_facts(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
         model, how = manifest["model"], Seeing(**manifest["model"]["preprocessing"])
-        before, _, after = how.chat_format.partition(how.image_token)
-        edge, dim, after = how.tile_edge, model["dim"], how.after_whole + after
-        tokens = model["vocab_size"]
+        edge, dim, tokens = how.tile_edge, model["dim"], model["vocab_size"]
+        gated, values = prompt_facts(manifest)
+        at = next(n for n, p in enumerate(values["parts"]) if how.image_token in p.get("text", ""))
+        before, _, after = values["parts"][at]["text"].partition(how.image_token)
         table = {
             "Picture": f"upright RGB on white, resized to {edge} by {edge}; each value is "
             f"(byte × {how.rescale_factor:.6g} − {list(how.image_mean)}) / {list(how.image_std)}",
@@ -310,8 +316,12 @@ class Vision(WritingTask):
                 f"`{how.before_tile}`, counting from 1, with a newline after each row, and one "
                 "more after the last"
             )
-        values = {"before": before + how.before_whole, "after": after.replace("{user}", _QUESTION)}
-        sizes = {"edge": edge, "longest": how.longest_edge, "filter": how.resample}
-        scaling = {"scale": how.rescale_factor, "mean": [*how.image_mean], "std": [*how.image_std]}
-        texts = {name: Quoted(text) for name, text in values.items()}
-        return table | stopping_rows(manifest), {**texts, **sizes, **scaling}
+        scaling = list(zip(how.image_mean, how.image_std, strict=True))
+        return table | stopping_rows(manifest) | gated, values | {
+            "before": [*values["parts"][:at], {"text": before}],
+            "after": [{"text": how.after_whole + after}, *values["parts"][at + 1 :]],
+            "alpha": [how.rescale_factor / std for _, std in scaling],
+            "beta": [-mean / std for mean, std in scaling],
+            "how": how,
+            "question": _QUESTION,
+        }

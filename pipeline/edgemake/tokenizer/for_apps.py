@@ -2,13 +2,20 @@
 
 import json
 import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 from edgemake.errors import InputError
 from edgemake.formats.json_file import read_json
+from edgemake.tokenizer.conversations import WITH_TOOLS, Chat, Message
 from edgemake.tokenizer.load import Tokenizer
+from edgemake.tokenizer.tool_calls import written
 
+DATE = re.compile(r"\{date:((?:%[aAbBdHIjmMSyY]|[^%{}])+)\}")  # what C and Java both can format
+OTHER_DAY = datetime(2031, 11, 23, 14, 5)
 _CONFIG = "tokenizer_config.json"
 _TURNS = {
     "user": ("user",),
@@ -17,13 +24,57 @@ _TURNS = {
 }
 
 
+class _AnyDay(datetime):
+    def strftime(self, format: str) -> str:
+        return f"{{date:{format}}}"
+
+
+def with_any_date(prompt: Callable[[datetime | None], str]) -> str:
+    """The prompt with {date:FORM} for today's date, unless the template computes with that."""
+    with suppress(InputError):
+        text = prompt(_AnyDay(1, 1, 1))
+        if DATE.sub(lambda found: OTHER_DAY.strftime(found[1]), text) == prompt(OTHER_DAY):
+            return text
+    return prompt(None)
+
+
+def _turns(roles: Sequence[str]) -> list[Message]:
+    return [{"role": role, "content": f"{{{role}}}"} for role in roles]
+
+
 def chat_formats(tokenizer: Tokenizer) -> dict[str, str]:
     """Rendered prompts, with {user} and so on for the messages. A template may refuse a role."""
-    formats = {}
-    for name, roles in _TURNS.items():
+    formats, (asked, calling, _) = {}, WITH_TOOLS.messages
+    chats = {name: Chat(_turns(roles)) for name, roles in _TURNS.items()}
+    chats["with a tool"] = Chat([asked], WITH_TOOLS.arguments)
+    for name, chat in (*chats.items(), ("after the tool's reply", WITH_TOOLS)):
         with suppress(InputError):
-            formats[name] = tokenizer.chat([{"role": r, "content": f"{{{r}}}"} for r in roles])
+            prompt = partial(tokenizer.chat, chat.messages, True, chat.arguments)
+            formats[name] = with_any_date(prompt)
+    if "with a tool" in formats:
+        with suppress(InputError):
+            formats["the model's call of the tool"] = written(tokenizer, calling["tool_calls"])
     return formats
+
+
+def session_fault(tokenizer: Tokenizer, rewinds: bool) -> str | None:
+    """What goes wrong in two turns of React Native ExecuTorch's createLLMChatSession, if anything.
+
+    It feeds only what each message adds to the text so far, and goes back after every reply.
+    """
+    history, text, ids = _turns(("user", "assistant") * 2), "", list[int]()
+    with suppress(InputError):  # a template that refuses a turn does so in any code
+        for count in range(1, len(history) + 1):
+            said = tokenizer.chat(history[:count], False)
+            opened = tokenizer.chat(history[:count], True) if count % 2 else said
+            if not (said.startswith(text) and opened.startswith(said)):
+                return 'throws "Chat template is not monotonic" with this template'
+            text, ids = said, ids + tokenizer.encode(said[len(text) :])
+            if ids + tokenizer.encode(opened[len(said) :]) != tokenizer.encode(opened):
+                return "gives other ids than the whole prompt has, as it encodes that in parts"
+    if not rewinds:
+        return "is wrong from the second turn on without `resetOnTurn`, as the file cannot rewind"
+    return None
 
 
 def complete_config(folder: Path, tokenizer: Tokenizer) -> None:

@@ -154,3 +154,7 @@ class ClassifyingTask(LabellingTask):
         shifts = [np.abs(got.values - exact.values).max() for got, exact in done.pairs]
         agreement = figure(AGREEMENT, [got.text == exact.text for got, exact in done.pairs])
         return share_right(ACCURACY, done) | agreement | figure(SCORE_SHIFT, shifts)
+
+    def label_values(self, manifest: Mapping[str, Any]) -> dict[str, Any]:
+        """For the examples of USAGE.md."""
+        return {"gives": "labels", "sigmoid": is_multi_label(manifest["model"])}

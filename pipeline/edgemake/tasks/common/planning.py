@@ -42,7 +42,7 @@ class TaskSteps:
     """A task's share of a build. `sensitivity` is run only by a sweep.
 
     The files of `answers` have the graded answers to the user's examples. `probe` states the loss
-    of a verified build that has no `evaluation`.
+    of a verified build that has no `evaluation`. The result of `expected` has expected.json.
     """
 
     verify: Step
@@ -51,6 +51,7 @@ class TaskSteps:
     own_task: OwnTask = OwnTask()
     sensitivity: Step | None = None
     probe: Step | None = None
+    expected: Step | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class RecordParams:
     setup: Setup
     exact: Opener
     rounded: Opener | None
+    system: str | None = None  # that the gated examples share
 
 
 @dataclass(frozen=True)
@@ -102,13 +104,20 @@ def _size(model: Input) -> int:
     return model.disk if isinstance(model, Step) else sum(file.size for file in model.values())
 
 
-def _verify_step(setup: Setup, checked: Checked, program: Program) -> Step:
-    own, reference = (
-        own_inputs(setup.task, program.tokenizer, checked.model.samples),
-        program.reference,
+def _record_step(setup: Setup, checked: Checked, program: Program) -> Step:
+    own = own_inputs(setup.task, program.tokenizer, checked.model.samples)
+    reference, gated = program.reference, setup.task.gated(checked)
+    params = RecordParams(
+        setup, reference.exact, reference.rounded, gated.system if gated else None
     )
-    recording = RecordParams(setup, reference.exact, reference.rounded)
-    calls = Step(_RECORD, recording, own | {"weights": reference.files}, memory=reference.memory)
+    return Step(_RECORD, params, own | {"weights": reference.files}, memory=reference.memory)
+
+
+def _verify_step(setup: Setup, checked: Checked, program: Program, calls: Step) -> Step:
+    if program.unrun:
+        return program.unrun
+    own = own_inputs(setup.task, program.tokenizer, checked.model.samples)
+    reference = program.reference
     precision = max(setup.task.PRECISION, program.precision)
     params = VerifyParams(
         setup, program.constants, precision, reference.title, program.precision_fix
@@ -178,7 +187,8 @@ def score_step(
 
 def plan(task: "Task", checked: Checked, program: Program) -> TaskSteps:
     setup, recipe, model = setup_of(task, checked), checked.composed.recipe, checked.model
-    verify = with_checks(task, _verify_step(setup, checked, program), checked, program)
+    calls = _record_step(setup, checked, program)
+    verify = with_checks(task, _verify_step(setup, checked, program, calls), checked, program)
     own, exact = (
         own_inputs(task, program.tokenizer, model.samples),
         model.float_reference(setup.context),
@@ -196,12 +206,12 @@ def plan(task: "Task", checked: Checked, program: Program) -> TaskSteps:
     if not (recipe.eval.enabled or recipe.eval.examples or gated):
         has_inputs = task.BUNDLED or model.samples or "eval.text" in (task.KEYS or ())
         if not (exact and has_inputs):
-            return TaskSteps(verify)
+            return TaskSteps(verify, expected=calls)
         probe = score_step(setup, subject, own, _PROBE, None, EvalInputs(), exact, is_probe=True)
-        return TaskSteps(verify, probe=probe)
+        return TaskSteps(verify, probe=probe, expected=calls)
     text = checked.texts.get("eval.text")
     score = score_step(setup, subject, own, recipe.eval, text, checked.wanted, exact)
-    return TaskSteps(verify, score, score if recipe.eval.examples else None)
+    return TaskSteps(verify, score, score if recipe.eval.examples else None, expected=calls)
 
 
 def as_timing(of_text: Step, setup: Setup, own: Mapping[str, Input], run: int = 0) -> Step:

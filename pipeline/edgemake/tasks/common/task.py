@@ -18,6 +18,7 @@ from edgemake.tasks.common import artifact, examples, planning, usage
 from edgemake.tasks.common.artifact import Artifact, EvalRequest, Report
 from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Request, Started
 from edgemake.tasks.common.planning import TaskSteps
+from edgemake.tasks.common.prompting import Gated
 
 if TYPE_CHECKING:
     from edgemake.verify.judge import Verdict
@@ -39,7 +40,8 @@ class Task:
     KEYS: ClassVar[tuple[str, ...] | None] = ()
     HUB_TAG: ClassVar[str | None] = None  # a published release's pipeline_tag
     BUNDLED: ClassVar[Path | None] = None  # examples for a recipe that names none, in a folder
-    USAGE: ClassVar[Path | None] = None  # a template of the app's code, for USAGE.md
+    USAGE: ClassVar[Path | None] = None  # a Jinja template of the app's code, for USAGE.md
+    NEEDS: ClassVar[Mapping[str, str]] = {}  # what that code uses, and ExecuTorch's release of it
     BUILT_AS: ClassVar[str | None] = None  # the task whose models `task: NAME` gives to this one
     CONVERSES: ClassVar[bool] = False  # `run` is given the `Session`, in place of a loaded model
 
@@ -125,6 +127,10 @@ class Task:
     def summary(self, checked: Checked) -> str:
         """For `check`."""
         return self.TITLE
+
+    def gated(self, checked: Checked) -> Gated | None:
+        """What all the examples of a model with a chat template share, which then ships."""
+        return None
 
     def usage_facts(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
         """Rows for the table of USAGE.md, and the values for the template."""

@@ -22,6 +22,7 @@ from edgemake.formats.pte.outline import read_outline
 from edgemake.runtime import other_builds, releases
 from edgemake.runtime.methods import Arrays, open_methods, place_of
 from edgemake.runtime.native import do_without_torch, native_output
+from edgemake.tasks.common.expected import case_of, misses
 from edgemake.tasks.common.model import LoadedModel
 from edgemake.tasks.common.planning import RecordParams, VerifyParams
 from edgemake.verify import on_device as device
@@ -50,20 +51,27 @@ def rms(values: Any) -> float:
     return float(np.sqrt(np.square(values, dtype=np.float64).mean())) if np.size(values) else 0.0
 
 
-def _probed(job: Job[RecordParams]) -> list[tuple[str, Sequence[Arrays], list[Arrays]]]:
-    """The task's calls on the reference, batch by batch, with their outputs."""
+def _probed(job: Job[RecordParams]) -> tuple[list[tuple[str, Sequence[Arrays], list[Arrays]]], Any]:
+    """The task's calls on the reference, batch by batch, with their outputs; and expected.json."""
     exact, batches = job.params.exact.open(job.files["weights"]), []
 
     def recording(method: str, calls: Sequence[Arrays]) -> list[Arrays]:
         batches.append((method, calls, outputs := exact(method, calls)))
         return outputs
 
+    def recalling(method: str, calls: Sequence[Arrays]) -> list[Arrays]:
+        """An encoder takes seconds, and the probe has given it the same clip or picture."""
+        for name, (inputs, *_), outputs in batches if method.endswith("encoder") else ():
+            if name == method and all(map(np.array_equal, inputs, calls[0])):
+                return outputs
+        return exact(method, calls)
+
     job.params.setup.task.probe(LoadedModel(job.params.setup, recording, job.files))
-    return batches
+    return batches, case_of(LoadedModel(job.params.setup, recalling, job.files), job.params.system)
 
 
 def record(job: Job[RecordParams]) -> dict[str, Any]:
-    params, batches = job.params, _probed(job)
+    params, (batches, case) = job.params, _probed(job)
     again = params.rounded and params.rounded.open(job.files["weights"])
     arrays: dict[int, tuple[str, Any]] = {}  # one that many calls take is stored once
 
@@ -77,7 +85,7 @@ def record(job: Job[RecordParams]) -> dict[str, Any]:
     ]
     np.savez(job.out / _ARRAYS, **dict(arrays.values()))
     (job.out / _CALLS).write_text(json.dumps(rows))
-    return {}
+    return {"expected": case}
 
 
 def _read_calls(files: Mapping[str, Path]) -> list[Call]:
@@ -219,6 +227,7 @@ def verify(job: Job[VerifyParams]) -> dict[str, Any]:
         figures = _compare(params, calls, outputs, "the runtime")
         limit = max(value for name, value in figures.items() if name.endswith("worst_limit"))
         checks, not_checked = params.setup.task.check_file(model, path, limit)
+        missed = misses(job.results["reference"]["expected"], model)
     methods = ", ".join(dict.fromkeys(each.method for each in calls))
     return {
         "ran_on": "ExecuTorch's runtime, on the build machine's CPU",
@@ -228,6 +237,6 @@ def verify(job: Job[VerifyParams]) -> dict[str, Any]:
             *checks,
         ],
         "not_checked": ["running on a phone", *not_checked],
-        "warnings": [],
+        "warnings": missed,
         "figures": figures,
     }

@@ -15,7 +15,7 @@ from edgemake.formats.faults import refuse
 from edgemake.graph.spec import Floats
 from edgemake.tasks.common.model import Attempt, Attempts, Encoded, LoadedModel, Started
 from edgemake.tasks.common.task import Task
-from edgemake.tasks.common.usage import code
+from edgemake.tasks.common.usage import TEMPLATES, code
 from edgemake.tasks.common.verify import fail, rms
 from edgemake.tokenizer.text import read_start
 
@@ -76,7 +76,7 @@ class WholeTextTask(Task):
         "eval.tokens",
     )
     OPTIONS: ClassVar[tuple[str, ...]] = ("prompt", "text", "tokens")
-    TAKES = "text"
+    TAKES, USAGE = "text", TEMPLATES / "whole_text.jinja"
     AUTO_CLASS: ClassVar[str] = "AutoModelForSequenceClassification"  # that judges a family
     JUDGED: ClassVar[str] = "logits"
 
@@ -185,7 +185,6 @@ def _pair(line: int, record: Mapping[str, Any]) -> Example:
 class SearchTask(WholeTextTask):
     """Its examples are queries with their documents, and they are measured together."""
 
-    USAGE = Path(__file__).with_name("templates") / "embedding.md"
     KEYS = (*WholeTextTask.KEYS, "export.vocabulary")
 
     def samples(self, model: LoadedModel, corpus: Corpus) -> list[Encoded]:

@@ -1,6 +1,6 @@
 """Text generation. A backend verifies its logits, position by position, and eval scores a text."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,9 +30,12 @@ from edgemake.runtime.session import Generated
 from edgemake.tasks.common.artifact import Artifact, EvalRequest
 from edgemake.tasks.common.model import Request
 from edgemake.tasks.common.planning import TaskSteps, with_checks
+from edgemake.tasks.common.prompting import Gated, shared_by
 from edgemake.tasks.common.task import Task
+from edgemake.tasks.common.usage import TEMPLATES, Facts
 from edgemake.tasks.text import usage
 from edgemake.tasks.text.evaluate import Evaluated, evaluate_text
+from edgemake.tasks.text.expected import Replying, expected_step
 from edgemake.tokenizer.conversations import conversation
 from edgemake.verify.app_runtime import with_app_checks
 from edgemake.verify.judge_steps import JUDGE, text_judge_step
@@ -52,6 +55,7 @@ class TextGeneration(Task):
     )
     KEYS, TAKES = None, "text"
     CONVERSES = RUNNER_ENCODES = True
+    USAGE = TEMPLATES / "text.jinja"
 
     def run(self, session: Any, request: Request) -> Generated:
         prompt = request.prompt
@@ -121,7 +125,9 @@ class TextGeneration(Task):
             like = score_step(target, upstream, replace(steps, twin=None), recipe.eval, None)
             wanted, eos_ids = checked.wanted, target.eos_ids
             own = plan_own_task(like, recipe.eval, wanted, context, eos_ids, uncut=upstream.uncut)
-        return TaskSteps(verify, evaluation, own.graded, own, sensitivity, probe)
+        replying = Replying(target.spec, context, self.gated(checked))
+        expected = expected_step(replying, target.eos_ids, upstream) if shipped else None
+        return TaskSteps(verify, evaluation, own.graded, own, sensitivity, probe, expected)
 
     def timing(self, checked: Checked, program: Program, run: int) -> Step:
         step = speed_step(program.link, program.tokenizer)
@@ -130,5 +136,8 @@ class TextGeneration(Task):
     def evaluate(self, found: Artifact, request: EvalRequest, engine: Engine) -> Evaluated:
         return evaluate_text(found, request, engine)
 
-    def usage(self, manifest: Mapping[str, Any]) -> Iterator[str]:
-        return usage.sections(manifest)
+    def gated(self, checked: Checked) -> Gated:
+        return shared_by(checked.wanted.listed, checked.composed.recipe.eval.template)
+
+    def usage_facts(self, manifest: Mapping[str, Any]) -> Facts:
+        return usage.facts(manifest)

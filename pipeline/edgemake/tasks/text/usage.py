@@ -1,92 +1,40 @@
-"""How an app uses a language model, written from its manifest alone."""
+"""What USAGE.md says of a language model."""
 
-from collections.abc import Iterator
-from pathlib import Path
-from string import Template
+from edgemake.linker.contract import most_tokens
+from edgemake.recipe.schema import Export
+from edgemake.tasks.common.prompting import prompt_facts
+from edgemake.tasks.common.usage import QUESTION, Facts, Manifest, code
 
-from edgemake.engine.disk import format_size
-from edgemake.inspection.libraries import BACKEND_IDS, needed_libraries
-from edgemake.inspection.profile import STOCK
-from edgemake.tasks.common.usage import Manifest, by_language, code, linked, literal, table
-
-_EXAMPLES = Path(__file__).with_name("usage.md")
-_QUESTION, _OPENING = "Why is the sky blue?", "Once upon a time"
+OPENING = "Once upon a time"  # in place of a question, for a model that has no chat template
+_SESSION = "works, and keeps its cache between turns; give it `temperature: 0` and `echo: false`"
 
 
-def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    prompt, ids = manifest.get("prompt") or {}, manifest["metadata"]
-    yield "Files", ", ".join(map(code, manifest["outputs"]))
-    if least := manifest["runtime"].get("min_executorch"):
-        reasons = [what for what, since in manifest["runtime"]["needs"].items() if since == least]
-        yield "Oldest ExecuTorch", ", for ".join([least, *reasons])
-    for name, adapter in manifest.get("adapters", {}).items():
-        yield (
-            f"Adapter {name}",
-            f"{code(adapter['model_file'])} in place of `model.pte`, with the same `model.ptd`",
-        )
-    yield "Memory to run it", f"about {format_size(manifest['memory_bytes'])}, estimated"
-    yield "Context", f"{manifest['recipe']['export']['context_length']} tokens, the reply included"
-    yield "Stop ids", code(list(ids["eos_ids"]))
-    for kind, count in prompt.get("num_bos", {}).items():
+def facts(manifest: Manifest) -> Facts:
+    prompt, ids, export = manifest["prompt"], manifest["metadata"], manifest["recipe"]["export"]
+    rows = {
+        f"Adapter {name}": f"{code(each['model_file'])} in place of `model.pte`, with the same "
+        "`model.ptd`"
+        for name, each in manifest.get("adapters", {}).items()
+    }
+    rows["Context"] = f"{export['context_length']} tokens, the reply included"
+    rows["Stop ids"] = code(list(ids["eos_ids"]))
+    if not prompt:
+        return rows, {"no_examples": True}
+    for kind, count in prompt["num_bos"].items():
         if count is not None:
             which = f" (id {ids['bos_id']})" if count else ""
-            yield f"BOS tokens to add to a {kind} prompt", f"{count}{which}"
-    for kind, text in prompt.get("formats", {}).items():
-        yield f"Chat format, {kind}", code(text)
-    for backend in BACKEND_IDS.keys() & manifest["runtime"].keys():
-        yield f"For {backend}", code(manifest["runtime"][backend])
-    if prompt.get("unicode_form"):
-        yield "Normalize each prompt to", prompt["unicode_form"]
-
-
-def _examples(manifest: Manifest) -> Iterator[str]:
-    runtime, prompt = manifest["runtime"], manifest["prompt"]
-    backends, chat = set(runtime["backends"]), prompt["formats"].get("user")
-    libraries = needed_libraries(backends, runtime["operators"])
-    android, ios, cmake = (linked(libraries, each) for each in ("android", "ios", "cmake"))
-    data = next((name for name in manifest["outputs"] if name.endswith(".ptd")), None)
-    text = chat.replace("{user}", _QUESTION) if chat else _OPENING
-    bos = prompt["num_bos"]["chat" if chat else "plain"]
-    is_json = manifest["tokenizer_file"] == "tokenizer.json"
-    phones = [n for n in ("android", "ios") if backends <= STOCK[f"react-native-{n}"].backends]
-    usable = {
-        "kotlin": android is not None,
-        "swift": ios is not None and not data,  # its TextRunner takes no .ptd
-        "tsx": phones and chat and is_json and not data,
-        "cpp": cmake is not None,
-        "python": backends <= {"XnnpackBackend"},
+            rows[f"BOS tokens to add to a {kind} prompt"] = f"{count}{which}"
+    rows |= {f"Chat format, {kind}": code(text) for kind, text in prompt["formats"].items()}
+    gated, values = prompt_facts(manifest)
+    if prompt["chat"] and manifest["model_file"].endswith(".pte"):
+        gated["React Native's `createLLMChatSession`"] = prompt["react_native_session"] or _SESSION
+    sizes = {name: export[name] for name in ("context_length", "prefill_chunk", "dynamic_shape")}
+    chunk = most_tokens(Export(**sizes))
+    has_own_chunk = bool({*manifest["runtime"].get("backends", ())} - {"XnnpackBackend"})
+    return rows | gated, values | {
+        "bos": 0 if prompt["chat"] else prompt["num_bos"]["plain"],
+        "question": QUESTION if prompt["chat"] else OPENING,
+        "chunk": chunk,
+        # From 1.3 on, the runner takes such a file for one whose cache never fills.
+        "overruns": 1 < chunk < export["context_length"] or has_own_chunk,
     }
-    version = runtime.get("min_executorch") or runtime["executorch"]
-    values = {
-        "model": manifest["model_file"],
-        "tokenizer": manifest["tokenizer_file"],
-        "version": version,
-        "kotlin_version": "1.2" if bos and version in ("1.0", "1.1") else version,  # for numBos
-        "built": runtime["executorch"],
-        "maven": max(android or ["executorch-android"], key=len),
-        "products": ", ".join(f"`{name}`" for name in ios or ()),
-        "targets": ", ".join(f"`{name}`" for name in cmake or ()),
-        "phones": " and ".join(phones).replace("android", "Android").replace("ios", "iOS"),
-        "bos": bos,
-        "kotlin_bos": f".numBos({bos})" if bos else "",
-        "kotlin_data": f', "$dir/{data}"' if data else "",
-        "data": f', "{data}"' if data else "",
-        "question": _QUESTION,
-    }
-    for language, section in by_language(_EXAMPLES):
-        if usable[language]:
-            yield Template(section).substitute(values, prompt=literal(text, language))
-
-
-def sections(manifest: Manifest) -> Iterator[str]:
-    """With an example for each platform whose stock package can load the model."""
-    yield table(_facts(manifest))
-    if manifest["model_file"].endswith(".pte") and manifest.get("prompt"):
-        yield (
-            "Feed the model exactly this format. The runner adds only the BOS tokens that it is "
-            "asked for, and stops at the stop ids by itself. `runtime` in `manifest.json` lists "
-            "every operator, and any vendor's library that the app must also ship."
-        )
-        yield from _examples(manifest)
-    else:
-        yield "`runtime` in `manifest.json` says what must load it."
