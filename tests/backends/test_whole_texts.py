@@ -59,7 +59,7 @@ def test_a_reranker_scores_a_pair_on_openvino(build, tmp_path):
     ids, types = torch.arange(2, 14)[None], (torch.arange(12)[None] > 4).long()
     methods = open_methods(build(tmp_path, "backend=openvino", "quant=none").model)
     ((got,),) = methods("forward", [(ids.numpy(), np.ones((1, 12), np.int64), types.numpy())])
-    expected = model(ids, token_type_ids=types).logits.sigmoid()
+    expected = model(ids, token_type_ids=types).logits
     assert got == pytest.approx(expected.detach().numpy(), abs=1e-5)
 
 
