@@ -5,13 +5,18 @@ import shutil
 import threading
 import time
 
+import numpy as np
 import pytest
 
 import encoders
 import media_models
 import tiny
 from edgemake import api
+from edgemake.devices.address import parse_device
+from edgemake.devices.shell import Shell
+from edgemake.devices.timing import Workload, on_executor_runner
 from edgemake.engine.digests import digest_file
+from projects import isolated_tools, make_project  # noqa: F401
 
 SPEED, SMALL = "decode_tokens_per_s", "export.context_length=128"
 
@@ -126,10 +131,19 @@ def test_a_file_is_verified_and_timed_on_android(adb, models, tmp_path, task):
     runner = "llama_main" if task == "text" else "executor_runner"
     done = api.evaluate(built.out, device=adb.address(runner))
     assert done.speed.measured_on.startswith(runner) and done.device.system == "Android"
-    assert ("largest shapes" in done.speed.measured_on) == (task == "speech")
     assert (
         done.speed.temperature_c and (done.speed.latency_ms or done.speed.decode_tokens_per_s) > 0
     )
+
+
+def test_executor_runner_says_where_it_cannot_feed_the_workload(adb, models, tmp_path):
+    model = api.build(None, models["embedding"], out=tmp_path / "out").model
+    shell = Shell(parse_device(adb.address("executor_runner"), tmp_path))
+    short = [("forward", [np.ones((1, 3), np.int64)] * 2)]
+    found = on_executor_runner(shell, model, Workload(short, 3, []))
+    assert "largest shapes" in found.runner and (found.read, len(found.readings)) == (0, 5)
+    with pytest.raises(api.InputError, match="cannot decode"):
+        on_executor_runner(shell, model, Workload(short, 3, [short]))
 
 
 def test_a_phone_that_computes_something_else_fails_the_build(adb, models, tmp_path):
@@ -166,3 +180,27 @@ def test_what_a_device_cannot_do_is_refused_before_any_work(sshd, adb, models, t
     with pytest.raises(api.EdgemakeError, match="cannot be reached"):
         sweep(sshd.address)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_a_core_ml_file_is_sent_to_the_device_to_be_run(sshd, models, tmp_path):
+    """This one is no Mac, so the runtime there must refuse it."""
+    with pytest.raises(api.VerificationError, match=r"(?s)cannot run the file.*CoreMLBackend"):
+        api.build(
+            None, [*models["text"][:2], "backend=coreml", on(sshd.address)], out=tmp_path / "out"
+        )
+
+
+@pytest.mark.slow
+def test_a_release_holds_no_address_and_is_reproduced_without_connecting(
+    sshd, tiny_llama, tmp_path
+):
+    recipe = json.dumps({"source": {"uri": "checkpoint"}, "verify": {"device": sshd.address}})
+    root = make_project(tmp_path / "project", tiny_llama, recipe=recipe)
+    api.release("chat", "1.0.0", root=root)
+    assert sshd.commands("PYTHONPATH=")
+    for name in ("release.json", "MODEL_CARD.md"):
+        text = (root / "releases" / "chat" / name).read_text()
+        assert "on the device, " in text and "ssh://" not in text
+    sshd.log.write_text("")
+    assert api.reproduce("chat@1.0.0", repo=root).files and sshd.commands() == []

@@ -12,6 +12,7 @@ import pytest
 import tiny
 from edgemake import api
 from edgemake.build import checking, stages
+from edgemake.devices import wheel
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import Failure
 from edgemake.engine.store import Store
@@ -115,6 +116,18 @@ def test_each_cpu_runs_the_instructions_that_it_is_named_for(new_qemu, tiny_llam
     encodings["SME2"] = (0xFFE0001C, 0xA0800000)  # smopa, which XNNPACK calls only under SME2
     ran = [name for name, (mask, bits) in encodings.items() if any(w & mask == bits for w in words)]
     assert ran[-1] == ARM_CPUS[cpu]
+
+
+@pytest.mark.slow
+def test_the_part_of_the_wheels_that_an_arm_device_gets_runs_a_file(qemu, tiny_llama, tmp_path):
+    model = api.build(None, [f"source.uri={tiny_llama}"], out=tmp_path / "out").model
+    arm, platform = other_builds.emulated_arm("cortex-a76"), "aarch64-manylinux_2_28"
+    version = arm.python[-2].rpartition("python")[2]
+    wheel._pack(other_builds.packages_for(platform, version), tmp_path / "wheels.zip")
+    shutil.unpack_archive(tmp_path / "wheels.zip", tmp_path / "site")
+    device = other_builds.Build(arm.python, {**arm.environment, "PYTHONPATH": str(tmp_path / "site")})
+    assert device.run(model=model, data=None, calls=[([5], 0)], chunk=1)["logits"].any()
+    shutil.rmtree(tmp_path)
 
 
 @pytest.mark.slow
