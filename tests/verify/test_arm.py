@@ -125,7 +125,9 @@ def test_the_part_of_the_wheels_that_an_arm_device_gets_runs_a_file(qemu, tiny_l
     version = arm.python[-2].rpartition("python")[2]
     wheel._pack(other_builds.packages_for(platform, version), tmp_path / "wheels.zip")
     shutil.unpack_archive(tmp_path / "wheels.zip", tmp_path / "site")
-    device = other_builds.Build(arm.python, {**arm.environment, "PYTHONPATH": str(tmp_path / "site")})
+    device = other_builds.Build(
+        arm.python, {**arm.environment, "PYTHONPATH": str(tmp_path / "site")}
+    )
     assert device.run(model=model, data=None, calls=[([5], 0)], chunk=1)["logits"].any()
     shutil.rmtree(tmp_path)
 

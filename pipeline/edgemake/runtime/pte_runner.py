@@ -112,10 +112,5 @@ class PteRunner:
 
     def _call(self, tokens: list[int], position: int) -> Floats:
         form = self.signature
-        inputs = [np.array([tokens], form.tokens.dtype)]
-        if form.position is not None:
-            shape = form.position.shape
-            count = len(tokens) if shape and shape[-1] > 1 else 1
-            places = np.arange(position, position + count, dtype=form.position.dtype)
-            inputs.append(places.reshape((*shape[:-1], count) if shape else ()))
+        inputs = form.inputs(tokens, position)
         return _floats(self._module.forward(inputs)[0]).reshape(-1, form.vocab_size)
