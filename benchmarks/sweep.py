@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from edgemake.build import checking, stages
-from edgemake.commands.sweep.run import sweep
+from edgemake.commands.sweep.sweeping import sweep
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import Output
 from edgemake.engine.store import Store

@@ -9,8 +9,8 @@ import edgemake
 from edgemake.tasks import TASKS
 
 PACKAGE = Path(edgemake.__file__).parent
-# These two words also name a tensor, and a column or a kind of input.
-NAMES = set(TASKS) - {"embedding", "text"}
+# These words also name a tensor, a column or a stage's input, so alone they prove nothing.
+NAMES = set(TASKS) - {"embedding", "text", "tensors"}
 
 
 def _is_a_task(node):

@@ -9,7 +9,7 @@ from inspect import isfunction
 from edgemake.build.stages import Built, CheckReport, build, check
 from edgemake.commands.arguments import checking_arguments
 from edgemake.commands.evaluate import evaluate
-from edgemake.commands.importer.run import Imported, import_recipe
+from edgemake.commands.importer.importing import Imported, import_recipe
 from edgemake.commands.listing import Listing, list_choices
 from edgemake.commands.multirun import Multirun, multirun
 from edgemake.commands.release.create import Released, release
@@ -24,7 +24,7 @@ from edgemake.commands.release.reproduce import Reproduced, reproduce
 from edgemake.commands.release.track import Tracked, build_tracked, track
 from edgemake.commands.run import Session, run
 from edgemake.commands.sweep.results import Swept
-from edgemake.commands.sweep.run import sweep
+from edgemake.commands.sweep.sweeping import sweep
 from edgemake.engine.cache import CacheReport, cache
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem, VerificationError

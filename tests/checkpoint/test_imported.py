@@ -10,7 +10,7 @@ import torch
 
 from checkpoint_forms import Original
 from edgemake.build import stages
-from edgemake.commands.importer.run import import_recipe
+from edgemake.commands.importer.importing import import_recipe
 from edgemake.errors import InputError
 
 FLAGS = "-X --xnnpack-extended-ops -qmode 8da4w -d fp16 --embedding-quantize 4,32"

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from edgemake.commands.sweep.run import sweep
+from edgemake.commands.sweep.sweeping import sweep
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import Stage, Step
 from edgemake.engine.store import Store

@@ -171,7 +171,7 @@ def test_speech_gives_runs_text(npm, whisper, build, tmp_path):
 
 
 def test_a_picture_is_cut_into_runs_tiles(npm, smolvlm, build, tmp_path):
-    from edgemake.families.common.media import Seeing
+    from edgemake.families.common.media import TileSettings
     from edgemake.tasks.common.pictures import pieces_of
 
     built = build(smolvlm[0], "params.do_image_splitting=true")
@@ -179,7 +179,7 @@ def test_a_picture_is_cut_into_runs_tiles(npm, smolvlm, build, tmp_path):
     picture.paste("blue", (64, 0, 128, 64))
     picture.save(tmp_path / "a.png")
     run_typed(npm, built, f"return model.ask({PICTURE}, 'What?');", native, picture=buffer(picture))
-    (prompt,), how = native.prompts, Seeing(**built.manifest["model"]["preprocessing"])
+    (prompt,), how = native.prompts, TileSettings(**built.manifest["model"]["preprocessing"])
     text = "".join(p if isinstance(p, str) else how.image_token * how.tile_tokens for p in prompt)
     done = api.run(built.out, "What?", images=[tmp_path / "a.png"])
     assert native.encode(str(built.out / "tokenizer.json"), text) == list(done.prompt_ids)

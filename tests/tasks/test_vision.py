@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from edgemake import api
-from edgemake.families.common.media import Seeing
+from edgemake.families.common.media import TileSettings
 from edgemake.formats.picture import read_picture
 from edgemake.recipe.compose import compose
 from edgemake.tasks import get_task
@@ -78,7 +78,7 @@ def test_so_does_another_form_with_one_tile(smolvlm, build, tmp_path, word):
 @pytest.mark.parametrize("splits", [True, False])
 def test_the_tiles_are_transformers(exact, smolvlm, splits):
     shipped = json.loads((exact.out / "preprocessing.json").read_text())
-    how = Seeing(**shipped | {"do_image_splitting": splits})
+    how = TileSettings(**shipped | {"do_image_splitting": splits})
     for size in [(64, 64), (33, 100), (100, 51), (1, 300), (7, 5)]:
         tiles = [p for p in pictures.pieces_of(noise(size), how) if not isinstance(p, str)]
         wanted = inputs_of(smolvlm[2], [noise(size)], "a", splits).pixel_values[0]

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 import shapes
 from edgemake.errors import InputError
-from edgemake.evaluate.examples import Asking, encode_example, read_examples
+from edgemake.evaluate.examples import PromptParams, encode_example, read_examples
 from edgemake.tokenizer.load import load_tokenizer
 from edgemake.tokenizer.text import read_tokens
 
@@ -66,7 +66,7 @@ def test_examples_and_texts_give_the_template_what_transformers_gives_it(tmp_pat
     (path := tmp_path / "chats.jsonl").write_text(json.dumps(record))
     (example,) = read_examples(path)
     asked = theirs.apply_chat_template(CHAT[:3], TOOLS, add_generation_prompt=True)["input_ids"]
-    assert encode_example(path, example, tokenizer, Asking(4096, True, None)).prompt == asked
+    assert encode_example(path, example, tokenizer, PromptParams(4096, True, None)).prompt == asked
     assert (
         read_tokens(path, tokenizer, 4096) == theirs.apply_chat_template(CHAT, TOOLS)["input_ids"]
     )

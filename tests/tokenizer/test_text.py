@@ -67,7 +67,7 @@ def test_chats_are_scored_and_calibrated_on_through_the_template_with_one_bos(tm
         original.encode("<|im_start|>user\n").ids,
     )
     for stage, params, name in (
-        (windows.cut, windows.Cutting(256, 16, bos), "text.jsonl"),
+        (windows.cut, windows.WindowParams(256, 16, bos), "text.jsonl"),
         (user_text.read_text, TextParams(512, 1024, bos, is_jsonl(text)), "text"),
     ):
         stage(Job(params, files | {"text": {name: text}}, {}, tmp_path, print))

@@ -7,7 +7,7 @@ import toy_programs
 from edgemake.engine.step import Job
 from edgemake.errors import VerificationError
 from edgemake.runtime.pte_runner import PteRunner
-from edgemake.verify.run import verify
+from edgemake.verify.logits import verify
 from edgemake.verify.steps import Verification
 from toy_programs import CONTEXT, Toy, expected_logits
 

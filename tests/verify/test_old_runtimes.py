@@ -17,13 +17,12 @@ from edgemake.errors import InputError
 from edgemake.families import FAMILIES
 from edgemake.formats.pte import wheel
 from edgemake.runtime import other_builds, releases
-from edgemake.runtime.native import runtime
+from edgemake.runtime.native import runtime, weights_cache
 from edgemake.runtime.releases import ADDED, CURRENT, OLDER, RELEASES
 from edgemake.tokenizer.info import read_tokenizer
 from edgemake.tokenizer.load import load_tokenizer
-from edgemake.tokenizer.old_runners import foreseen_needs
+from edgemake.tokenizer.old_runners import expected_needs
 from edgemake.verify.ids import AROUND, TEXTS
-from edgemake.verify.weights_cache import weights_cache
 
 OLDEST = {"paired": "1.0", "joined": "1.1", "pieces": "1.2"}
 
@@ -161,7 +160,7 @@ def test_each_familys_tokenizer_is_read_from_the_stated_release_on(name, tmp_pat
     shapes.save(tmp_path / "source", shape, original)
     shipped = shapes.ship(tmp_path / "source", tmp_path / "out")
     needs, first = shipped.result["needs"], RELEASES.index(releases.oldest(shipped.result["needs"]))
-    assert foreseen_needs(read_tokenizer(shipped.source), shipped.source) == needs
+    assert expected_needs(read_tokenizer(shipped.source), shipped.source) == needs
     tried = RELEASES[max(first - 1, 0) : -1]
     assert [release for release in tried if reads_tokenizer(release, shipped)] == [
         *RELEASES[first:-1]

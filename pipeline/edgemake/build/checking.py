@@ -11,10 +11,10 @@ from edgemake.checkpoint.config import find_family
 from edgemake.engine.step import File
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError, Problem, VerificationError, raise_errors
-from edgemake.evaluate.gates import foresee_size, limits
+from edgemake.evaluate.gates import limits, size_warning
 from edgemake.evaluate.steps import check_eval, wants_score
 from edgemake.formats.discover import Files
-from edgemake.inspection.gate import check_profile, foresee_gate
+from edgemake.inspection.gate import check_profile, gate_bound_to_fail
 from edgemake.plugins.registry import using
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.schema import Recipe
@@ -118,13 +118,13 @@ def _check(composed: Composed, model: Model) -> Checked:
         problems.append(Problem(message, key="targets", severity="warning"))
     problems += checked.problems
     if not any(problem.severity == "error" for problem in checked.problems):
-        problems += foresee_size(recipe.gates, checked.estimate.file_bytes)
+        problems += size_warning(recipe.gates, checked.estimate.file_bytes)
     problems += [*check_profile(recipe.gates.runtime, checked.file_name), *check_arm(recipe)]
     problems += check_device(composed)
     wanted, of_wanted = task.check(checked)
     texts = _read_texts(checked, task.TAKES == "text", problems) | wanted.files
     notes = tuple(map(composed.locate, raise_errors(dict.fromkeys([*problems, *of_wanted]))))
-    if doomed := foresee_gate(recipe.gates.runtime, recipe.backend.name):
+    if doomed := gate_bound_to_fail(recipe.gates.runtime, recipe.backend.name):
         raise VerificationError(*doomed)
     return replace(checked, texts={**checked.texts, **texts}, problems=notes, wanted=wanted)
 

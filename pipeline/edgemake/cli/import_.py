@@ -3,7 +3,7 @@
 import click
 
 from edgemake.cli.output import print_problems, prints, short_path
-from edgemake.commands.importer.run import Imported, import_recipe
+from edgemake.commands.importer.importing import Imported, import_recipe
 
 
 def _show(imported: Imported) -> None:

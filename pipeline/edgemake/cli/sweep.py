@@ -6,7 +6,7 @@ import click
 from edgemake.cli.completion import complete_override, complete_recipe
 from edgemake.cli.output import prints, short_path
 from edgemake.commands.sweep.results import Swept
-from edgemake.commands.sweep.run import sweep
+from edgemake.commands.sweep.sweeping import sweep
 from edgemake.commands.sweep.table import methods, tabulate, verdict
 from edgemake.text import printable
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from edgemake.engine import machine
 from edgemake.engine.graph import in_order
 from edgemake.engine.keys import Description
-from edgemake.engine.resources import Means
+from edgemake.engine.resources import Resources
 from edgemake.engine.step import Failure, Output, Step
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Node:
         return self.step.stage.exclusive, self.rank
 
 
-def places_for(step: Step, means: Means) -> list[Place]:
+def places_for(step: Step, means: Resources) -> list[Place]:
     """A measurement of speed is this machine's own, so it is neither fetched nor sent away."""
     places: list[Place] = []
     if means.shared and not step.stage.exclusive:
@@ -68,14 +68,14 @@ def places_for(step: Step, means: Means) -> list[Place]:
     return [*places, "thread" if step.stage.light else "worker"]
 
 
-def _has_slot(place: Place, running: Collection[Node], means: Means) -> bool:
+def _has_slot(place: Place, running: Collection[Node], means: Resources) -> bool:
     taken = sum(other.place == place for other in running)
     if place == "cluster":
         return taken < means.cluster_slots()
     return taken < (_DOWNLOADS if place == "shared" else means.workers)
 
 
-def _fits(node: Node, running: Collection[Node], means: Means) -> bool:
+def _fits(node: Node, running: Collection[Node], means: Resources) -> bool:
     if running and any(n.step.stage.exclusive for n in (node, *running)):
         return False
     if not _has_slot(node.place, running, means):
@@ -84,7 +84,7 @@ def _fits(node: Node, running: Collection[Node], means: Means) -> bool:
     return not (node.is_local and beside) or node.memory + sum(beside) <= means.memory
 
 
-def candidates(ready: list[Node], running: Collection[Node], means: Means) -> Iterator[Node]:
+def candidates(ready: list[Node], running: Collection[Node], means: Resources) -> Iterator[Node]:
     """Nodes that may start, in order, but last those whose module only a busy worker has.
 
     The caller may start each one before asking for the next.
@@ -115,7 +115,9 @@ def candidates(ready: list[Node], running: Collection[Node], means: Means) -> It
                 yield node
 
 
-def share_of_cores(node: Node, ready: list[Node], running: Collection[Node], means: Means) -> int:
+def share_of_cores(
+    node: Node, ready: list[Node], running: Collection[Node], means: Resources
+) -> int:
     if node.place == "cluster":
         return 1
     stages = [n.step.stage for n in (*running, *ready) if n.is_local]

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from edgemake.engine.pool import Pool
 
 
-class Means:
+class Resources:
     def __init__(
         self,
         store: Store,

@@ -1,4 +1,4 @@
-"""The engine: runs a graph of steps, each distinct one once, within the machine's means."""
+"""The engine: runs a graph of steps, each distinct one once, within the machine's resources."""
 
 import sys
 from collections.abc import Iterable
@@ -6,9 +6,9 @@ from types import TracebackType
 from typing import Self
 
 from edgemake.engine import graph
+from edgemake.engine.execution import Run
 from edgemake.engine.history import History
-from edgemake.engine.resources import Means
-from edgemake.engine.run import Run
+from edgemake.engine.resources import Resources
 from edgemake.engine.sources import Sources
 from edgemake.engine.step import Explanation, Failure, Output, Step
 from edgemake.engine.store import Store
@@ -35,7 +35,7 @@ class Engine:
         self.store = store
         self._sources = Sources(store.home / "imports")
         self._history = History(store.home / "history", subject)
-        self._means = Means(store, launcher, workers, address, memory_gb)
+        self._resources = Resources(store, launcher, workers, address, memory_gb)
 
     def __enter__(self) -> Self:
         return self
@@ -46,7 +46,7 @@ class Engine:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._means.close()
+        self._resources.close()
 
     def run(
         self, steps: Iterable[Step], *, keep_going: bool = False
@@ -58,7 +58,7 @@ class Engine:
         """
         order = graph.in_order(steps)
         return Run(
-            order, self.store, self._sources, self._history, self._means, keep_going
+            order, self.store, self._sources, self._history, self._resources, keep_going
         ).finish()
 
     def disk_needed(self, steps: Iterable[Step]) -> int:
@@ -68,8 +68,8 @@ class Engine:
     def explain(self, steps: Iterable[Step]) -> list[Explanation]:
         """What `run` would do about each step reached, and why. Nothing is run."""
         explanations = graph.explain(
-            steps, self.store, self._sources, self._history, self._means.shared
+            steps, self.store, self._sources, self._history, self._resources.shared
         )
-        while not self._means.warnings.empty():
-            print(self._means.warnings.get(), file=sys.stderr)
+        while not self._resources.warnings.empty():
+            print(self._resources.warnings.get(), file=sys.stderr)
         return explanations

@@ -49,7 +49,7 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Asking:
+class PromptParams:
     context_length: int
     template: bool
     max_new_tokens: int | None
@@ -173,7 +173,9 @@ def _ids(example: Example, tokenizer: Tokenizer, chat: bool) -> tuple[list[int],
     return prompt, whole[len(prompt) :] if apart else tokenizer.encode(wanted)
 
 
-def encode_example(path: Path, example: Example, tokenizer: Tokenizer, asking: Asking) -> Encoded:
+def encode_example(
+    path: Path, example: Example, tokenizer: Tokenizer, asking: PromptParams
+) -> Encoded:
     chat = not example.plain or bool(asking.template and tokenizer.template)
     try:
         prompt, answer = _ids(example, tokenizer, chat)
@@ -210,7 +212,7 @@ def _normalized(example: Example, form: Any) -> Example:
     return Example(**map_values(asdict(example), change))
 
 
-def encode(job: Job[Asking]) -> dict[str, Any]:
+def encode(job: Job[PromptParams]) -> dict[str, Any]:
     (path,) = job.files["examples"].values()
     tokenizer = load_tokenizer(job.files["tokenizer"])
     form = job.params.unicode_form or job.results["tokenizer"]["prompt"]["unicode_form"]

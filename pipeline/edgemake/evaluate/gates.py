@@ -84,7 +84,7 @@ def size_mb(model_path: Path) -> float:
     return sum(file.stat().st_size for file in files if file) / 1e6
 
 
-def foresee_size(gates: Gates, estimate: int) -> list[Problem]:
+def size_warning(gates: Gates, estimate: int) -> list[Problem]:
     """A warning, where a file of about `estimate` bytes is over the limit by a clear margin."""
     limit, key = gates.max_size_mb, "gates.max_size_mb"
     if limit is None or estimate <= limit * 1.1e6 + 200_000:

@@ -10,7 +10,7 @@ from typing import Any
 
 from edgemake.engine.step import Input, Output, Stage, Step
 from edgemake.errors import Problem
-from edgemake.evaluate.examples import Asking
+from edgemake.evaluate.examples import PromptParams
 from edgemake.evaluate.grading import Grading
 from edgemake.evaluate.own_task_checks import EvalInputs
 from edgemake.evaluate.scoring_params import Answering, Harness, Scoring
@@ -27,7 +27,7 @@ _ANSWER, _HARNESS = "edgemake.evaluate.answering:", "edgemake.evaluate.harness_t
 
 
 @dataclass(frozen=True)
-class OwnTask:
+class ExampleSteps:
     """The last stage of each measure that was asked for."""
 
     graded: Step | None = None
@@ -79,7 +79,7 @@ def plan_own_task(
     eos_ids: tuple[int, ...],
     unicode_form: str | None = None,
     uncut: Uncut | None = None,
-) -> OwnTask:
+) -> ExampleSteps:
     """`like` would score the shipped file on a text. The float model's tasks serve every build."""
     scoring: Scoring = like.params
     cut, weights = like.inputs["tokens"], like.inputs.get("weights")
@@ -98,10 +98,10 @@ def plan_own_task(
         stage = Stage(f"{name}-float", run, _FLOAT + extra)
         return Step(stage, params, {"tensors": weights} | inputs, memory=like.memory)
 
-    planned = OwnTask()
+    planned = ExampleSteps()
     if examples := wanted.examples:
         file = {"examples": {"examples.jsonl": examples}}
-        encoding = replace(Asking.of(settings, context_length), unicode_form=unicode_form)
+        encoding = replace(PromptParams.of(settings, context_length), unicode_form=unicode_form)
         asked: dict[str, Input] = {"examples": Step(_ENCODE, encoding, codec | file)}
         if weights:
             run = f"{_ANSWER}float_answers"
@@ -111,7 +111,7 @@ def plan_own_task(
         answers = of_file("answers", f"{_ANSWER}answers", (), params, **asked, **compared)
         inputs = codec | asked | {"answers": answers}
         inputs |= {"uncut": uncut.tokenizer, "kept": {KEPT_IDS: uncut.kept}} if uncut else {}
-        planned = OwnTask(Step(_GRADE, Grading(settings.match, eos_ids), inputs, like.label))
+        planned = ExampleSteps(Step(_GRADE, Grading(settings.match, eos_ids), inputs, like.label))
     if suite := wanted.suite:
         extra, reads = (*_CODECS, "lm-eval", "datasets"), codec | {"tasks": suite.files}
         ids = cut.params.bos_id, eos_ids

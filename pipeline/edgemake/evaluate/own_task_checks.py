@@ -8,7 +8,7 @@ from pathlib import Path
 from edgemake.engine.step import File
 from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem
-from edgemake.evaluate.examples import Asking, Example, encode_example, read_examples
+from edgemake.evaluate.examples import Example, PromptParams, encode_example, read_examples
 from edgemake.evaluate.gates import check_limits
 from edgemake.evaluate.task_files import Suite, find_suite
 from edgemake.recipe.schema import Recipe
@@ -40,7 +40,10 @@ class EvalInputs:
 def _check_examples(recipe: Recipe, examples: list[Example], tokenizer: Tokenizer) -> list[Problem]:
     """Asks the template and the context about the longest."""
     settings, calibration = recipe.eval, recipe.quant.calibration
-    path, asking = Path(settings.examples or ""), Asking.of(settings, recipe.export.context_length)
+    path, asking = (
+        Path(settings.examples or ""),
+        PromptParams.of(settings, recipe.export.context_length),
+    )
     for plain in (True, False):
         if alike := [each for each in examples if each.plain == plain]:
             longest = max(alike, key=lambda each: len(str(each.turns)) + len(each.wanted))

@@ -16,7 +16,7 @@ from edgemake.errors import InputError, Problem
 from edgemake.evaluate.gates import limits
 from edgemake.evaluate.metrics import COMPARED, METRICS, SCORED
 from edgemake.evaluate.scoring_params import FloatModel, Scoring, Timing
-from edgemake.evaluate.windows import Cutting
+from edgemake.evaluate.windows import WindowParams
 from edgemake.graph.layout import Layout
 from edgemake.linker.target import Target, Upstream
 from edgemake.quant.schemes import SCHEMES
@@ -67,7 +67,7 @@ def cut_step(
     """A window is no longer than the model's context."""
     text = text or default_text()
     name = "text.jsonl" if is_jsonl(text.path) else "text.txt"
-    params = Cutting(settings.tokens, min(settings.window, context_length), bos_id)
+    params = WindowParams(settings.tokens, min(settings.window, context_length), bos_id)
     return Step(_CUT, params, {"tokenizer": tokenizer, "text": {name: text}})
 
 

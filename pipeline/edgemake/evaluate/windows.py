@@ -12,13 +12,13 @@ from edgemake.tokenizer.text import read_tokens
 
 
 @dataclass(frozen=True)
-class Cutting:
+class WindowParams:
     tokens: int
     window: int
     bos_id: int | None  # opens each window, if the tokenizer opens every text so
 
 
-def cut(job: Job[Cutting]) -> dict[str, Any]:
+def cut(job: Job[WindowParams]) -> dict[str, Any]:
     """tokens.npy is int64 [windows, length]. Zeros follow the last of the real "tokens"."""
     params = job.params
     tokenizer = load_tokenizer(job.files["tokenizer"])

@@ -8,7 +8,7 @@ from edgemake.errors import InputError, Problem
 from edgemake.families import llama
 from edgemake.families.common.decoder import Decoder
 from edgemake.families.common.encoder import ACTIVATION
-from edgemake.families.common.media import ATTENTION, Media, Seeing, Tower, count_layers
+from edgemake.families.common.media import ATTENTION, Media, TileSettings, Tower, count_layers
 from edgemake.families.common.naming import HUGGING_FACE, Scheme
 from edgemake.families.common.stated import Found, Stated, heads_of, read_value, require
 from edgemake.formats.faults import refuse
@@ -36,13 +36,13 @@ _AROUND, _SPLITS = "<fake_token_around_image>", "do_image_splitting"
 _LONGEST_EDGE, _FILTERS = 4096, range(6)  # transformers' limit, and Pillow's numbers
 
 
-def _seeing(stated: Stated, tile: int, tile_tokens: int) -> Seeing:
+def _seeing(stated: Stated, tile: int, tile_tokens: int) -> TileSettings:
     require(stated, **{"max_image_size.longest_edge": tile, "image_seq_len": tile_tokens})
     require(stated, do_resize=True, do_rescale=True, do_normalize=True)
     # A tile takes seconds and a picture has up to 17, so only a recipe turns splitting on.
     own = {name: each for name, each in stated.items() if not each.file}
     edge = "longest_edge" if "longest_edge" in own else "size.longest_edge"
-    found = Seeing(
+    found = TileSettings(
         longest_edge=read_value(stated, edge, COUNT, 4 * tile),
         tile_edge=tile,
         tile_tokens=tile_tokens,
@@ -75,7 +75,7 @@ class SmolVlm(Media):
     vision: Tower
     patch_size: int
     scale_factor: int  # so many patches, squared, become one token
-    preprocessing: Seeing
+    preprocessing: TileSettings
 
     @property
     def shortest(self) -> int:

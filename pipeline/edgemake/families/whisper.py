@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from edgemake.errors import InputError
-from edgemake.families.common.media import ATTENTION, Listening, Media, Tower, count_layers
+from edgemake.families.common.media import ATTENTION, AudioSettings, Media, Tower, count_layers
 from edgemake.families.common.naming import Scheme
 from edgemake.families.common.stated import Found, Stated, heads_of, read_value, require
 from edgemake.formats.faults import refuse, some
@@ -121,7 +121,7 @@ class Whisper(Media):
     hidden_dim: int
     n_heads: int
     n_positions: int
-    preprocessing: Listening
+    preprocessing: AudioSettings
     # The runner takes the likeliest token at every step, so the logits hold these rules.
     opening: tuple[tuple[int, ...], ...]  # the choices for the language, the task and so on
     suppressed: tuple[int, ...]
@@ -224,7 +224,7 @@ class Whisper(Media):
         stated, shapes, tensors = found.media, found.shapes, found.stored.tensors
         (vocab_size, dim), rows = shapes["embedding"], shapes["encoder.positions"][0]
         sizes = {name: read_value(stated, name, COUNT, usual) for name, usual in _USUAL.items()}
-        audio = Listening(**sizes, feature_size=shapes["encoder.conv1"][1])
+        audio = AudioSettings(**sizes, feature_size=shapes["encoder.conv1"][1])
         if audio.n_samples != 2 * rows * audio.hop_length or not (
             audio.hop_length < audio.n_fft <= min(4096, audio.n_samples // 2)
         ):

@@ -27,7 +27,7 @@ def check_profile(runtime: str | None, file_name: str) -> list[Problem]:
     return []
 
 
-def foresee_gate(runtime: str | None, backend: str) -> list[Problem]:
+def gate_bound_to_fail(runtime: str | None, backend: str) -> list[Problem]:
     """The failure that is certain before a build: the runtime lacks the recipe's backend."""
     if runtime is None or backend not in BACKEND_IDS:
         return []

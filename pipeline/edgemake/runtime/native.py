@@ -123,3 +123,16 @@ def load_program(path: Path) -> Any:
     library = runtime_for(path)
     with native_output():
         return library._load_for_executorch(str(path), data_file(path))
+
+
+@contextmanager
+def weights_cache() -> Iterator[None]:
+    """XNNPACK's weights cache, which the Android and iOS packages turn on. It shares packed weights
+    by name, and frees the data that they were packed from."""
+    backend, option = "XnnpackBackend", "weight_cache_enabled"
+    before = runtime()._get_option(backend, {option: False})
+    runtime()._set_option(backend, {option: True})  # for the whole process
+    try:
+        yield
+    finally:
+        runtime()._set_option(backend, before)

@@ -12,7 +12,7 @@ import numpy as np
 from edgemake.errors import Problem
 from edgemake.evaluate.examples import Example, read_examples
 from edgemake.evaluate.metrics import SPEED, WER, WER_TO_FLOAT, Metric
-from edgemake.families.common.media import Listening
+from edgemake.families.common.media import AudioSettings
 from edgemake.formats.faults import refuse
 from edgemake.graph.spec import DECODER, PREPROCESSOR, Floats
 from edgemake.results import Result
@@ -94,7 +94,7 @@ def _encode(model: LoadedModel, samples: Floats) -> Floats:
 
 
 def _probe_samples(model: LoadedModel) -> Floats:
-    heard = Listening(**model.settings["preprocessing"])
+    heard = AudioSettings(**model.settings["preprocessing"])
     return audio.read_audio(_OWN.with_name("1.ogg"), heard.sampling_rate)[: heard.n_samples]
 
 
@@ -105,7 +105,7 @@ def _text(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
 
 
 def _transcribe(model: LoadedModel, path: Path) -> Transcript:
-    heard, tokenizer = Listening(**model.settings["preprocessing"]), model.tokenizer
+    heard, tokenizer = AudioSettings(**model.settings["preprocessing"]), model.tokenizer
     rate, segments, problems = heard.sampling_rate, [], list[Problem]()
     samples = audio.read_audio(path, rate, problems)
     for start, end in audio.windows(samples, rate, heard.n_samples):
@@ -147,7 +147,7 @@ class Speech(WritingTask):
 
     def probe(self, model: LoadedModel) -> None:
         samples = _probe_samples(model)
-        for length in (1, Listening(**model.settings["preprocessing"]).n_samples):
+        for length in (1, AudioSettings(**model.settings["preprocessing"]).n_samples):
             model.call(PREPROCESSOR, np.resize(samples[np.abs(samples).argmax() :], length))
         encoded = _encode(model, samples)
         ids, _ = write(_start(model, encoded), model.setup, _PROBED)
@@ -217,7 +217,7 @@ class Speech(WritingTask):
 
     def usage_facts(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
         model = manifest["model"]
-        heard, rows = Listening(**model["preprocessing"]), model["encoder"]["rows"]
+        heard, rows = AudioSettings(**model["preprocessing"]), model["encoder"]["rows"]
         features, encoded = f"[1, {heard.feature_size}, {2 * rows}]", f"[1, {rows}, {model['dim']}]"
         table = {
             "Sound": f"mono float32 from -1 to 1, at {heard.sampling_rate} Hz; "

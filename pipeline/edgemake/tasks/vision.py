@@ -12,7 +12,7 @@ import numpy as np
 from edgemake.evaluate.examples import Example, chat_example, read_examples
 from edgemake.evaluate.grading import MATCHES, is_right
 from edgemake.evaluate.metrics import AGREEMENT, ANSWER_KL, EXACT_MATCH, SPEED
-from edgemake.families.common.media import Seeing
+from edgemake.families.common.media import TileSettings
 from edgemake.formats.faults import refuse
 from edgemake.formats.picture import opened, read_picture
 from edgemake.graph.spec import DECODER, Floats
@@ -76,8 +76,8 @@ def _typed(turns: Turns, count: int) -> list[dict[str, Any]]:
     return [{**turn, "content": parts(text)} for turn, text in zip(turns, texts, strict=True)]
 
 
-def _seeing(model: LoadedModel) -> Seeing:
-    return Seeing(**model.settings["preprocessing"])
+def _seeing(model: LoadedModel) -> TileSettings:
+    return TileSettings(**model.settings["preprocessing"])
 
 
 def _pieces(model: LoadedModel, turns: Turns, paths: Sequence[Any], **other: Any) -> list[Piece]:
@@ -297,7 +297,7 @@ class Vision(WritingTask):
         return shared_by(checked.wanted.listed, picture=True)
 
     def usage_facts(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
-        model, how = manifest["model"], Seeing(**manifest["model"]["preprocessing"])
+        model, how = manifest["model"], TileSettings(**manifest["model"]["preprocessing"])
         edge, dim, tokens = how.tile_edge, model["dim"], model["vocab_size"]
         gated, values = prompt_facts(manifest)
         at = next(n for n, p in enumerate(values["parts"]) if how.image_token in p.get("text", ""))

@@ -31,7 +31,7 @@ def shipped_needs(document: Mapping[str, Any]) -> dict[str, str]:
     return dict(need for need, applies in found.items() if applies)
 
 
-def foreseen_needs(tokenizer: TokenizerInfo, files: Files) -> dict[str, str]:
+def expected_needs(tokenizer: TokenizerInfo, files: Files) -> dict[str, str]:
     """What shipping it in another form cannot avoid. This loads the whole tokenizer."""
     from edgemake.tokenizer.convert import convert
     from edgemake.tokenizer.runner_form import for_runner

@@ -18,7 +18,7 @@ from edgemake.recipe.schema import Recipe
 from edgemake.runtime import releases
 from edgemake.runtime.releases import CURRENT, RELEASES, Needs
 from edgemake.tokenizer.info import TokenizerInfo
-from edgemake.tokenizer.old_runners import ALL_READ_FROM, foreseen_needs
+from edgemake.tokenizer.old_runners import ALL_READ_FROM, expected_needs
 from edgemake.verify.steps import Verification
 
 _KEY = "export.min_runtime"
@@ -92,7 +92,7 @@ def check_min_runtime(
             nodes = (node for part in parts for node in part.graph.nodes)
             needs |= _HALF_SDPA if any(n.op == "attention" and not n.cap for n in nodes) else {}
         if tokenizer and RELEASES.index(release) < RELEASES.index(ALL_READ_FROM):
-            needs |= foreseen_needs(tokenizer, files)
+            needs |= expected_needs(tokenizer, files)
         yield from too_new(release, needs)
 
 

@@ -17,7 +17,7 @@ from edgemake.graph.layout import Layout
 from edgemake.graph.patterns import groups
 from edgemake.graph.spec import Floats, ModelSpec, Weights
 from edgemake.interpreter import reference
-from edgemake.verify.reference import probe_tokens
+from edgemake.verify.expected_logits import probe_tokens
 from edgemake.verify.rounding import fail, step_sizes
 from edgemake.verify.steps import Quantization
 

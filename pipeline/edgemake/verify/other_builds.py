@@ -19,7 +19,7 @@ from edgemake.verify import on_device as device
 from edgemake.verify.app_runtime import ARM_CPUS, OtherBuild
 from edgemake.verify.distance import relative_errors
 from edgemake.verify.ids import AROUND, NATIVE, TEXTS
-from edgemake.verify.run import compare, fail
+from edgemake.verify.logits import compare, fail
 
 _MOST_ADDED = 64
 _REPORT = "report this as a fault in edgemake with the recipe"

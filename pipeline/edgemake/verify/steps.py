@@ -30,15 +30,15 @@ _RUNTIME = 600 << 20  # what torch and the runtime take before a file is loaded
 _TOKENIZERS = ("tokenizers", "sentencepiece", "tiktoken", "jinja2")
 _REFERENCE = Stage(
     "reference",
-    "edgemake.verify.reference:compute",
+    "edgemake.verify.expected_logits:compute",
     ("torch", "numpy", *_TOKENIZERS),
     wide=True,
 )
 _VERIFY = Stage(
-    "verify", "edgemake.verify.run:verify", ("executorch", "torch", "numpy", *_TOKENIZERS)
+    "verify", "edgemake.verify.logits:verify", ("executorch", "torch", "numpy", *_TOKENIZERS)
 )
-_LOGITS = replace(_VERIFY, name="verify-logits", run="edgemake.verify.run:prove_logits")
-_FILE = replace(_VERIFY, run="edgemake.verify.run:prove_file")
+_LOGITS = replace(_VERIFY, name="verify-logits", run="edgemake.verify.logits:prove_logits")
+_FILE = replace(_VERIFY, run="edgemake.verify.logits:prove_file")
 _FINGERPRINT = Stage(
     "fingerprint", "edgemake.verify.fingerprint:fingerprint", ("executorch",), light=True
 )

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 from edgemake.build import stages
 from edgemake.commands.importer.arguments import read_arguments
+from edgemake.commands.importer.importing import import_recipe
 from edgemake.commands.importer.model import model_classes
 from edgemake.commands.importer.options import OPTIONS
-from edgemake.commands.importer.run import import_recipe
 from edgemake.errors import InputError
 from edgemake.recipe.compose import compose
 
@@ -134,7 +134,7 @@ def test_case_a_as_a_command_of_its_own(project, edgemake):
 
 def test_importing_loads_neither_torch_nor_executorch():
     code = (
-        "import sys; from edgemake.commands.importer.run import import_recipe;"
+        "import sys; from edgemake.commands.importer.importing import import_recipe;"
         "import_recipe(sys.argv[1:]);"
         "assert not {'torch', 'executorch'} & set(sys.modules)"
     )

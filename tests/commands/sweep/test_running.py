@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from edgemake.build import stages
-from edgemake.commands.sweep.run import sweep
+from edgemake.commands.sweep.sweeping import sweep
 from edgemake.engine.pool import Worker
 from edgemake.engine.store import Store
 from edgemake.errors import EdgemakeError, InputError

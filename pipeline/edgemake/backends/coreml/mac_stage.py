@@ -13,7 +13,7 @@ from coremltools.models.compute_plan import MLComputePlan
 from edgemake.backends.coreml.packages import packages
 from edgemake.engine.step import Job
 from edgemake.formats.pte.program import read_program
-from edgemake.verify.run import verify
+from edgemake.verify.logits import verify
 from edgemake.verify.steps import Verification
 
 _DEVICES = {

@@ -11,7 +11,7 @@ from edgemake.errors import Problem, VerificationError
 from edgemake.graph.spec import Floats
 from edgemake.runtime.open import running
 from edgemake.runtime.pte_runner import PteRunner
-from edgemake.verify import run as shared
+from edgemake.verify import logits as shared
 from edgemake.verify.distance import relative_errors
 from edgemake.verify.steps import Verification
 

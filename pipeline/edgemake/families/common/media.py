@@ -18,7 +18,7 @@ ATTENTION = {"q_proj": "q", "k_proj": "k", "v_proj": "v", "out_proj": "o"}  # tr
 
 
 @dataclass(frozen=True)
-class Listening:
+class AudioSettings:
     """How mono samples become features. A window is `chunk_length` seconds."""
 
     sampling_rate: int
@@ -33,7 +33,7 @@ class Listening:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seeing:
+class TileSettings:
     """How a picture becomes square tiles, and the texts around them. `resample` is Pillow's."""
 
     longest_edge: int

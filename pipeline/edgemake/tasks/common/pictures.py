@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.families.common.media import Seeing
+from edgemake.families.common.media import TileSettings
 from edgemake.graph.spec import Floats
 
 Piece = str | Floats  # some text, or a tile of [1, 3, edge, edge]
@@ -28,7 +28,7 @@ def _grid(size: tuple[int, int], edge: int) -> tuple[int, int]:
     return (count, other) if ratio >= 1 else (other, count)
 
 
-def pieces_of(image: Any, how: Seeing) -> Iterator[Piece]:
+def pieces_of(image: Any, how: TileSettings) -> Iterator[Piece]:
     """What stands for a picture in a prompt: any tiles, row by row, and then all of it as one."""
     edge = how.tile_edge
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from edgemake.engine.step import File, Input, Stage, Step
 from edgemake.evaluate.examples import Example
 from edgemake.evaluate.gates import limits
-from edgemake.evaluate.own_task import OwnTask
+from edgemake.evaluate.own_task import ExampleSteps
 from edgemake.evaluate.own_task_checks import EvalInputs
 from edgemake.evaluate.steps import default_text, speed_step
 from edgemake.recipe.schema.evaluation import Eval
@@ -48,7 +48,7 @@ class TaskSteps:
     verify: Step
     evaluation: Step | None = None
     answers: Step | None = None
-    own_task: OwnTask = OwnTask()
+    own_task: ExampleSteps = ExampleSteps()
     sensitivity: Step | None = None
     probe: Step | None = None
     expected: Step | None = None

@@ -19,7 +19,7 @@ from edgemake.evaluate.metrics import (
     is_task_metric,
     metric_named,
 )
-from edgemake.evaluate.own_task import OwnTask, plan_own_task
+from edgemake.evaluate.own_task import ExampleSteps, plan_own_task
 from edgemake.evaluate.own_task_checks import EvalInputs, check_own_task
 from edgemake.evaluate.steps import score_step, speed_step, wants_score
 from edgemake.graph.spec import TEXT_TASK
@@ -111,7 +111,7 @@ class TextGeneration(Task):
         verify = split_by_inputs(replace(verify, inputs=checks | {**verify.inputs}), target)
         weights, running = {"tensors": upstream.tensors}, checked.estimate.runtime_memory_bytes
         probe = probe_step(target, steps, weights, judge, running)
-        evaluation, sensitivity, own = None, None, OwnTask()
+        evaluation, sensitivity, own = None, None, ExampleSteps()
         # A method that folds the weights leaves only scoring to tell what requantizing costs.
         costed = checked.packed == "requantize" and not program.costs and program.tokenizer
         if wants_score(recipe) or costed or upstream.uncut:  # the probe has the source's ids

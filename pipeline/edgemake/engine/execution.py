@@ -21,7 +21,7 @@ from edgemake.engine.placement import Node, candidates, places_for, share_of_cor
 from edgemake.engine.produce import Work, produce
 from edgemake.engine.progress import Progress
 from edgemake.engine.record import DamagedError
-from edgemake.engine.resources import Means
+from edgemake.engine.resources import Resources
 from edgemake.engine.sources import Sources
 from edgemake.engine.step import Failure, Output, Step, title
 from edgemake.engine.store import Store
@@ -39,10 +39,10 @@ class Run:
         store: Store,
         sources: Sources,
         history: History,
-        means: Means,
+        resources: Resources,
         keep_going: bool,
     ) -> None:
-        self._store, self._sources, self._means = store, sources, means
+        self._store, self._sources, self._resources = store, sources, resources
         self._history, self._keep_going = history, keep_going
         self._rank = {step: rank for rank, step in enumerate(order)}
         self._unmet = {step: len(needs(step)) for step in order}
@@ -59,7 +59,7 @@ class Run:
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._said: set[str] = set()
         self._stopped = False
-        self._progress = Progress(order, means.workers)
+        self._progress = Progress(order, resources.workers)
 
     def finish(self) -> dict[Step, Output | Failure]:
         interrupted = False
@@ -90,9 +90,9 @@ class Run:
             self._store.require_room(size, "the stages that have to run")
 
     def _wait(self) -> None:
-        if self._means.pool:
+        if self._resources.pool:
             light = sum(node.memory for node in self._running if node.place == "thread")
-            self._means.pool.shed(self._means.memory, light)
+            self._resources.pool.shed(self._resources.memory, light)
         with contextlib.suppress(queue.Empty):
             self._events.get(timeout=_TICK_SECONDS)()
             while True:
@@ -102,20 +102,20 @@ class Run:
     def _stop(self, interrupted: bool) -> None:
         self._stopped = True
         try:
-            if self._means.pool:
-                self._means.pool.interrupt()
+            if self._resources.pool:
+                self._resources.pool.interrupt()
             deadline = time.monotonic() + 2  # a light step stops at its next report, if any
             for thread in self._running.values():
                 thread.join(max(0, deadline - time.monotonic()))
-            if self._means.shared:
-                self._means.shared.flush(wait=not interrupted)
+            if self._resources.shared:
+                self._resources.shared.flush(wait=not interrupted)
             self._pass_on_warnings()
         finally:
             self._progress.close()
 
     def _pass_on_warnings(self) -> None:
-        while not self._means.warnings.empty():
-            self._say_once(str(self._means.warnings.get()))
+        while not self._resources.warnings.empty():
+            self._say_once(str(self._resources.warnings.get()))
 
     def _say_once(self, line: str) -> None:
         if line not in self._said:
@@ -135,7 +135,7 @@ class Run:
             if node.outcome:
                 self._settle_twin(step, node)
             return
-        places = places_for(step, self._means)
+        places = places_for(step, self._resources)
         node = self._nodes[key] = Node(key, description, [step], self._rank[step], places)
         if output := self._find(node):
             self._conclude(node, output)
@@ -154,8 +154,8 @@ class Run:
         node.outcome = outcome
         if isinstance(outcome, Output):
             self._history.note(node.step, node.description)
-            if self._means.shared and not node.step.stage.exclusive:
-                self._means.shared.offer(outcome)
+            if self._resources.shared and not node.step.stage.exclusive:
+                self._resources.shared.offer(outcome)
         self._settle(node.step, outcome, fetched)
         for twin in node.steps[1:]:
             self._settle_twin(twin, node)
@@ -186,7 +186,7 @@ class Run:
                 self._unblocked.append(user)
 
     def _dispatch(self) -> None:
-        for node in candidates(self._ready, self._running, self._means):
+        for node in candidates(self._ready, self._running, self._resources):
             try:
                 outcome: Output | Failure | None = self._claim(node)
             except EdgemakeError as error:
@@ -215,7 +215,7 @@ class Run:
                 lock.release()
 
     def _prepare(self, node: Node) -> Attempt:
-        shared, name = self._means.shared, title(node.step)
+        shared, name = self._resources.shared, title(node.step)
         if shared and node.place == "shared":
             return lambda _: shared.pull(node.key, name)
         promised = sum(other.step.disk for other in self._running)
@@ -225,9 +225,11 @@ class Run:
         self._progress.start(node.step)
         work = self._work(node)
         if node.place == "cluster":
-            return partial(self._means.open_cluster().attempt, work, node.description, node.memory)
+            return partial(
+                self._resources.open_cluster().attempt, work, node.description, node.memory
+            )
         if node.place == "worker":
-            node.worker = self._means.open_pool().take(node.module, node.memory)
+            node.worker = self._resources.open_pool().take(node.module, node.memory)
         execute = node.worker.run if node.worker else invoke
         since = node.worker.started if node.worker else IMPORTED
         return partial(produce, work, self._store, execute, trusted=partial(self._ran, node, since))
@@ -237,7 +239,7 @@ class Run:
         if self._sources.is_current(node.description["code"], since):
             return True
         message = "the source was edited after it was imported, so some outputs are not stored"
-        self._means.warnings.put(Problem(message, "start Python anew", severity="warning"))
+        self._resources.warnings.put(Problem(message, "start Python anew", severity="warning"))
         return False
 
     def _work(self, node: Node) -> Work:
@@ -259,7 +261,7 @@ class Run:
             files=files,
             results=results,
             input_keys=keys,
-            threads=share_of_cores(node, self._ready, self._running, self._means),
+            threads=share_of_cores(node, self._ready, self._running, self._resources),
         )
 
     def _attend(self, node: Node, attempt: Attempt, lock: Lock) -> None:

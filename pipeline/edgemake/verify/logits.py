@@ -15,12 +15,11 @@ from edgemake.formats.pte.program import read_program
 from edgemake.graph.spec import Floats
 from edgemake.linker.contract import read_constants
 from edgemake.runtime.generate import TextRunner
-from edgemake.runtime.native import do_without_torch, native_output
+from edgemake.runtime.native import do_without_torch, native_output, weights_cache
 from edgemake.runtime.open import open_runner
 from edgemake.tokenizer.load import load_tokenizer
 from edgemake.verify.distance import relative_errors
 from edgemake.verify.steps import Verification
-from edgemake.verify.weights_cache import weights_cache
 
 Feeds = list[tuple[list[int], int]]  # tokens, and the position of their first
 
