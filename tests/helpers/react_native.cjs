@@ -6,7 +6,13 @@ const [app, script] = process.argv.slice(2);
 function native(name, ...args) {
   const line = JSON.stringify([name, args], (_, x) =>
     typeof x === 'bigint' ? Number(x) : ArrayBuffer.isView(x) ? Array.from(x) : x);
-  fs.writeFileSync(1, `${line}\n`);
+  for (let rest = Buffer.from(`${line}\n`); rest.length; ) {
+    try {
+      rest = rest.subarray(fs.writeSync(1, rest));
+    } catch (error) {
+      if (error.code !== 'EAGAIN') throw error; // the pipe is full, and Node does not wait
+    }
+  }
   const chunks = [];
   do {
     const chunk = Buffer.alloc(1 << 16);

@@ -189,6 +189,8 @@ def plan(task: "Task", checked: Checked, program: Program) -> TaskSteps:
     setup, recipe, model = setup_of(task, checked), checked.composed.recipe, checked.model
     calls = _record_step(setup, checked, program)
     verify = with_checks(task, _verify_step(setup, checked, program, calls), checked, program)
+    # Another tool's file is its own reference, so only running it tells what to expect.
+    expected = None if program.unrun and program.reference.files is program.link else calls
     own, exact = (
         own_inputs(task, program.tokenizer, model.samples),
         model.float_reference(setup.context),
@@ -206,12 +208,12 @@ def plan(task: "Task", checked: Checked, program: Program) -> TaskSteps:
     if not (recipe.eval.enabled or recipe.eval.examples or gated):
         has_inputs = task.BUNDLED or model.samples or "eval.text" in (task.KEYS or ())
         if not (exact and has_inputs):
-            return TaskSteps(verify, expected=calls)
+            return TaskSteps(verify, expected=expected)
         probe = score_step(setup, subject, own, _PROBE, None, EvalInputs(), exact, is_probe=True)
-        return TaskSteps(verify, probe=probe, expected=calls)
+        return TaskSteps(verify, probe=probe, expected=expected)
     text = checked.texts.get("eval.text")
     score = score_step(setup, subject, own, recipe.eval, text, checked.wanted, exact)
-    return TaskSteps(verify, score, score if recipe.eval.examples else None, expected=calls)
+    return TaskSteps(verify, score, score if recipe.eval.examples else None, expected=expected)
 
 
 def as_timing(of_text: Step, setup: Setup, own: Mapping[str, Input], run: int = 0) -> Step:
