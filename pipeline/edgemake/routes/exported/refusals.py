@@ -33,19 +33,26 @@ def _idle(recipe: Recipe, why: str, *keys: str) -> Iterator[Problem]:
     for key in keys:
         section, name = key.split(".")
         own = getattr(recipe, section)
-        if getattr(own, name) != getattr(type(own)(), name):
+        if getattr(own, name, None) != getattr(type(own)(), name, None):
             yield Problem(f"{key} does not apply to {why}", "remove it", key=key)
 
 
 def _refusals_of_any(checked: ExportedChecked) -> Iterator[Problem]:
-    recipe, keys = checked.composed.recipe, ("source.adapter", "export.external_weights")
+    recipe, keys = (
+        checked.composed.recipe,
+        ("source.adapter", "export.external_weights", "backend.shard_mb"),
+    )
     yield from _idle(recipe, "a model without a family", *keys)
     yield from check_min_runtime(recipe, None, None, {})
     if checked.model.source.task.TAKES != ARRAYS:
         yield from _idle(recipe, checked.model.task, "export.shapes")
     if not checked.model.source.tokenizer:
         yield from _idle(
-            recipe, "a model that reads no text", "source.tokenizer", "export.dynamic_shape"
+            recipe,
+            "a model that reads no text",
+            "source.tokenizer",
+            "export.dynamic_shape",
+            "export.context_length",
         )
 
 
