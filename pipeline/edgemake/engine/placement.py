@@ -58,33 +58,37 @@ class Node:
         return self.step.stage.exclusive, self.rank
 
 
-def places_for(step: Step, means: Resources) -> list[Place]:
+def places_for(step: Step, resources: Resources) -> list[Place]:
     """A measurement of speed is this machine's own, so it is neither fetched nor sent away."""
     places: list[Place] = []
-    if means.shared and not step.stage.exclusive:
+    if resources.shared and not step.stage.exclusive:
         places.append("shared")
-        if means.on_ray and not (step.stage.light or any(t.stage.local for t in in_order([step]))):
+        if resources.on_ray and not (
+            step.stage.light or any(t.stage.local for t in in_order([step]))
+        ):
             places.append("cluster")
     return [*places, "thread" if step.stage.light else "worker"]
 
 
-def _has_slot(place: Place, running: Collection[Node], means: Resources) -> bool:
+def _has_slot(place: Place, running: Collection[Node], resources: Resources) -> bool:
     taken = sum(other.place == place for other in running)
     if place == "cluster":
-        return taken < means.cluster_slots()
-    return taken < (_DOWNLOADS if place == "shared" else means.workers)
+        return taken < resources.cluster_slots()
+    return taken < (_DOWNLOADS if place == "shared" else resources.workers)
 
 
-def _fits(node: Node, running: Collection[Node], means: Resources) -> bool:
+def _fits(node: Node, running: Collection[Node], resources: Resources) -> bool:
     if running and any(n.step.stage.exclusive for n in (node, *running)):
         return False
-    if not _has_slot(node.place, running, means):
+    if not _has_slot(node.place, running, resources):
         return False
     beside = [other.memory for other in running if other.is_local]
-    return not (node.is_local and beside) or node.memory + sum(beside) <= means.memory
+    return not (node.is_local and beside) or node.memory + sum(beside) <= resources.memory
 
 
-def candidates(ready: list[Node], running: Collection[Node], means: Resources) -> Iterator[Node]:
+def candidates(
+    ready: list[Node], running: Collection[Node], resources: Resources
+) -> Iterator[Node]:
     """Nodes that may start, in order, but last those whose module only a busy worker has.
 
     The caller may start each one before asking for the next.
@@ -98,10 +102,10 @@ def candidates(ready: list[Node], running: Collection[Node], means: Resources) -
             break  # so are all that follow
         if node.place in full:
             continue
-        if not _has_slot(node.place, running, means):
+        if not _has_slot(node.place, running, resources):
             full.add(node.place)
-        elif _fits(node, running, means):
-            pool = means.pool if node.place == "worker" else None
+        elif _fits(node, running, resources):
+            pool = resources.pool if node.place == "worker" else None
             cost = pool.import_cost(node.module) if pool else None
             if cost is None:
                 yield node
@@ -109,18 +113,18 @@ def candidates(ready: list[Node], running: Collection[Node], means: Resources) -
                 deferred.append((node, cost))
     now = time.monotonic()
     for node, cost in deferred:
-        if _fits(node, running, means):
+        if _fits(node, running, resources):
             node.idle_since = node.idle_since or now
             if len(deferred) > 1 or now - node.idle_since >= min(cost, _PATIENCE_SECONDS):
                 yield node
 
 
 def share_of_cores(
-    node: Node, ready: list[Node], running: Collection[Node], means: Resources
+    node: Node, ready: list[Node], running: Collection[Node], resources: Resources
 ) -> int:
     if node.place == "cluster":
         return 1
     stages = [n.step.stage for n in (*running, *ready) if n.is_local]
     rivals = sum(s.wide if node.step.stage.wide else not s.exclusive for s in stages)
-    share = means.cores // max(1, min(rivals, means.workers))
+    share = resources.cores // max(1, min(rivals, resources.workers))
     return max(1, min(share, machine.most_threads()))
