@@ -33,7 +33,6 @@ def said(checked, severity):
         ({"tie_word_embeddings": True}, "lm_head.weight differs from the embedding"),
         ({"rms_norm_eps": "small"}, 'rms_norm_eps is "small", but it must be a number'),
         ({"model_type": "falcon"}, 'model_type is "falcon": a text generator, Llama'),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "that no family builds"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu", which edgemake does not implement'),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping is 30.0, which"),
         ({"num_local_experts": 8}, "num_local_experts is 8, which"),
@@ -132,3 +131,11 @@ def test_each_shipped_recipe_composes(path):
     recipe = compose(path.stem, []).recipe
     assert recipe.source.uri.startswith("hf://")
     assert recipe.quant.scheme != "none"
+
+
+def test_a_head_that_the_family_lacks_is_never_built_as_a_text_model(copy, check, edit):
+    edit(copy / "config.json", architectures=["LlamaForSequenceClassification"])
+    found = check(copy)
+    assert found.model.task == "text-classification" and "torch.export" in found.summary
+    with pytest.raises(InputError, match="that no family builds"):
+        check(copy, "export.route=family")

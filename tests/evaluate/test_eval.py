@@ -239,7 +239,8 @@ def test_the_command_prints_quality_speed_and_method(build, project, engine, mon
         assert part in shown
     data = json.loads(CliRunner().invoke(main, [*arguments, "--json"]).stdout)
     assert data["quality"]["scored_tokens"] == 15 + 15 + 7
-    measured = data["speed"].keys() - {"sample", "busy_cores", "latency_ms", "latency_ms_error"}
+    optional = {"sample", "busy_cores", "temperature_c", "latency_ms", "latency_ms_error"}
+    measured = data["speed"].keys() - optional
     assert all(data["speed"][name] for name in measured)
 
 

@@ -83,7 +83,9 @@ def test_the_portable_backend_matches_transformers_or_names_the_operation(
 
 @pytest.mark.parametrize(("name", "case"), FIRST)
 def test_the_text_runner_says_the_same_twice(saved, name, case, tmp_path):
-    built = build(saved(name, case)[0], tmp_path / "out", *RING, "metadata.eos_ids=[0]")
+    built = build(
+        saved(name, case)[0], tmp_path / "out", *RING, "quant=8da4w", "metadata.eos_ids=[0]"
+    )
     runner = TextRunner(built.model, built.out / built.manifest["tokenizer_file"])
     first, _, again = (
         runner.generate(p, max_new_tokens=40).text for p in (tiny.TEXT, "Why?", tiny.TEXT)
@@ -93,9 +95,9 @@ def test_the_text_runner_says_the_same_twice(saved, name, case, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "case"), CALIBRATED)
-def test_best_loses_less_than_the_default(saved, name, case, tmp_path, record_property):
+def test_best_loses_less_than_plain_4_bits(saved, name, case, tmp_path, record_property):
     more = [*RING, "eval=quick", "eval.tokens=512"]
-    default = build(saved(name, case)[0], tmp_path / "a", *more)
+    default = build(saved(name, case)[0], tmp_path / "a", *more, "quant=8da4w")
     best = build(
         saved(name, case)[0], tmp_path / "b", *more, "quant=best", "quant.calibration.tokens=2048"
     )

@@ -83,8 +83,8 @@ def test_params_tokenizer_and_adapter_take_only_their_own_files(get, tmp_path):
     other = write(tmp_path / "other", *names, "model.safetensors")
     keys = {"params": str(other / "7B.json"), "tokenizer": str(other), "adapter": str(other)}
     assert list(get(write(tmp_path / "m", "a.pth"), **keys).files) == [
-        "a.pth",
         "params/7B.json",
+        "a.pth",
         "tokenizer/tokenizer.json",
         "adapter/adapter_config.json",
         "adapter/adapter_model.safetensors",

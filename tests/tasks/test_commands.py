@@ -94,7 +94,7 @@ def test_a_checkpoint_that_would_be_computed_wrongly_is_refused(
         change = json.loads(path.read_text()) | change
     path.unlink() if change is None else path.write_text(json.dumps(change))
     with pytest.raises(api.InputError, match=said):
-        api.check(None, [f"source.uri={tmp_path / 'model'}"])
+        api.check(None, [f"source.uri={tmp_path / 'model'}", "export.route=family"])
 
 
 def test_run_gives_the_embedding_and_takes_the_checkpoints_prompts(built, edgemake):

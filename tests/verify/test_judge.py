@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from edgemake.checkpoint.reader import read_model
 
 import encoders
 import media_models
 import tiny
 from edgemake import api
+from edgemake.checkpoint.load import read_model
 from edgemake.engine.step import File, Job
 from edgemake.errors import VerificationError
 from edgemake.families import FAMILIES

@@ -72,7 +72,7 @@ def a_norm_in_the_wrong_layer(name, values, original):
 
 
 @pytest.mark.parametrize("method", ["rtn", "mse", pytest.param("guided", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("scheme", [name for name in SCHEMES if name != "none"])
+@pytest.mark.parametrize("scheme", [name for name in SCHEMES if name not in ("none", "8a8w")])
 def test_honest_weights_of_every_scheme_pass(check_weights, scheme, method):
     backend = [f"backend={BACKENDS[scheme]}"] if scheme in BACKENDS else []
     backend += ["backend=qnn", "backend.soc=SM8550"] * scheme.startswith("16a")

@@ -62,12 +62,16 @@ class Plan:
         ]
 
     @property
-    def wanted(self) -> tuple[Step, ...]:
-        """What a build must run."""
+    def measured(self) -> tuple[Step, ...]:
+        """The steps that make, verify and score the file, which is all that a sweep needs."""
         measures = (self.verify, self.evaluation, self.program.costs, *self.steps.own_task)
         adapted = (s for a in self.program.adapters.values() for s in (a.verify, a.evaluation))
-        usage = (self.prompt, self.expected)
-        return tuple(filter(None, (*self.shipped[::-1], *measures, *adapted, *usage)))
+        return tuple(filter(None, (*self.shipped[::-1], *measures, *adapted)))
+
+    @property
+    def wanted(self) -> tuple[Step, ...]:
+        """What a build must run."""
+        return (*self.measured, *filter(None, (self.prompt, self.expected)))
 
 
 def plan(checked: Checked, engine: Engine | None) -> Plan:

@@ -9,6 +9,7 @@ from edgemake.tasks.common.labels import Classified, ClassifyingTask
 from edgemake.tasks.common.model import Attempt, LoadedModel, Request
 from edgemake.tasks.common.samples import PICTURE_KEYS, PictureTask, picture_path
 from edgemake.tasks.common.tables import Record, Table, label_of
+from edgemake.tasks.common.usage import TEMPLATES
 
 
 def _example(line: int, record: Record) -> Example:
@@ -23,6 +24,7 @@ class ImageClassification(PictureTask, ClassifyingTask):
     NAME = HUB_TAG = "image-classification"
     TITLE = "an image classifier"
     ARCHITECTURES = ("ForImageClassification", "ForImageClassificationWithTeacher")
+    USAGE = TEMPLATES / "picture.jinja"
 
     def run(self, model: LoadedModel, request: Request) -> Classified:
         pixels = self.pixels(model, self.picture_in(request))

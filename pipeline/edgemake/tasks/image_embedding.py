@@ -15,6 +15,7 @@ from edgemake.tasks.common.figures import kept_close
 from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Request
 from edgemake.tasks.common.samples import PICTURE_KEYS, PictureTask, picture_path
 from edgemake.tasks.common.tables import Record, Table
+from edgemake.tasks.common.usage import TEMPLATES
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class ImageEmbedding(PictureTask):
     NAME, HUB_TAG = "image-embedding", "image-feature-extraction"
     TITLE, METRICS = "an image embedding model", (COSINE, NEIGHBOURS)
     ARCHITECTURES, RETURNS = ("Model", "ModelWithProjection"), ("pooler_output",)
+    USAGE = TEMPLATES / "picture.jinja"
 
     def run(self, model: LoadedModel, request: Request) -> ImageEmbedded:
         pixels = self.pixels(model, self.picture_in(request))

@@ -9,6 +9,7 @@ from edgemake.formats.faults import refuse
 from edgemake.tasks.common.labels import Classified, ClassifyingTask
 from edgemake.tasks.common.model import Attempt, LoadedModel, Request
 from edgemake.tasks.common.tables import Record, Table, label_of, value_of
+from edgemake.tasks.common.usage import TEMPLATES
 from edgemake.tasks.common.whole_text import WholeTextTask, sentences, text_example
 from edgemake.text import decode
 
@@ -27,6 +28,7 @@ _TABLE = Table(_TEXT_KEYS, _example, lambda path, _: decode(path.read_bytes()).s
 class TextClassification(ClassifyingTask, WholeTextTask):
     NAME = HUB_TAG = "text-classification"
     TITLE, ARCHITECTURES = "a text classifier", ("ForSequenceClassification",)
+    USAGE = TEMPLATES / "whole_text.jinja"
 
     def run(self, model: LoadedModel, request: Request) -> Classified:
         text = model.encode(request.text)

@@ -17,6 +17,7 @@ from edgemake.tasks.common.figures import figure, share
 from edgemake.tasks.common.labels import LabellingTask, find_label, softmax
 from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Request
 from edgemake.tasks.common.tables import Record, value_of
+from edgemake.tasks.common.usage import TEMPLATES
 from edgemake.tasks.common.whole_text import WholeTextTask, sentences, text_example
 
 _FORM = (
@@ -100,6 +101,7 @@ class TokenClassification(LabellingTask, WholeTextTask):
     TITLE, ARCHITECTURES = "a token classifier", ("ForTokenClassification",)
     AUTO_CLASS = "AutoModelForTokenClassification"
     METRICS = (AGREEMENT, F1, SCORE_SHIFT)
+    USAGE = TEMPLATES / "whole_text.jinja"
 
     def run(self, model: LoadedModel, request: Request) -> Tagged:
         text = model.encode(request.text)

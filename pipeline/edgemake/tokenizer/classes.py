@@ -14,8 +14,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tokenizers.processors import TemplateProcessing
-
 from edgemake.formats.discover import Files, bare
 from edgemake.formats.faults import refuse
 from edgemake.tokenizer.files import MERGES, USE_ANOTHER, Settings
@@ -152,6 +150,8 @@ def as_loaded(document: Document, settings: Settings, name: str | None) -> Docum
 def _closing(first: str, last: str, ids: Mapping[str, int], name: str) -> Document:
     second = f"$B:1 {last}:1" if name == "BertTokenizer" else f"{last} $B {last}"
     special = [(text, ids[text]) for text in {first: 0, last: 0}]
+    from tokenizers.processors import TemplateProcessing
+
     made = TemplateProcessing(f"{first} $A {last}", f"{first} $A {last} {second}", special)
     return dict(json.loads(made.__getstate__()))
 

@@ -102,7 +102,7 @@ def test_diff_names_the_change(team):
     assert (found.same_bytes, found.inputs, found.toolchain) == (False, (), ())
     sizes = [len(team.built[version]["model.bin"]) for version in ("1.0.0", "1.1.0")]
     assert [[change.before, change.after] for change in found.size] == [sizes]
-    assert [change.key for change in found.metrics] == ["size_mb"]
+    assert [change.key for change in found.metrics][:2] == ["size_mb", "kl"]
     assert diff("chat@1.1.0", team.root / "artifacts/chat", repo=team.clone).same_bytes
 
 

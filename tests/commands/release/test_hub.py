@@ -69,7 +69,9 @@ def test_each_release_is_one_tagged_commit_with_the_files_that_a_dry_run_lists(
     results = ModelCard(hub.files["README.md"].decode()).data.eval_results
     sizes = json.loads(hub.files["metrics.json"])
     assert {each.metric_name: each.metric_value for each in results} == {
-        f"size_mb ({target})": sizes[target]["size_mb"] for target in ("full", "small")
+        f"{name} ({target})": sizes[target][name]
+        for target in ("full", "small")
+        for name in ("size_mb", "kl", "top1")
     }
 
 

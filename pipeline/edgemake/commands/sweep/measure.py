@@ -37,7 +37,7 @@ class Measuring:
 
     def add(self, number: int, plan: Plan) -> None:
         self.plans[number] = plan
-        self._graph.add(number, plan.wanted)
+        self._graph.add(number, plan.measured)
         for step, outcome in plan.program.earlier.items():
             self._graph.count(step, outcome)
 
@@ -60,7 +60,7 @@ class Measuring:
     def build(self) -> None:
         self._graph.run()
         for number, plan in list(self.plans.items()):
-            if outputs := self._outputs(number, plan.wanted):
+            if outputs := self._outputs(number, plan.measured):
                 try:
                     self.points[number] = self._built(self.points[number], plan, outputs)
                 except EdgemakeError as error:

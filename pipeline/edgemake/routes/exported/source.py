@@ -17,7 +17,7 @@ from edgemake.formats.discover import PREPROCESSORS, Files, bare, own_files, rol
 from edgemake.formats.faults import refuse, some
 from edgemake.formats.fields import COUNT
 from edgemake.formats.json_file import read_json
-from edgemake.formats.pte.outline import Outline, read_outline
+from edgemake.formats.pte.outline import HEAD_BYTES, Outline, is_program, read_outline
 from edgemake.plugins.code import read_code, require_own
 from edgemake.recipe.keys import is_url
 from edgemake.recipe.schema import Recipe
@@ -64,9 +64,17 @@ class Source:
     sample_count: int = 0
 
 
+def _is_program(name: str, path: Path) -> bool:
+    """What torch.save wrote under the name of a .pte is read as the checkpoint that it is."""
+    if not name.lower().endswith(".pte"):
+        return name.lower().endswith(".pt2")
+    with path.open("rb") as file:
+        return is_program(file.read(HEAD_BYTES))
+
+
 def program_file(files: Files) -> str | None:
     """The .pt2 or .pte that `source.uri` gave."""
-    names = [name for name in own_files(files) if name.lower().endswith((".pt2", ".pte"))]
+    names = [name for name, path in own_files(files).items() if _is_program(name, path)]
     if names[1:]:
         raise refuse(f"source.uri holds several programs: {some(names)}", "name one of them")
     return names[0] if names else None

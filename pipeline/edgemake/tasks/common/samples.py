@@ -14,7 +14,6 @@ from edgemake.runtime.methods import Arrays
 from edgemake.tasks.common.model import LoadedModel, Request, Started
 from edgemake.tasks.common.tables import Record, value_of
 from edgemake.tasks.common.task import Task
-from edgemake.tasks.common.usage import TEMPLATES
 
 PICTURE_KEYS = ("image", "file_name", "filename", "file", "path", "image_path")
 _SHAPES = ("shape", "least", "most")
@@ -66,7 +65,6 @@ class PictureTask(SampledTask):
 
     OPTIONS, TAKES = ("images",), "image"
     BUNDLED = Path(__file__).with_name("shapes") / "shapes.jsonl"
-    USAGE = TEMPLATES / "picture.jinja"
 
     def pixels(self, model: LoadedModel, path: str | Path) -> Arrays:
         how = PictureSettings(**model.settings["picture"])

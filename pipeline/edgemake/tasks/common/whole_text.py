@@ -76,7 +76,7 @@ class WholeTextTask(Task):
         "eval.tokens",
     )
     OPTIONS: ClassVar[tuple[str, ...]] = ("prompt", "text", "tokens")
-    TAKES, USAGE = "text", TEMPLATES / "whole_text.jinja"
+    TAKES = "text"
     AUTO_CLASS: ClassVar[str] = "AutoModelForSequenceClassification"  # that judges a family
     JUDGED: ClassVar[str] = "logits"
 
@@ -184,6 +184,8 @@ def _pair(line: int, record: Mapping[str, Any]) -> Example:
 
 class SearchTask(WholeTextTask):
     """Its examples are queries with their documents, and they are measured together."""
+
+    USAGE = TEMPLATES / "whole_text.jinja"
 
     KEYS = (*WholeTextTask.KEYS, "export.vocabulary")
 

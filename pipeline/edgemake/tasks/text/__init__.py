@@ -35,7 +35,7 @@ from edgemake.tasks.common.task import Task
 from edgemake.tasks.common.usage import TEMPLATES, Facts
 from edgemake.tasks.text import usage
 from edgemake.tasks.text.evaluate import Evaluated, evaluate_text
-from edgemake.tasks.text.expected import Replying, expected_step
+from edgemake.tasks.text.expected import ReplyParams, expected_step
 from edgemake.tokenizer.conversations import conversation
 from edgemake.verify.app_runtime import with_app_checks
 from edgemake.verify.judge_steps import JUDGE, text_judge_step
@@ -125,7 +125,7 @@ class TextGeneration(Task):
             like = score_step(target, upstream, replace(steps, twin=None), recipe.eval, None)
             wanted, eos_ids = checked.wanted, target.eos_ids
             own = plan_own_task(like, recipe.eval, wanted, context, eos_ids, uncut=upstream.uncut)
-        replying = Replying(target.spec, context, self.gated(checked))
+        replying = ReplyParams(target.spec, context, self.gated(checked))
         expected = expected_step(replying, target.eos_ids, upstream) if shipped else None
         return TaskSteps(verify, evaluation, own.graded, own, sensitivity, probe, expected)
 

@@ -22,20 +22,20 @@ _TOKENS, _READS = 4, 600_000_000  # every token after the first reads all the we
 
 
 @dataclass(frozen=True)
-class Replying:
+class ReplyParams:
     spec: ModelSpec
     context: int
     gated: Gated
 
 
-def expected_step(params: Replying, eos_ids: tuple[int, ...], upstream: Upstream) -> Step:
+def expected_step(params: ReplyParams, eos_ids: tuple[int, ...], upstream: Upstream) -> Step:
     """In two steps, so that other stop ids do not run the model again."""
     like = upstream.reference
     written = Step(_REPLY, params, like.inputs, "reply", like.memory)
     return Step(_END, eos_ids, {"reply": written}, "reply")
 
 
-def reply(job: Job[Replying]) -> dict[str, Any]:
+def reply(job: Job[ReplyParams]) -> dict[str, Any]:
     """`texts` has the reply's text before each of its `tokens`, and after the last."""
     import torch
 
