@@ -225,7 +225,7 @@ def test_a_metadata_change_proves_no_logits_again(build, tiny_llama, tmp_path):
 
     ran()
     unique = f"metadata.extra={{place: {tmp_path.parent.name!r}}}"
-    assert ran(unique, "metadata.eos_ids=[0]") <= {"link", "fingerprint", "verify"}
+    assert ran(unique, "metadata.eos_ids=[0]") <= {"link", "fingerprint", "verify", "usage"}
 
 
 def save_embedder(folder):

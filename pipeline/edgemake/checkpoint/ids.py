@@ -1,6 +1,6 @@
 """The ids that begin and end a text, checked against the model and its tokenizer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,7 +8,6 @@ from edgemake.checkpoint.load import Checkpoint
 from edgemake.errors import InputError, Problem
 from edgemake.families import FAMILIES
 from edgemake.formats.faults import some
-from edgemake.tokenizer.chat import Messages, render
 from edgemake.tokenizer.conversations import WITH_TOOLS
 from edgemake.tokenizer.info import TokenizerInfo
 
@@ -95,7 +94,9 @@ def _check(
         yield Problem(message, fix, f"T{hints[0][1:]}.", key, severity="warning")
 
 
-def _rendered(tokenizer: TokenizerInfo, chat: Messages, **options: Any) -> str:
+def _rendered(tokenizer: TokenizerInfo, chat: Sequence[Mapping[str, Any]], **options: Any) -> str:
+    from edgemake.tokenizer.chat import render
+
     ids = {"bos_token": tokenizer.bos_id, "eos_token": next(iter(tokenizer.eos_ids), None)}
     named = {key: tokenizer.special[token] for key, token in ids.items() if token is not None}
     assert tokenizer.settings.template is not None

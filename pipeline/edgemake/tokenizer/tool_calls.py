@@ -11,7 +11,6 @@ from typing import Any
 
 from edgemake.errors import InputError
 from edgemake.formats.faults import refuse
-from edgemake.tokenizer.chat import variables
 from edgemake.tokenizer.conversations import WITH_TOOLS, Message, Tools, read_call, tool_call
 from edgemake.tokenizer.load import Tokenizer
 
@@ -52,6 +51,8 @@ def numbered(calls: Sequence[Call]) -> list[Call]:
 
 def _offered(tokenizer: Tokenizer) -> Mapping[str, Any]:
     """A template may write calls, and leave the list of tools to the system prompt."""
+    from edgemake.tokenizer.chat import variables
+
     return WITH_TOOLS.arguments if "tools" in variables(tokenizer.template or "") else {}
 
 

@@ -17,10 +17,8 @@ from edgemake.formats.discover import KEPT_IDS, TOKENIZER_EXTRAS, Files, bare
 from edgemake.formats.faults import refuse
 from edgemake.formats.kept_ids import read_kept, write_kept
 from edgemake.tokenizer import pruning
-from edgemake.tokenizer.chat import variables
 from edgemake.tokenizer.classes import Document, read_loaded
 from edgemake.tokenizer.conversations import WITH_TOOLS, Chat, chat_of
-from edgemake.tokenizer.convert import convert, parse
 from edgemake.tokenizer.files import MERGES, read_settings
 from edgemake.tokenizer.load import Tokenizer
 from edgemake.tokenizer.text import overlapping, read_records
@@ -50,6 +48,8 @@ class Choosing:
 
 class _Source:
     def __init__(self, files: Files, how: Splitting) -> None:
+        from edgemake.tokenizer.convert import convert, parse
+
         self.how, main = how, how.main_file
         if how.prompts is None:
             self.own, self.document = convert(files, main, how.built_by)
@@ -90,6 +90,8 @@ class _Source:
 
     def of_template(self) -> Iterator[str]:
         """What it writes around messages: with each flag on and off, and in each month."""
+        from edgemake.tokenizer.chat import variables
+
         template, (user, *_) = self.tokenizer.template or "", WITH_TOOLS.messages
         system, answer = ({**user, "role": role} for role in ("system", "assistant"))
         flags = sorted(variables(template) - {"messages", "add_generation_prompt", "tools"})
