@@ -86,6 +86,7 @@ function rules(name, axis, isLog) {
     label: {
       text: plain(text), font: { color, size: 11 },
       textposition: color === RED ? "end" : "middle", yanchor: color === RED ? "top" : "bottom",
+      ...(axis === "x" && { textangle: 0, xanchor: "left" }),
     },
   })).filter((shape) => !isLog || shape.y0 > 0);
 }
@@ -117,6 +118,7 @@ async function drawScatter(id, x, y) {
   const points = built.filter((point) => point.measures[x] && point.measures[y]);
   Plotly.purge(id);
   byId(id).textContent = points.length ? "" : "No point has both measures.";
+  byId(id).classList.toggle("empty", !points.length);
   if (!points.length) return;
   const distinct = (axis) => [...new Set(built.map((point) => point.values[axis]))];
   const [colours, shapes] = [distinct(0), distinct(1)];
