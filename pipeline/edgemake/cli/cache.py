@@ -26,8 +26,14 @@ def _show(report: CacheReport) -> None:
 
 
 @click.command("cache")
-@click.option("--trim-to", metavar="SIZE", help="Keep the most recently used 10GB, say.")
-@click.option("--older-than", metavar="AGE", help="Remove what was not used for 30d or 12h, say.")
+@click.option(
+    "--trim-to",
+    metavar="SIZE",
+    help="Keep only the most recently used entries, up to a size such as 10GB.",
+)
+@click.option(
+    "--older-than", metavar="AGE", help="Remove what was not used for a time such as 30d or 12h."
+)
 @click.option("--clear", is_flag=True, help="Remove all that no running build uses.")
 @click.option("--dry-run", is_flag=True, help="Say what would be removed, and remove nothing.")
 @prints(_show)

@@ -37,21 +37,39 @@ def _show(done: Report) -> None:
 @click.argument("artifact")
 @click.option("--examples", type=Path, metavar="FILE", help="Inputs with their wanted answers.")
 @click.option(
-    "--match", type=click.Choice(list(MATCHES)), default=Eval.match, help="What is a right answer."
+    "--match",
+    type=click.Choice(list(MATCHES)),
+    default=Eval.match,
+    help="How an answer must match the wanted one. [default: exact]",
 )
-@click.option("--template/--no-template", default=True, help='Make each "prompt" a user\'s turn.')
+@click.option(
+    "--template/--no-template",
+    default=True,
+    help="Whether an example's bare prompt goes through the chat template. [default: template]",
+)
 @click.option("--max-new-tokens", type=int, metavar="N", help="The most tokens of an answer.")
-@click.option("--text", type=Path, metavar="FILE", help="Plain text or JSONL. [default: bundled]")
-@click.option("--tokens", default=Eval.tokens, show_default=True, help="How much of it to score.")
+@click.option(
+    "--text",
+    type=Path,
+    metavar="FILE",
+    help="The text to score, as plain text or JSONL. [default: a bundled text]",
+)
+@click.option(
+    "--tokens", default=Eval.tokens, show_default=True, help="How many tokens of the text to score."
+)
 @click.option("--window", default=Eval.window, show_default=True, help="Tokens in each window.")
 @click.option("--tokenizer", type=Path, metavar="PATH", help="A tokenizer's file or folder.")
-@click.option("--reference", metavar="SOURCE", help="The float checkpoint, or its recipe, for KL.")
-@click.option("--speed/--no-speed", default=True, help="Time the file. [default: speed]")
-@click.option("--device", metavar="ADDRESS", help="Time it there: ssh://HOST or adb://SERIAL.")
+@click.option(
+    "--reference", metavar="SOURCE", help="The float checkpoint to compare with, or its recipe."
+)
+@click.option("--speed/--no-speed", default=True, help="Whether to time the file. [default: speed]")
+@click.option(
+    "--device", metavar="ADDRESS", help="Time the file on this device: ssh://HOST or adb://SERIAL."
+)
 @click.option(
     "--tasks", multiple=True, metavar="A,B", help="lm-eval tasks: names, task files or folders."
 )
-@click.option("--limit", type=int, metavar="N", help="The most examples of each task.")
+@click.option("--limit", type=int, metavar="N", help="The most examples of each lm-eval task.")
 @trust_code
 @prints(_show)
 def command(artifact: str, tasks: tuple[str, ...], **options: Any) -> Report:

@@ -13,7 +13,7 @@ def _show(result: Got) -> None:
 @click.command()
 @click.argument("release", metavar="NAME@VERSION")
 @click.option("--repo", metavar="URL", help="The git repository; by default, the one here.")
-@click.option("--out", metavar="DIR", help="Where to put it; by default, artifacts/NAME@VERSION.")
+@click.option("--out", metavar="DIR", help="The output folder; by default, artifacts/NAME@VERSION.")
 @click.option("--target", metavar="NAME", help="Fetch only this target's files.")
 @prints(_show)
 def command(release: str, repo: str | None, out: str | None, target: str | None) -> Got:

@@ -23,5 +23,5 @@ def _show(result: Initialized) -> None:
 @click.option("--repair", is_flag=True, help="Turn links to DVC's cache into copies.")
 @prints(_show)
 def command(folder: str, remote: str | None, repair: bool) -> Initialized:
-    """Set a folder up with git, DVC, conf/ and recipes/. Nothing is overwritten."""
+    """Make a folder a project, with git, DVC, conf/ and recipes/. Nothing is overwritten."""
     return init(folder, remote=remote, repair=repair)

@@ -118,7 +118,7 @@ def runtime_options(function: Callable[..., None]) -> Callable[..., None]:
     for name, metavar, text in (
         ("--data", "FILE", "The .ptd with its weights. [default: the one of the same name]"),
         ("--tokenizer", "FILE", "The tokenizer that the app gives to the text runner."),
-        ("--runtime", "PROFILE", f"Where it should load: {profiles}"),
+        ("--runtime", "PROFILE", f"Check that the file loads in this runtime: {profiles}"),
     ):
         function = click.option(name, metavar=metavar, help=text)(function)
     return function

@@ -13,13 +13,15 @@ def _show(result: Locked) -> None:
 
 
 @click.command()
-@click.option("--source", is_flag=True, help="Move RECIPE's pinned branches and tags instead.")
+@click.option(
+    "--source", is_flag=True, help="Instead, pin RECIPE's sources to their newest commits."
+)
 @click.argument(
     "words", nargs=-1, metavar="[RECIPE] [KEY=VALUE]...", shell_complete=complete_recipe
 )
 @prints(_show)
 def command(source: bool, words: tuple[str, ...]) -> Locked:
-    """Move the toolchain lock to the installed versions."""
+    """Write the installed versions of edgemake and its libraries into edgemake.lock."""
     if source != bool(words):
         raise click.UsageError("--source and RECIPE go together")
     return move_pins(words[0], words[1:]) if source else lock()

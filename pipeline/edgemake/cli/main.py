@@ -67,4 +67,4 @@ class _Commands(click.Group):
 )
 @click.version_option(__version__, prog_name="edgemake")
 def main() -> None:
-    """Build on-device language models from recipes."""
+    """Build, verify and release on-device models from YAML recipes."""

@@ -17,7 +17,7 @@ from edgemake.recipe.project import shown
 
 R = TypeVar("R")
 trust_code = click.option(
-    "--trust-code", is_flag=True, help="Run the plugins that came with it from elsewhere."
+    "--trust-code", is_flag=True, help="Allow code that came from another project to run."
 )
 
 

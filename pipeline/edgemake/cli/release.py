@@ -47,8 +47,15 @@ def _show(result: Result) -> None:
 @click.argument("name", required=False, shell_complete=complete_recipe)
 @click.argument("version", required=False)
 @click.option("--push", is_flag=True, help="Push the data, then the commit and the tag.")
-@click.option("--list", "listing", is_flag=True, help="List releases, as without VERSION.")
-@click.option("--verify", is_flag=True, help="Read the remote's data back; --push repairs it.")
+@click.option(
+    "--list",
+    "listing",
+    is_flag=True,
+    help="List the releases. This is the default without VERSION.",
+)
+@click.option(
+    "--verify", is_flag=True, help="Check the remote's data. With --push, also repair it."
+)
 @click.option("--allow-unrun", is_flag=True, help="Accept a file that cannot be run here.")
 @click.option("--repo", metavar="URL", help="List the releases of another repository.")
 @prints(_show)
@@ -61,7 +68,10 @@ def command(
     allow_unrun: bool,
     repo: str | None,
 ) -> Result:
-    """Tag a tracked recipe's artifact as VERSION. Without VERSION: list, --push or --verify."""
+    """Tag a tracked recipe's artifact as the release VERSION.
+
+    Without VERSION, list the releases, or with --push or --verify act on all of them.
+    """
     if name and "@" in name and not version:
         raise click.UsageError(f"write the name and the version apart: {name.replace('@', ' ')}")
     if (listing or repo) and (version or push or verify):

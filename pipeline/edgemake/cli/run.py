@@ -28,25 +28,43 @@ def generation_options(max_new_tokens: int) -> Callable[[Any], Any]:
     options = [
         click.option("--system", metavar="TEXT", help="A system prompt."),
         click.option(
-            "--messages", type=Path, metavar="FILE", help="A conversation so far, as JSON."
+            "--messages", type=Path, metavar="FILE", help="The conversation so far, as JSON."
         ),
-        click.option("--tools", type=Path, metavar="FILE", help="Functions to call, as JSON."),
+        click.option(
+            "--tools", type=Path, metavar="FILE", help="Tools that the model may call, as JSON."
+        ),
         click.option(
             "--template-arg",
             "template_args",
             multiple=True,
             metavar="KEY=VALUE",
             callback=_template_args,
-            help="For the chat template, such as enable_thinking=false. VALUE is JSON or text.",
+            help="Set a variable of the chat template, such as enable_thinking=false. "
+            "VALUE is JSON or text.",
         ),
-        click.option("--max-new-tokens", default=max_new_tokens, show_default=True),
-        click.option("--temperature", default=0.0, show_default=True, help="0 to 1; 0 is greedy."),
         click.option(
-            "--top-p", default=1.0, help="Sample among the tokens that make up this share."
+            "--max-new-tokens",
+            default=max_new_tokens,
+            show_default=True,
+            help="The most tokens to write.",
         ),
-        click.option("--seed", type=int, help="Makes sampling repeat."),
         click.option(
-            "--tokenizer", type=Path, metavar="FILE", help="Instead of the artifact's own."
+            "--temperature",
+            default=0.0,
+            show_default=True,
+            help="From 0 to 1. At 0, the likeliest token is always taken.",
+        ),
+        click.option(
+            "--top-p",
+            default=1.0,
+            help="Sample only the likeliest tokens that add up to this probability.",
+        ),
+        click.option("--seed", type=int, help="A seed, to make sampling repeatable."),
+        click.option(
+            "--tokenizer",
+            type=Path,
+            metavar="FILE",
+            help="Use this tokenizer, not the artifact's own.",
         ),
         trust_code,
     ]
@@ -91,10 +109,13 @@ def _show(done: Result) -> None:
     help="A picture to classify, embed or ask about.",
 )
 @click.option("--inputs", type=Path, metavar="FILE", help="An .npz with an array for each input.")
-@click.option("--chat", is_flag=True, help="Use the chat template, as --system and --messages do.")
+@click.option("--chat", is_flag=True, help="Treat the prompt as a user's turn in a chat.")
 @generation_options(max_new_tokens=128)
 @prints(_show)
 def command(artifact: str, prompt: str | None, **options: Any) -> Any:
-    """Run an artifact of any task: its folder, model file or recipe's name."""
+    """Run a built model on one input.
+
+    ARTIFACT is the built folder, the model's file, or the recipe's name.
+    """
     do_without_torch()
     return run(artifact, prompt, on_text=streaming(), **options)

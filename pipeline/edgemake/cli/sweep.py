@@ -39,13 +39,21 @@ def show(swept: Swept) -> None:
     "--where",
     multiple=True,
     metavar="LIMIT",
-    help="What the chosen point must meet, such as 'size_mb<=100'. May be repeated.",
+    help="A limit that the chosen point must meet, such as 'size_mb<=100'. May be repeated.",
 )
-@click.option("--best", metavar="METRIC", help="The metric to choose by. [default: kl]")
+@click.option(
+    "--best",
+    metavar="METRIC",
+    help="The metric to choose by. [default: the task's own, such as kl]",
+)
 @click.option("--save", metavar="NAME", help="Also write the chosen point as recipes/NAME.yaml.")
-@click.option("--device", metavar="ADDRESS", help="Time points there: ssh://HOST or adb://SERIAL.")
+@click.option(
+    "--device",
+    metavar="ADDRESS",
+    help="Time the points on this device: ssh://HOST or adb://SERIAL.",
+)
 @click.option("--dry-run", is_flag=True, help="List the points; estimate the work and the disk.")
 @prints(show)
 def command(recipe: str | None, overrides: tuple[str, ...], **options: Any) -> Swept:
-    """Build and compare many configs, and choose one."""
+    """Build and compare every combination of some settings, and choose the best."""
     return sweep(recipe, overrides, **options)

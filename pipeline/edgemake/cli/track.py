@@ -21,7 +21,12 @@ def _show(result: Tracked | Built) -> None:
 
 @click.command()
 @click.argument("name", shell_complete=complete_recipe)
-@click.option("--build", "run", is_flag=True, help="Build as the stage does, under the lock.")
+@click.option(
+    "--build",
+    "run",
+    is_flag=True,
+    help="Build as the DVC stage does, with the versions in edgemake.lock.",
+)
 @prints(_show)
 def command(name: str, run: bool) -> Tracked | Built:
     """Add a recipe's stage to dvc.yaml, and its local checkpoint to DVC."""

@@ -24,14 +24,18 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class Export:
-    context_length: int = doc("Positions that the KV cache holds.", 1024, minimum=2)
+    context_length: int = doc("Most tokens in a text, and so in the KV cache.", 1024, minimum=2)
     dtype: Literal["fp32", "fp16", "bf16"] = doc("Type of activations and float weights.", "fp32")
     dynamic_shape: bool = doc("Take many tokens a call; false takes exactly one.", True)
-    prefill_chunk: int | None = doc("Most tokens in one call; null picks it.", None, minimum=1)
+    prefill_chunk: int | None = doc(
+        "Most tokens in one call; null lets the backend choose.", None, minimum=1
+    )
     logits: Literal["last", "all"] = doc("Positions whose logits a call returns.", "last")
     link: bool = doc("Compile each part once and link; false lowers the whole model.", True)
     external_weights: bool = doc("Put the weights in model.ptd, beside the program.", False)
-    min_runtime: str | None = doc("The oldest ExecuTorch that must run it, such as 1.2.", None)
+    min_runtime: str | None = doc(
+        "The oldest ExecuTorch that must run the file, such as 1.2.", None
+    )
     route: Literal["auto", "family", "exported"] = doc(
         "Build through a family, or through torch.export; auto takes a family if there is one.",
         "auto",
@@ -49,9 +53,9 @@ class Metadata:
 
 @dataclass(frozen=True)
 class Verify:
-    enabled: bool = doc("Run the artifact before publishing it.", True)
-    arm: bool = doc("Also run it on ARM64, emulated if need be.", False)
-    device: str | None = doc("Also run it there: ssh://HOST or adb://SERIAL.", None)
+    enabled: bool = doc("Run and check the file before writing the artifact.", True)
+    arm: bool = doc("Also run the file on ARM64, emulated if need be.", False)
+    device: str | None = doc("Also run the file on this device: ssh://HOST or adb://SERIAL.", None)
 
 
 @dataclass(frozen=True)
@@ -59,12 +63,14 @@ class Recipe:
     plugins: tuple[str, ...] = doc("Python files of the project, or entry points.", (), path=True)
     task: str | None = doc("What the model does, where the checkpoint doesn't say.", None)
     source: Source = doc("Where the checkpoint is.", Source)
-    params: dict[str, Any] = doc("Model parameters in Meta's names, such as rope_theta.", dict)
+    params: dict[str, Any] = doc(
+        "Settings that overrule the checkpoint's config, such as rope_theta.", dict
+    )
     quant: Quant = doc("How weights are quantized.", Quant)
-    backend: BackendOptions = doc("The target runtime.", CpuOptions)
-    export: Export = doc("The program's signature.", Export)
+    backend: BackendOptions = doc("The library that runs the model on the device.", CpuOptions)
+    export: Export = doc("The file's inputs, outputs and layout.", Export)
     metadata: Metadata = doc("What the app reads from the program.", Metadata)
-    verify: Verify = doc("The run that proves the artifact.", Verify)
+    verify: Verify = doc("How the file is checked.", Verify)
     eval: Eval = doc("Measuring quality during the build.", Eval)
     gates: Gates = doc("Limits that fail the build.", Gates)
     targets: dict[str, Any] = doc("Several files, each with the keys in which it differs.", dict)

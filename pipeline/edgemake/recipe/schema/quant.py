@@ -8,7 +8,9 @@ from edgemake.recipe.schema.fields import doc
 
 @dataclass(frozen=True)
 class Table:
-    bits: Literal[4, 8, 16, 32] | None = doc("Width; 16 and 32 mean float, as export.dtype.", None)
+    bits: Literal[4, 8, 16, 32] | None = doc(
+        "Bits for each weight. 16 and 32 mean the float type of export.dtype.", None
+    )
     group_size: int | None = doc("Weights that share a scale.", None, minimum=1)
 
 
@@ -16,12 +18,14 @@ class Table:
 class Rule:
     match: str = doc("A glob over tensor names, such as layers.*.down.", "")
     bits: Literal[4, 8, 16, 32] | None = doc("Width of the tensors that match.", None)
-    group_size: int | None = doc("Their group size.", None, minimum=1)
+    group_size: int | None = doc("Group size of the tensors that match.", None, minimum=1)
 
 
 @dataclass(frozen=True)
 class Calibration:
-    text: str | None = doc("Plain text or JSONL; null lets the model write it.", None, path=True)
+    text: str | None = doc(
+        "Plain text or JSONL; null lets the model write the text.", None, path=True
+    )
     tokens: int = doc("How many tokens to calibrate on.", 16384, minimum=2)
     seed: int = doc("Seed of the generated text.", 0, minimum=0)
 
@@ -37,9 +41,11 @@ class Quant:
     )
     embedding: Table = doc("The embedding table; float unless stated.", Table)
     classifier: Table = doc(
-        "The classifier; unless stated, as a tied embedding or the blocks.", Table
+        "The LM head. Unless stated, it follows a tied embedding, or else the blocks.", Table
     )
     rules: tuple[Rule, ...] = doc("Widths by tensor name. A later rule wins.", ())
-    budget_mb: float | None = doc("File size to fill with 8-bit matrices.", None, minimum=0)
+    budget_mb: float | None = doc(
+        "Largest file, in 10^6 bytes. Spare room goes to 8-bit matrices.", None, minimum=0
+    )
     calibration: Calibration = doc("Text for the methods that need it.", Calibration)
     requantize: bool = doc("Allow quantizing a checkpoint that is quantized already.", False)

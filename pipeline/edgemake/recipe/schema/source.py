@@ -15,7 +15,9 @@ class Source:
     sha256: str | None = doc("The digest that the file named by uri must have.", None)
     module: str | None = doc("FILE.py:NAME, which returns the torch.nn.Module.", None, path=True)
     inputs: str | None = doc("Real inputs: an .npz, or a folder of pictures.", None, path=True)
-    params: str | None = doc("A params.json or config.json, if not beside it.", None, path=True)
+    params: str | None = doc(
+        "A params.json or config.json, if not beside the weights.", None, path=True
+    )
     tokenizer: str | None = doc("A tokenizer, if not beside the weights.", None, path=True)
     adapter: str | None = doc("A LoRA adapter to merge.", None, path=True)
     adapters: dict[str, str] = doc(

@@ -12,8 +12,8 @@ class Sweep:
     where: tuple[str, ...] = doc("What the chosen point must meet, such as size_mb<=100.", ())
     best: str = doc("The metric to choose by.", "kl")
     speed_runs: int = doc(
-        "How many times to time each point: 3 on a device, unless stated.", 1, minimum=0
+        "How many times to time each point. On a device the default is 3.", 1, minimum=0
     )
-    device: str | None = doc("Time the points there: ssh://HOST or adb://SERIAL.", None)
+    device: str | None = doc("Time the points on this device: ssh://HOST or adb://SERIAL.", None)
     sensitivity: int = doc("How many points to measure layer by layer.", 1, minimum=0)
     max_points: int = doc("A larger sweep is refused.", 2000, minimum=1)
