@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: setup programs demo test test-all lint bench lock
+.PHONY: setup programs demo test test-all lint docs generate bench lock
 
 setup: .venv/installed
 
@@ -48,6 +48,15 @@ lint: setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+
+docs: setup
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
+# What is written from the code: the recipe's schema, the manual's lists, and its charts.
+generate: setup
+	$(BIN)/python -m edgemake.recipe.json_schema > docs/recipe.schema.json
+	$(BIN)/python docs/tools/reference.py
+	$(BIN)/python benchmarks/chart.py
 
 bench: setup
 	$(BIN)/python benchmarks/run.py

@@ -1,6 +1,6 @@
 """Trains a rank-8 LoRA on the answers of a JSONL of chats: finetune.py MODEL EXAMPLES FOLDER.
 
-The walkthrough's stand-in for your own trainer. It needs `pip install transformers peft`.
+The fine-tuning guide's stand-in for your own trainer.
 """
 
 import json

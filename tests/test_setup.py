@@ -28,6 +28,6 @@ def test_windows_is_pointed_to_wsl():
 
 
 def test_nothing_tells_a_user_to_fetch_edgemake_by_name():
-    files = [*REPOSITORY.glob("pipeline/**/*.py"), *REPOSITORY.glob("docs/*.md")]
+    files = [*REPOSITORY.glob("pipeline/**/*.py"), *REPOSITORY.glob("docs/**/*.md")]
     by_name = re.compile(r"pip install ['\"]?edgemake")
     assert [p for p in (*files, REPOSITORY / "README.md") if by_name.search(p.read_text())] == []

@@ -1,8 +1,7 @@
-"""The commands of docs/walkthrough.md, as they stand there, on the real model."""
+"""The commands of the fine-tuning guide, as they stand there, on the real model."""
 
 import hashlib
 import json
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,6 +10,7 @@ import pytest
 import torch
 
 from edgemake import api
+from manual import blocks
 from projects import commit, isolated_tools, run, tags  # noqa: F401
 
 pytestmark = [pytest.mark.real_model, pytest.mark.slow]
@@ -30,7 +30,7 @@ def walked(tmp_path_factory, shared_store):
     """The project, and what the page's commands printed. EDGEMAKE_TEST_CACHE keeps the training."""
     folder = tmp_path_factory.mktemp("walk")
     shutil.copytree(ROOT / "examples", folder / "examples")
-    train, *rest = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/walkthrough.md").read_text(), re.S)
+    train, *rest = (each.text for each in blocks(ROOT / "docs/guides/fine-tune.md"))
     read = [(ROOT / "examples" / name).read_text() for name in ("finetune.py", "train.jsonl")]
     kept = Path(shared_store, f"run-{hashlib.sha256(''.join([train, *read]).encode()).hexdigest()}")
     if kept.exists():
@@ -38,7 +38,7 @@ def walked(tmp_path_factory, shared_store):
     else:
         bash(train, folder)
         shutil.copytree(folder / "run", kept)
-    return folder / "models", bash("".join(rest).replace(" && ", "\n"), folder)
+    return folder / "models", bash("".join(rest), folder)
 
 
 def test_the_sweep_picks_the_smallest_file_that_answers_well(walked, record_property):

@@ -1,15 +1,15 @@
-"""The commands of docs/releases.md, as they stand there. They build and rebuild an XNNPACK .pte."""
+"""The commands of the releases guide, as they stand there. They build an XNNPACK .pte."""
 
 import os
-import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from manual import blocks
 from projects import isolated_tools, run, tags  # noqa: F401
 
-PAGE = Path(__file__).parents[3] / "docs" / "releases.md"
+PAGE = Path(__file__).parents[3] / "docs/guides/releases.md"
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +19,7 @@ def walked(tmp_path_factory, tiny_llama):
     run(folder, "git", "init", "--quiet", "--bare", "origin.git")
     origin = (folder / "origin.git").as_uri()
     env = {"CHECKPOINT": tiny_llama, "STORAGE": folder / "storage", "ORIGIN": origin}
-    first, second, app = re.findall(r"```sh\n(.*?)```", PAGE.read_text(), re.DOTALL)
+    first, second, app = (b.text for b in blocks(PAGE) if b.commands and b.runs)
     for script, more in ((first, {}), (app, {}), (second, {"EDGEMAKE_CACHE": folder / "empty"})):
         done = subprocess.run(
             ["bash", "-euc", script],

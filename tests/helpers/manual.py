@@ -1,0 +1,102 @@
+"""Reads the code blocks of the manual's pages, and does what they say.
+
+A comment on the line before a block tells how:
+
+    <!-- not run: WHY -->    it cannot run in a test
+    <!-- slow: WHY -->       it runs only on the real models
+    <!-- exit status N -->   its commands end with that status
+    <!-- file: PATH -->      it is a file's text, as is a block whose first line is `# PATH`
+"""
+
+import io
+import logging
+import os
+import re
+import shlex
+import subprocess
+from contextlib import chdir, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+from click.testing import CliRunner
+
+from edgemake.cli.main import main
+
+ROOT = Path(__file__).parents[2]
+GUIDES = [ROOT / "README.md", *sorted(ROOT.glob("docs/guides/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+_BLOCK = re.compile(r"(?:^<!-- ([^\n]*) -->\n)?^```(\w*)\n(.*?)^```$", re.M | re.S)
+_COMMAND = re.compile(r"^.*<<'END'\n(?s:.*?)^END$|^(?:.*\\\n)*.+$", re.M)
+
+
+@dataclass(frozen=True)
+class Block:
+    line: int
+    mark: str
+    language: str
+    text: str
+
+    @property
+    def file(self):
+        named = re.match(r"file: (\S+)", self.mark) or re.match(r"# (\S+\.(yaml|py))\n", self.text)
+        return named and named[1]
+
+    @property
+    def commands(self):
+        return _COMMAND.findall(self.text) if self.language == "sh" else []
+
+    @property
+    def runs(self):
+        return not self.mark.startswith("not run: ")
+
+
+def blocks(page):
+    text = page.read_text()
+    return [
+        Block(text.count("\n", 0, each.start(2)) + 1, each[1] or "", each[2], each[3])
+        for each in _BLOCK.finditer(text)
+    ]
+
+
+def words_of(command):
+    return shlex.split(command.replace("\\\n", ""), comments=True)
+
+
+def _run(command):
+    """Builds run in this process, whose workers have torch imported already."""
+    words = [] if re.search(r"\$| [|&>]|<<", command) else words_of(command)
+    if words[:1] == ["cd"]:
+        os.chdir(words[1])
+        return 0, ""
+    if words[:1] == ["edgemake"] and words[1] not in ("run", "chat"):
+        environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        done = CliRunner(env=environment).invoke(main, words[1:], catch_exceptions=False)
+        logging.disable(logging.NOTSET)
+        logging.captureWarnings(False)
+        return done.exit_code, done.output
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": subprocess.DEVNULL}
+    done = subprocess.run(["bash", "-euo", "pipefail", "-c", command], text=True, **streams)
+    return done.returncode, done.stdout
+
+
+def follow(chosen, folder):
+    """Does the blocks in order, as one reader in one terminal. Gives what each printed."""
+    printed, names = {}, {}
+    with chdir(folder):
+        for block in chosen:
+            said = io.StringIO()
+            if block.file:
+                Path(block.file).parent.mkdir(parents=True, exist_ok=True)
+                Path(block.file).write_text(block.text)
+            elif block.language == "python":
+                with redirect_stdout(said):
+                    exec(block.text, names)
+            wanted = re.fullmatch(r"exit status (\d)", block.mark)
+            for command in block.commands:
+                status, output = _run(command)
+                failure = f"line {block.line}: {command}\n{output}"
+                assert status == (int(wanted[1]) if wanted else 0), failure
+                assert "Traceback" not in output, failure
+                said.write(output)
+            printed[block.line] = said.getvalue()
+    return printed
