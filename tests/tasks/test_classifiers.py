@@ -196,6 +196,8 @@ def test_the_real_models_match_their_pipelines_and_bear_their_default(tmp_path, 
                 (e["entity_group"], e["start"], e["end"]) for e in wanted
             ]
             assert [e.score for e in got] == pytest.approx([e["score"] for e in wanted], abs=1e-4)
-    small = api.build(recipe, ["eval=quick"], out=tmp_path / "small").metrics
+    built = api.build(recipe, ["eval=quick"], out=tmp_path / "small")
+    assert not [each for each in built.problems if "tolerance" in each.message]
+    small = built.metrics
     print(whole.metrics["size_mb"], small)
     assert small["agreement"] >= 0.9 and small["size_mb"] < 0.3 * whole.metrics["size_mb"]

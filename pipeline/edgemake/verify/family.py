@@ -1,6 +1,7 @@
 """Holds a family to transformers on tiny random models, for our tests and for a plugin's."""
 
 import json
+import logging
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -119,9 +120,14 @@ def _inputs() -> Any:
 
 
 def _theirs(family: type[Family], folder: Path) -> Any:
-    model, found = _auto_class(family).from_pretrained(
-        folder, attn_implementation="eager", output_loading_info=True
-    )
+    silenced = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # a config that no longer fits gets a report of pages
+    try:
+        model, found = _auto_class(family).from_pretrained(
+            folder, attn_implementation="eager", output_loading_info=True
+        )
+    finally:
+        logging.disable(silenced)
     assert not found["missing_keys"], f"transformers finds no {found['missing_keys']}"
     if issubclass(family, Pooled):
         return model(_inputs())[0].amax(1, keepdim=True).detach()

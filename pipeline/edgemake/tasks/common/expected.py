@@ -60,15 +60,20 @@ def _asked(model: LoadedModel, system: str | None) -> tuple[dict[str, Any], dict
     return given, given | shown
 
 
-def _numbers(output: Any) -> dict[str, Any]:
+def _numbers(output: Any, usual: float) -> dict[str, Any]:
     values = output.astype(np.float64).ravel()
-    step = float(f"{np.sqrt(np.square(values).mean()) * _TOLERANCE / _STEPS or 1e-6:.0e}")
+    size = max(usual, np.sqrt(np.square(values).mean()))
+    step = float(f"{size * _TOLERANCE / _STEPS or 1e-6:.0e}")
     rounded = [float(f"{round(each / step) * step:.6g}") for each in values[:_NUMBERS].tolist()]
     return {"output": rounded, "tolerance": float(f"{_STEPS * step:.6g}")}
 
 
-def case_of(model: LoadedModel, system: str | None) -> dict[str, Any] | None:
-    """`model` calls the reference. None if it cannot take the input, as in a short context."""
+def case_of(model: LoadedModel, system: str | None, usual: float) -> dict[str, Any] | None:
+    """`model` calls the reference. None if it cannot take the input, as in a short context.
+
+    `usual` is the size of the outputs for other inputs. Rounding moves a small output just as far,
+    such as the logits of a classifier that is unsure.
+    """
     setup, made, written = model.setup, list[tuple[Arrays, Arrays]](), 0
 
     def watched(method: str, calls: Sequence[Arrays]) -> list[Arrays]:
@@ -95,7 +100,7 @@ def case_of(model: LoadedModel, system: str | None) -> dict[str, Any] | None:
         return case | ({"ids": ids} if ids else {}) | {"text": done.text}
     if not (output.size and np.isfinite(output).all()):
         return None
-    found, (*_, second, best) = _numbers(output), [-np.inf, *np.sort(output.ravel())[-2:]]
+    found, (*_, second, best) = _numbers(output, usual), [-np.inf, *np.sort(output.ravel())[-2:]]
     if hasattr(done, "label") and best - second > 2 * found["tolerance"]:
         found["label"] = done.label
     return case | ({"ids": ids} if ids else {}) | found

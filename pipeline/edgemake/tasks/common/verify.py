@@ -67,7 +67,10 @@ def _probed(job: Job[RecordParams]) -> tuple[list[tuple[str, Sequence[Arrays], l
         return exact(method, calls)
 
     job.params.setup.task.probe(LoadedModel(job.params.setup, recording, job.files))
-    return batches, case_of(LoadedModel(job.params.setup, recalling, job.files), job.params.system)
+    usual = rms([rms(each[0]) for _, _, outputs in batches for each in outputs])
+    return batches, case_of(
+        LoadedModel(job.params.setup, recalling, job.files), job.params.system, usual
+    )
 
 
 def record(job: Job[RecordParams]) -> dict[str, Any]:
