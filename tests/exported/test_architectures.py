@@ -98,6 +98,8 @@ def test_a_vision_model_matches_transformers(project, kind):
 @pytest.mark.parametrize("kind", SOUNDS)
 def test_a_model_without_a_task_matches_transformers_as_tensors(project, kind):
     model = project.save(kind, **SOUNDS[kind])
+    used = {name: x for name, x in model.state_dict().items() if "masked_spec_embed" not in name}
+    model.save_pretrained("model", state_dict=used)  # as wav2vec2-base-960h was saved
     np.savez("clips.npz", input_values=np.random.default_rng(0).normal(size=(2, 400)))
     built = project.build(
         *FLOAT, "source.inputs=clips.npz", "export.shapes.input_values=[1,100..900]"

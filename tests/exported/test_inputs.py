@@ -7,7 +7,7 @@ from PIL import Image
 
 from edgemake.errors import InputError
 from edgemake.formats.arrays import TensorSpec, at_bounds, calls_of, read_arrays
-from edgemake.formats.picture import PROCESSORS, read_picture_settings
+from edgemake.formats.picture import PROCESSORS, processor_of, read_picture_settings
 
 # DINOv3's processor exists only for torchvision, and the detectors' keep a picture's proportions.
 CASES = [
@@ -32,6 +32,16 @@ def test_a_picture_is_prepared_as_transformers_prepares_it(name, config):
         found = ((ours.pixels(image) - mean) / std)[:, :: -1 if ours.bgr else 1]
         expected = theirs(image, return_tensors="np")["pixel_values"]
         np.testing.assert_allclose(found, expected, atol=1e-4, rtol=1e-5)
+
+
+def test_a_config_that_names_no_processor_gets_the_one_that_transformers_takes():
+    from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
+
+    ours = {kind: processor_of(kind) for kind in IMAGE_PROCESSOR_MAPPING_NAMES}
+    known = {k: name for k, name in ours.items() if name[: -len("ImageProcessor")] in PROCESSORS}
+    assert {"vit", "resnet", "swin", "dinov2", "mobilenet_v2"} <= known.keys()
+    for kind, name in known.items():
+        assert IMAGE_PROCESSOR_MAPPING_NAMES[kind]["torchvision"].endswith(name), kind
 
 
 def test_a_thin_strip_is_not_enlarged_whole():

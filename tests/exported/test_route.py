@@ -197,6 +197,40 @@ def test_convolutions_are_calibrated_only_on_the_users_pictures(project):
     assert _error(np.array([scores[f"LABEL_{n}"] for n in range(8)]), expected.detach()) < 0.03
 
 
+def test_a_picture_is_resized_by_the_model_types_processor_if_none_is_named(project):
+    project.save("ResNetForImageClassification", **RESNET)
+    Path("model/preprocessor_config.json").write_text('{"size": 32, "image_mean": 0.5}')
+    for kind, expected in {"swin": ("bilinear", (32, 32)), "resnet": ("bicubic", (36,))}.items():
+        config = json.loads(Path("model/config.json").read_text()) | {"model_type": kind}
+        Path("model/config.json").write_text(json.dumps(config))
+        picture = project.check("source.uri=model").model["picture"]
+        assert (picture["resample"], picture["resize"]) == expected
+
+
+def test_equalizing_evens_out_channels_and_changes_no_result():
+    from edgemake.routes.exported.equalize import equalize
+
+    torch.manual_seed(0)
+    first, x = torch.nn.Conv2d(3, 8, 3), torch.randn(1, 3, 8, 8)
+    model = torch.nn.Sequential(first, torch.nn.ReLU(), torch.nn.Conv2d(8, 4, 1))
+    model.requires_grad_(False)
+    first.weight[0] *= 100
+    model[2].weight[:, 0] /= 100
+    expected, graph = model(x), torch.export.export(model, (x,)).module()
+    equalize(graph, set(graph.graph.nodes))
+    sizes = graph.get_parameter("0.weight").flatten(1).norm(dim=1)
+    assert sizes.max() < 4 * sizes.min() and torch.equal(graph(x), expected)
+
+
+def test_a_convolution_before_a_relu_is_quantized_without_inputs(project):
+    Path("net.py").write_text(
+        "from torch import nn\nNet = lambda: nn.Sequential(nn.Conv2d(64, 128, 3), nn.ReLU())\n"
+    )
+    save_file(runpy.run_path("net.py")["Net"]().state_dict(), "net.safetensors")
+    np.savez("samples.npz", x=np.random.default_rng(0).normal(size=(1, 64, 4, 4)))
+    assert project.build(*MODULE).model.stat().st_size < 1.2 * 64 * 128 * 9
+
+
 @pytest.mark.parametrize(
     ("change", "said"),
     [

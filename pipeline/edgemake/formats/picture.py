@@ -60,6 +60,16 @@ PROCESSORS: dict[str, dict[str, Any]] = {
     "ViT": _HALF | _BILINEAR,
     "Yolos": _IMAGENET | _SHORTEST | _BILINEAR | {"size": 800},
 }
+# The model types that have another's processor, without their - and _.
+_SHARED = {
+    "Beit": "data2vecvision",
+    "Bit": "dinov2 focalnet hiera",
+    "ConvNext": "convnextv2 cvt regnet resnet",
+    "Detr": "conditionaldetr tabletransformer",
+    "MobileViT": "mobilevitv2",
+    "Pvt": "pvtv2",
+    "ViT": "dinat ijepa swiftformer swin swinv2 vitmae vitmsn",
+}
 
 
 @dataclass(frozen=True)
@@ -177,6 +187,14 @@ _SIZE = Kind(f"a number of pixels up to {_LONGEST_EDGE}, or a height and a width
 _FILTER = Kind(f"one of {', '.join(_FILTERS)}", _filter)
 
 
+def processor_of(model_type: str) -> str:
+    """The processor that transformers takes for a config that names none."""
+    plain = {name.lower(): name for name in PROCESSORS}
+    plain |= {each: name for name, types in _SHARED.items() for each in types.split()}
+    kind = model_type.removesuffix("_vision_model").replace("_", "").replace("-", "")
+    return f"{plain.get(kind, model_type)}ImageProcessor"
+
+
 def read_picture_settings(
     config: Mapping[str, Any], problems: list[Problem], default_size: Any = None
 ) -> PictureSettings:
@@ -191,7 +209,7 @@ def read_picture_settings(
             f"It implements the processors of {', '.join(PROCESSORS)}.",
         )
     stated = {key: value for key, value in config.items() if value is not None}
-    values = _COMMON | PROCESSORS.get(kind, {}) | stated
+    values = _COMMON | PROCESSORS.get(kind, _BILINEAR) | stated
 
     def read(key: str, wanted: Kind, default: Any = None) -> Any:
         if (value := wanted.read(values.get(key, default))) is None:

@@ -14,7 +14,7 @@ from edgemake.errors import InputError, Problem
 from edgemake.formats.arrays import TensorSpec
 from edgemake.formats.faults import refuse, some
 from edgemake.routes.exported import program as programs
-from edgemake.routes.exported.network import Wrapper, explained, load
+from edgemake.routes.exported.network import Wrapper, example, explained, load
 from edgemake.routes.exported.params import Network
 
 aten = torch.ops.aten
@@ -58,7 +58,7 @@ def _hold_to(model: Wrapper, program: ExportedProgram) -> None:
     inputs, traced = model.network.inputs, program.module(check_guards=False)
     unpadded = Wrapper(model.model, replace(model.network, padded=False), model.dense)
     for shapes in _shapes(inputs):
-        tensors = [programs.example(x, shape) for x, shape in zip(inputs, shapes, strict=True)]
+        tensors = [example(x, shape) for x, shape in zip(inputs, shapes, strict=True)]
         at = ", ".join(f"{x.name} {list(shape)}" for x, shape in zip(inputs, shapes, strict=True))
         with explained(f"the model fails on {at}", _NARROW, model):
             expected = unpadded(*tensors)
@@ -81,7 +81,7 @@ def run(job: Job[Network]) -> dict[str, Any]:
     varies = any(x.least != x.most for x in inputs)
     with torch.no_grad():
         with explained("the model fails on its inputs", "check source.inputs", model):
-            model(*(programs.example(x, x.shape) for x in inputs))
+            model(*(example(x, x.shape) for x in inputs))
         fix = f"{_TRACEABLE}; if it fixes a length, {_FIXED}" if varies else _TRACEABLE
         with explained("torch.export cannot trace the model", fix, model):
             program = _simplified(programs.trace(model, inputs))

@@ -90,9 +90,13 @@ def _partitioners(params: Lower) -> Iterator[Any]:
     if isinstance(params.backend, CoremlOptions):
         yield _coreml(params.backend, params.dtype)
     elif params.backend.name == "xnnpack":
+        from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS, LogConfig
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
-        yield XnnpackPartitioner()
+        # Its logarithm is off in the last bit, which moves DeBERTa's distances to another bucket.
+        yield XnnpackPartitioner(
+            [each for each in ALL_PARTITIONER_CONFIGS if each is not LogConfig]
+        )
     elif params.backend.name == "vulkan":
         from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
 

@@ -15,6 +15,7 @@ from edgemake.formats.faults import collect
 from edgemake.quant import auto
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.schema import Recipe
+from edgemake.recipe.schema.quant import Quant
 from edgemake.routes.exported import signature
 from edgemake.routes.exported.plan import TORCH_BYTES, ExportedChecked, is_static
 from edgemake.routes.exported.reference import FloatOpener
@@ -145,4 +146,6 @@ def _with_scheme(
         message = f"convolutions hold {share:.0%} of the weights, and run fastest in static int8"
         fix = f"set source.inputs to {FEW_SAMPLES} or more real inputs to calibrate 8a8w on"
         problems.append(Problem(message, fix, key="source.inputs", severity="note"))
-    return auto.with_group(composed, scheme), why
+    stated = {key: value for key, value in vars(quant).items() if composed.stated(f"quant.{key}")}
+    recipe = replace(composed.recipe, quant=Quant(**stated))
+    return auto.with_group(replace(composed, recipe=recipe), scheme), why

@@ -5,7 +5,7 @@ import json
 import re
 import sysconfig
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from edgemake.checkpoint.contents import read_shards, union
 from edgemake.errors import EdgemakeError, InputError, Problem
 from edgemake.families.common.naming import unwrap
+from edgemake.formats.arrays import TensorSpec
 from edgemake.formats.discover import Files
 from edgemake.formats.faults import refuse, some
 from edgemake.formats.stored import FLOAT_DTYPES, Stored
@@ -133,6 +134,14 @@ def _misfit(missing: list[str], reshaped: list[str], spare: list[str]) -> None:
         raise InputError(Problem(message, _ONE_MODEL, key="source.uri"))
 
 
+def example(given: TensorSpec, shape: Sequence[int]) -> Tensor:
+    """Values to trace and to compare with. Any table has a row 0, and a mask hides nothing."""
+    dtype = getattr(torch, given.dtype)
+    if dtype.is_floating_point:
+        return torch.rand(*shape, generator=torch.Generator().manual_seed(0), dtype=dtype)
+    return torch.full(tuple(shape), "mask" in given.name, dtype=dtype)
+
+
 def _from_transformers(network: Network, files: Files, notes: list[str]) -> nn.Module:
     import transformers
 
@@ -165,7 +174,12 @@ def _from_transformers(network: Network, files: Files, notes: list[str]) -> nn.M
     missing = [*loaded["missing_keys"]]
     if missing and all(key.startswith("pooler.") for key in missing):  # a classifier's backbone
         model.pooler, missing = None, []
-    _misfit(missing, [key for key, *_ in loaded["mismatched_keys"]], [])
+    # Some serve only in training. As NaN, the others show in the result that `load` asks for.
+    own = model.state_dict()
+    model.lacking = [key for key in missing if key in own and own[key].is_floating_point()]
+    for key in model.lacking:
+        own[key].fill_(torch.nan)
+    _misfit([*{*missing} - {*model.lacking}], [key for key, *_ in loaded["mismatched_keys"]], [])
     if spare := sorted(k for k in loaded["unexpected_keys"] if "num_batches_tracked" not in k):
         notes.append(f"{kind.__name__} has no use for {some(spare)}")
     if hasattr(model.config, "use_cache"):
@@ -220,7 +234,12 @@ def load(network: Network, files: Files, notes: list[str]) -> Wrapper:
         fix = f"save it with torch.export.save, in PyTorch {torch.__version__} or older"
         with explained(f"{name} cannot be loaded", fix), path.open("rb") as file:
             model = torch.export.load(file).module(check_guards=False)
-    return Wrapper(model.requires_grad_(False), network, dense.requires_grad_(False))
+    wrapper = Wrapper(model.requires_grad_(False), network, dense.requires_grad_(False))
+    if network.architecture and model.lacking:
+        with explained("the model fails on its inputs", "check source.inputs", wrapper):
+            results = wrapper(*(example(x, x.shape) for x in network.inputs))
+        _misfit(model.lacking * any(x.isnan().any() for x in results), [], [])
+    return wrapper
 
 
 def is_the_models(file: str) -> bool:

@@ -99,7 +99,12 @@ class ExportedChecked(Checked):
             return exported
         reads |= {"samples": self._calibration()} if is_static(quant.scheme) else {}
         widths = quant.scheme, quant.method, quant.group_size, quant.embedding, quant.rules
-        params = Quantize(self.network.inputs, *widths, recipe.backend.name, chip)
+        params = Quantize(
+            self.network.inputs,
+            *widths,
+            recipe.backend.name,
+            chip if is_static(quant.scheme) else None,
+        )
         return Step(_QUANTIZE, params, reads, memory=exported.memory, disk=self.estimate.file_bytes)
 
     def _lowered(self, program: Step, backend: BackendOptions) -> Step:

@@ -10,25 +10,17 @@ import executorch.exir.passes._quant_patterns_and_replacements
 import executorch.kernels.quantized  # noqa: F401
 import torch
 import torchao.quantization.quant_primitives  # noqa: F401
-from torch import Tensor, nn
+from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import Node
 
 from edgemake.formats.arrays import TensorSpec
 from edgemake.formats.discover import Files
-from edgemake.routes.exported.network import is_the_models
+from edgemake.routes.exported.network import example, is_the_models
 from edgemake.routes.exported.params import PROGRAM
 from edgemake.runtime import native, vendor_libraries
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-
-
-def example(given: TensorSpec, shape: Sequence[int]) -> Tensor:
-    """Values to trace and to compare with. Any table has a row 0, and a mask hides nothing."""
-    dtype = getattr(torch, given.dtype)
-    if dtype.is_floating_point:
-        return torch.rand(*shape, generator=torch.Generator().manual_seed(0), dtype=dtype)
-    return torch.full(tuple(shape), "mask" in given.name, dtype=dtype)
 
 
 def trace(model: nn.Module, inputs: Sequence[TensorSpec]) -> ExportedProgram:

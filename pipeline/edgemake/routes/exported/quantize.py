@@ -16,6 +16,8 @@ from torch.fx import GraphModule, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 from torchao.quantization.pt2e import MinMaxObserver
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
+from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from edgemake.engine.step import Job
 from edgemake.errors import Problem, raise_errors
@@ -25,7 +27,8 @@ from edgemake.graph.layout import Format
 from edgemake.quant.rounding import column_costs, round_rows
 from edgemake.quant.schemes import SCHEMES
 from edgemake.routes.exported import program as programs
-from edgemake.routes.exported.network import explained
+from edgemake.routes.exported.equalize import equalize
+from edgemake.routes.exported.network import example, explained
 from edgemake.routes.exported.params import SAMPLES, Quantize
 
 aten, torchao = torch.ops.aten, torch.ops.torchao
@@ -77,17 +80,27 @@ class _Xnnpack(xnnpack.XNNPACKQuantizer):
 
     def __init__(self, layers: Sequence[Node], static: bool) -> None:
         super().__init__()
-        self._layers = set(layers)
+        self._layers, self._static = set(layers), static
         self.set_global(xnnpack.get_symmetric_quantization_config(True, is_dynamic=not static))
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
-        chosen = set(self._layers)
+        equalize(model, chosen := set(self._layers))
         for node in model.graph.nodes:
             name = getattr(node.target, "__name__", "").partition(".")[0]
             operands = node.args[:2] if name == "add" else node.args[:1]
             if name in _BETWEEN and chosen.issuperset(torch.utils._pytree.tree_leaves(operands)):
                 chosen.add(node)
         self.set_filter_function(lambda node: node in chosen or node.op == "get_attr")
+        return model
+
+    def annotate(self, model: GraphModule) -> GraphModule:
+        """Without static ranges, ExecuTorch's own would pass over a convolution before a ReLU."""
+        if self._static:
+            return super().annotate(model)
+        how = self.global_config
+        for node in self._layers:
+            specs = {node.args[0]: how.input_activation, _weight(node): how.weight}
+            node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(specs, _annotated=True)
         return model
 
 
@@ -101,7 +114,7 @@ def _samples(path: Path, count: int) -> Iterator[list[Tensor]]:
 def _observed(model: GraphModule, quantizer: Any, job: Job[Quantize]) -> GraphModule:
     """Without samples the ranges are found in each call, and the one run only shows the weights."""
     model, inputs = prepare_pt2e(model, quantizer), job.params.inputs
-    calls: Any = [[programs.example(x, x.shape) for x in inputs]]
+    calls: Any = [[example(x, x.shape) for x in inputs]]
     if "samples" in job.files:
         calls = _samples(job.files["samples"][SAMPLES], len(inputs))
     for call in calls:

@@ -34,6 +34,7 @@ _SKIP_POSITIONS = re.compile(
 # They decide nothing that the file computes, or would have transformers fetch code.
 _NOT_FOR_EXPORT = re.compile(r"_.*|(attn|experts)_implementation|id2label|label2id|(torch_)?dtype")
 ARRAYS = "tensors"  # the TAKES of a task that is given neither text nor a picture
+_PROCESSOR_KEYS = {"image_processor_type", "feature_extractor_type"}
 _USUAL_LENGTH = 512  # of a model that states no limit
 
 
@@ -281,6 +282,8 @@ def read_source(
         source = _for_text(source, files, config, recipe, problems)
     elif task.TAKES == "image":
         stated = processor | {key: params[key] for key in picture.PARAMS if key in params}
+        if name and not module and processor and not processor.keys() & _PROCESSOR_KEYS:
+            stated["image_processor_type"] = picture.processor_of(str(config["model_type"]))
         source = _for_pictures(source, stated, config.get("image_size"), problems)
     elif declared or arrays:
         inputs = (*signature.bounded(declared, arrays, problems),) or signature.of_samples(arrays)

@@ -120,16 +120,21 @@ class WholeTextTask(Task):
         pairs = list(self._padded(model))
         *outputs, again = model.forward(e.inputs for p in (*pairs, pairs[0][:1]) for e in p)
         size = max(rms(np.concatenate([each.ravel() for each in outputs])), 1e-20)
-        for plain, padded in zip(outputs[::2], outputs[1::2], strict=True):
-            if (moved := rms(padded[: len(plain)] - plain) / size) > limit:
-                fail("padding changes the output", detail=f"It moves by {moved:.3g} of its size.")
+        both = zip(outputs[::2], outputs[1::2], strict=True)
+        moved = max(rms(padded[: len(plain)] - plain) for plain, padded in both) / size
+        # The publisher's own code may let padding through, as MobileBERT's does. The padded
+        # probes have held the file to that code.
+        if moved > limit and "architecture" not in model.settings:
+            fail("padding changes the output", detail=f"It moves by {moved:.3g} of its size.")
         if rms(again - outputs[0]) > self.PRECISION * size:
             fail("a text's output depends on the texts before it")
         reached = min(model.setup.context, _LONGEST_PROBE)
         too_long = [f"texts past {reached} tokens, which take too long"]
         return [
             f"those calls have 1 to {reached} tokens",
-            "neither masked padding nor an earlier text changes an output",
+            "an earlier text changes no output; padding does, as in PyTorch, so send none"
+            if moved > limit
+            else "neither masked padding nor an earlier text changes an output",
         ], [
             "the ids that the app's own tokenizer gives",
             *too_long * (reached < model.setup.context),
