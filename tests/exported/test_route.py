@@ -197,6 +197,26 @@ def test_convolutions_are_calibrated_only_on_the_users_pictures(project):
     assert _error(np.array([scores[f"LABEL_{n}"] for n in range(8)]), expected.detach()) < 0.03
 
 
+def test_pictures_are_measured_from_class_folders_or_a_table(project):
+    model = project.save("ResNetForImageClassification", PROCESSOR, **RESNET)
+    pictures = project.pictures(6)
+    pixels = PROCESSOR([*map(Image.open, pictures)], return_tensors="pt")
+    chosen = model(**pixels).logits.argmax(1).tolist()
+    rows = (f"{path};{label}\n" for path, label in zip(pictures, chosen, strict=True))
+    Path("all-right.csv").write_text("image;label\n" + "".join(rows))
+    recipe = "source.uri=model", "quant=none", "gates.min_accuracy=1"
+    built = project.build(*recipe, "eval.examples=all-right.csv")
+    by_folder = api.evaluate(built.out, examples="data", speed=False).quality
+    right = np.mean([label == at % 2 for at, label in enumerate(chosen)])
+    assert by_folder["accuracy"] == pytest.approx(right) and by_folder["agreement"] == 1
+    with pytest.raises(api.VerificationError, match="accuracy"):
+        project.build(*recipe, "eval.examples=data")
+
+    built = project.build("source.uri=model", "quant=none", "task=image-embedding", out="vectors")
+    expected = model.resnet(**pixels).pooler_output[0].flatten().detach()
+    assert _error(np.array(api.run(built.out, images=pictures[:1]).embedding), expected) < 1e-5
+
+
 def test_a_picture_is_resized_by_the_model_types_processor_if_none_is_named(project):
     project.save("ResNetForImageClassification", **RESNET)
     Path("model/preprocessor_config.json").write_text('{"size": 32, "image_mean": 0.5}')
