@@ -146,7 +146,9 @@ def describe(plan: Plan, outputs: Outputs) -> dict[str, Any]:
         "prompt": {**(prompt or {}), **done(plan.prompt).result} if plan.prompt else prompt,
         "usage_file": manifest.USAGE_NAME,
         **({"expected_file": manifest.EXPECTED_NAME} if expected_case(plan, outputs) else {}),
-        "memory_bytes": checked.estimate.runtime_memory_bytes,
+        "memory_bytes": checked.memory_bytes(
+            files[checked.file_name].size, linked.result["runtime"]
+        ),
         "stages": list(stages.values()),
         "toolchain": manifest.toolchain(libraries),
         "runtime": runtime(linked.result, checked.file_name),

@@ -8,6 +8,7 @@ from typing import Any
 from edgemake.checkpoint.config import find_family, not_built, read_config, stated_kind, supported
 from edgemake.checkpoint.packing import find_packing
 from edgemake.errors import InputError, Problem, raise_errors
+from edgemake.families import FAMILIES
 from edgemake.families.common.decoder import Decoder
 from edgemake.families.common.stated import Statement
 from edgemake.formats.discover import Files
@@ -48,6 +49,10 @@ def no_route(files: Files, params: Mapping[str, Any]) -> InputError:
         what = f"an encoder-decoder{name} which edgemake cannot build"
     elif _writes(classes):
         what = f"a text generator{name} that has no family"
-        fix += "; name one in params.model_type if it computes the same, or add one with a plugin"
+        fix = (
+            f"use a model of one of these families: {', '.join(FAMILIES)}; name one in "
+            "params.model_type if it computes the same, or add one with a plugin, as "
+            "docs/guides/plugins.md shows"
+        )
     detail = not_built(said.value, *(key for key, value in config.items() if value))
     return InputError(replace(said.problem(f": {what}", fix), detail=detail))

@@ -10,6 +10,7 @@ import click
 from edgemake.build.unchanged import LastBuild
 from edgemake.cli.completion import complete_override, complete_recipe
 from edgemake.cli.output import plain_data, print_problems, prints, short_path
+from edgemake.engine.disk import format_size
 from edgemake.errors import InputError, Problem
 from edgemake.evaluate.metrics import KL, PERPLEXITY, of_own_task
 from edgemake.observed import observing
@@ -36,7 +37,9 @@ def _show_artifact(built: "Built") -> None:
             click.echo(f"{report.status:7} {title:32} {'; '.join(report.reasons)}".rstrip())
         return
     verified = built.manifest["verified"]
-    facts = [f"{built.metrics['size_mb']:.1f} MB"]
+    facts = [
+        f"{size:.1f} MB" if (size := built.metrics["size_mb"]) >= 0.05 else format_size(size * 1e6)
+    ]
     titles = {each: each.name for each in of_own_task(built.metrics)}
     facts += [
         f"{title} {metric.text(built.metrics)}"

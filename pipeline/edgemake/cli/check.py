@@ -18,9 +18,11 @@ def _show(report: stages.CheckReport) -> None:
 
 def _show_target(title: str, report: stages.CheckReport) -> None:
     recipe = report.recipe
+    reads_text = "inputs" not in report.model or "input_ids" in str(report.model["inputs"])
+    context = f", context {recipe['export']['context_length']}" * reads_text
     click.echo(
         f"  target  {title}{recipe['backend']['name']}, quant {recipe['quant']['scheme']}, "
-        f"{recipe['export']['dtype']}, context {recipe['export']['context_length']}\n"
+        f"{recipe['export']['dtype']}{context}\n"
         f"  expect  a file of {format_size(report.file_bytes)}, and about "
         f"{format_size(report.runtime_memory_bytes)} of memory to run it"
     )

@@ -16,9 +16,8 @@ def _show_wrong(done: Report) -> None:
     wrong = sorted((a for a in done.answers if not a.right), key=lambda a: not a.float_right)
     for each in wrong[:_MOST_WRONG]:
         lost = " (the float model is right)" * bool(each.float_right)
-        click.echo(
-            f"{done.examples}:{each.line}: {each.answer!r:.70}, not {each.wanted!r:.70}{lost}"
-        )
+        click.echo(f"{done.examples}:{each.line}: {each.prompt!r:.70}")
+        click.echo(f"  answered {each.answer!r:.70}, expected {each.wanted!r:.70}{lost}")
     if len(wrong) > _MOST_WRONG:
         click.echo(f"and {len(wrong) - _MOST_WRONG} more wrong answers; --json has them all")
 

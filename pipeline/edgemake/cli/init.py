@@ -14,7 +14,7 @@ def _show(result: Initialized) -> None:
     for title, names in (("added", result.created), ("left as it was", result.kept)):
         if names:
             click.echo(f"  {title}: {_grouped(names)}")
-    click.echo("next: write recipes/NAME.yaml, then run `edgemake track NAME` and `dvc repro`")
+    click.echo("next: for each recipes/NAME.yaml, run `edgemake track NAME` and `dvc repro`")
 
 
 @click.command()

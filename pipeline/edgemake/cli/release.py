@@ -5,10 +5,11 @@ from edgemake.cli.output import print_problems, prints
 from edgemake.commands.release.create import Released, release
 from edgemake.commands.release.push import Pushed, push_releases, verify_releases
 from edgemake.commands.release.registry import Listed, list_releases
+from edgemake.evaluate.metrics import COMPARED
 from edgemake.recipe.project import shown
 
 Result = Released | Pushed | tuple[Listed, ...]
-_LISTED_METRICS = ("size_mb", "exact_match", "kl", "perplexity")
+_LISTED_METRICS = ("size_mb", "exact_match", "kl", "perplexity", *(m.name for m in COMPARED))
 
 
 def _show_pushed(pushed: Pushed) -> None:

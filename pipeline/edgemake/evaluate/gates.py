@@ -26,6 +26,7 @@ from edgemake.inspection.gate import run_gate
 from edgemake.recipe.keys import suggest
 from edgemake.recipe.schema.evaluation import Eval, Gates
 
+_WIDER = "give the model more bits, with quant=8da8w or quant=none"
 _MORE_BITS = "give the model more bits, or a calibrated method such as quant=best"
 _SUBJECTS = {"size_mb": "the model's size", "kl": "KL from the float model"}
 
@@ -110,10 +111,10 @@ def _failure(key: str, limit: Constraint, metrics: Mapping[str, Any]) -> Problem
         if metric in SCORED:
             detail += f", over {metrics['scored_tokens']} tokens; scored on {metrics['scored_on']}"
         elif metric in COMPARED:
-            fix = "give the model more bits"
+            fix = _WIDER
         elif metric in ANSWERED:
             detail += f", over {metrics['examples']} examples"
-            fix = fix if "answered_on" in metrics else "give the model more bits"  # of pictures
+            fix = fix if "answered_on" in metrics else _WIDER  # of pictures
     if metric == DROPPED_MASS:
         fix = "keep more tokens in export.vocabulary"
     if (exact := metrics.get(metric.of_float.name)) is not None and not limit.holds({name: exact}):

@@ -158,6 +158,10 @@ class Checked(ABC):
     @abstractmethod
     def estimate(self) -> Estimate: ...
 
+    def memory_bytes(self, file_bytes: int, runtime: Mapping[str, Any]) -> int:
+        """To run the built file, whose link returned `runtime`."""
+        return self.estimate.runtime_memory_bytes
+
     def resolved_recipe(self) -> dict[str, Any]:
         """The recipe with what the source settled, and no path of this machine."""
         recipe = self.composed.portable()

@@ -36,11 +36,17 @@ def check_family(family: type[Family], case: str | None = None) -> None:
     It tries the config `family.TINY[case]`, or each of them: whole, and then without each of its
     fields in turn, where a refusal passes too.
     """
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()
     assert family.TINY, f"{family.__name__} has no TINY config"
     for name in [case] if case else family.TINY:
         with tempfile.TemporaryDirectory() as folder:
             config = save_tiny(family, family.TINY[name], Path(folder))
-            hold_to_transformers(family, Path(folder), without_each_field(config))
+            try:
+                hold_to_transformers(family, Path(folder), without_each_field(config))
+            except AssertionError as error:
+                raise AssertionError(f"with TINY[{name!r}], {error}") from None
 
 
 def save_tiny(family: type[Family], changes: Config, folder: Path) -> dict[str, Any]:
@@ -100,6 +106,8 @@ def hold_to_transformers(
         compared += config is not own
         if not (distance := (results[read] - results[repr(spec)]).abs().max()) < _TOLERANCE:
             wrong.append(f"{words}: off by {distance:.2g}")
+            if config is own:  # the others would only repeat it
+                break
     path.write_text(json.dumps(own))
     assert not wrong, f"{family.NAME} differs from transformers\n" + "\n".join(wrong)
     return compared

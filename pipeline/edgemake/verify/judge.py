@@ -72,7 +72,10 @@ class Verdict:
     def same_outputs(self, ours: Floats, theirs: Floats, what: str) -> None:
         """Each row on its own, so that a fault in a few positions is not averaged away."""
         message = f"edgemake reads this checkpoint otherwise than transformers: {what} differ"
-        fix = "state the setting that the model was trained with in params, and report this"
+        fix = (
+            "if the family is a plugin's, correct it until check_family passes; otherwise state "
+            "the setting that the model was trained with in params, and report this"
+        )
         if ours.shape != theirs.shape:
             _fail(
                 message, fix, f"They have the shape {list(ours.shape)}, not {list(theirs.shape)}."

@@ -1,6 +1,7 @@
 """The steps from a source without a family to its file."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,7 @@ _RUN_HERE = {"xnnpack", "portable", "openvino", "qnn"}
 _DELEGATES_HERE = {"XnnpackBackend", "OpenvinoBackend", "QnnBackend"}
 # Relative error that the NPU's arithmetic may cause, beyond what PyTorch's rounding shows.
 _QNN_PRECISION = 2e-2
+_PROGRAM_BYTES = 8_000  # at least, beside the weights
 TORCH_BYTES = 500 << 20
 
 
@@ -69,7 +71,10 @@ class ExportedChecked(Checked):
             is_narrow = scheme.bits == 4 and len(shape) == 2 and "embed" not in name
             if scheme.bits and len(shape) > 1:
                 size -= int(math.prod(shape) * (3.44 if is_narrow else 3))
-        return Estimate(size, size)
+        return Estimate(size + _PROGRAM_BYTES, size + _PROGRAM_BYTES)
+
+    def memory_bytes(self, file_bytes: int, runtime: Mapping[str, Any]) -> int:
+        return file_bytes + int(runtime["planned_memory_bytes"])
 
     def _tokenizer(self) -> Step | None:
         source, files = self.model.source, self.model.fetched.files

@@ -41,7 +41,7 @@ def describe(job: Job[None]) -> dict[str, Any]:
     )
     calls, backends = report["delegate_calls"], " and ".join(runtime["backends"])
     share = f"{backends} has {report['share']:.1%} of the work, in {calls} call{'s' * (calls != 1)}"
-    share += f"; outside it stay {outside}" if outside else ""
+    share += f"; these operators stay outside it: {outside}" if outside else ""
     if calls and report["share"] < _SLOW:
         warnings.append(f"most of the work runs in ExecuTorch's slow portable kernels: {share}")
     checks = ["the exported graph matches the model, at the least and the largest shapes"]
