@@ -34,6 +34,10 @@ def branches(source):
             sides = (node.left, *node.comparators)
             if any(map(_is_a_task, sides)) and any(map(_names_one, sides)):
                 yield node.lineno
+        elif isinstance(node, ast.Tuple | ast.List | ast.Set):  # a list to look a task up in
+            yield from [node.lineno] * (
+                sum(_is_a_task(each) for each in node.elts if isinstance(each, ast.Constant)) > 1
+            )
         elif isinstance(node, ast.Call) and ast.unparse(node.func) == "isinstance":
             names = {each.id for each in ast.walk(node.args[1]) if isinstance(each, ast.Name)}
             yield from [node.lineno] * bool(names & classes)
@@ -45,6 +49,7 @@ def branches(source):
         "spec.task != TEXT_TASK",
         "manifest['task'] == 'embedding'",
         "name in ('speech', 'vision') or name == 'speech'",
+        "KNOWN = ('speech', 'vision')",
         "isinstance(task, Speech | Vision)",
     ],
 )

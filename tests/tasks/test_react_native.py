@@ -82,7 +82,8 @@ def save_chat_model(folder, family, template):
     """The template's marks are tokens of their own, as they are in its publisher's tokenizer."""
     marks = sorted({*re.findall(r"<[|/]?[a-z_]+\|?>|\[/?[A-Z_]+\]", template)} - {"<s>", "</s>"})
     config = next(iter(FAMILIES[family].TINY.values()))
-    model = tiny.save_model(folder, family, **config | {"vocab_size": 448})
+    sizes = dict.fromkeys({"vocab_size", *(key for key in config if "vocab_size" in key)}, 448)
+    model = tiny.save_model(folder, family, **config | sizes)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(marks[: 448 - tokenizer.get_vocab_size()])
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -104,7 +105,7 @@ def largest_error(native, model, tokenizer, replies, before=(), **arguments):
     return max(errors)
 
 
-RING = ["quant=none", "verify.enabled=false", "export.context_length=1024"]
+RING = ["quant=none", "verify.enabled=false", "export.context_length=4096"]
 RING += ["export.prefill_chunk=40"]
 
 
@@ -123,9 +124,11 @@ def test_two_turns_give_transformers_logits(
     record_property("foretold", fault := built.manifest["prompt"]["react_native_session"] or "")
     assert ("not monotonic" in fault) == ("error" in history), history
     if "error" not in history:
-        error = largest_error(native, model, tokenizer, [e["content"] for e in history[1::2]])
+        fed = [each["content"].strip() for each in history[1::2]]  # the session trims a reply
+        error = largest_error(native, model, tokenizer, fed)
         record_property("session_error", error)
-        assert (error > 1e-3) == bool(fault)
+        # Where every layer has a window, the text that is fed again pushes the stale keys out.
+        assert (error > 1e-3) == (bool(fault) and family not in ("mistral", "qwen2"))
 
 
 def test_the_gated_system_prompt_tools_and_arguments_are_rendered(npm, published, build, tmp_path):

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from edgemake.errors import InputError, Problem
+from edgemake.formats.pte.outline import Outline
 from edgemake.inspection.codes import Code, Failure
 from edgemake.inspection.loading import Finding
 from edgemake.inspection.package import Package
@@ -14,16 +15,24 @@ from edgemake.sources.records import read_record
 from edgemake.tokenizer.for_apps import session_fault
 from edgemake.tokenizer.load import load_tokenizer
 
-_WITH_PIPELINES = ("embedding", "image-classification", "image-embedding", "vision")
 _CONFIG = "tokenizer_config.json"
 _BUNDLED = "1.2"  # at least: its npm package does not say which ExecuTorch it downloads
+
+
+def _fits_a_pipeline(outline: Outline) -> bool:
+    """Its pipelines go by a file's methods: a row for a text or for a picture, or a chat's."""
+    if not (forward := outline.method("forward")):
+        return outline.method("vision_encoder") is not None
+    takes = [(each.dtype, len(each.shape)) for each in forward.inputs]
+    gives_a_row = [len(each.shape) for each in forward.outputs] == [2]
+    return gives_a_row and takes in ([("int64", 2)] * 2, [("float32", 4)])
 
 
 def findings(package: Package, tokenizer: Path | None, task: str | None) -> Iterator[Finding]:
     if package.external:
         cause = "React Native's runner takes no .ptd, and the program's weights are in one"
         yield Failure(Code.NotFound, cause, "build with export.external_weights=false")
-    if task not in (None, *_WITH_PIPELINES):
+    if task and not _fits_a_pipeline(package.outline):
         message = f"no pipeline of React Native reads this file for {task}, so the app must call it"
         yield Problem(message, "use its loadModel and execute", severity="warning")
     if task:

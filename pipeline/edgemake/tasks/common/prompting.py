@@ -86,6 +86,8 @@ def _parts(text: str, question: Mapping[str, Any], dated: bool) -> Iterator[dict
 
 def describe(job: Job[Prompting]) -> dict[str, Any]:
     """`parts` are texts, the question, and dates in the form of strftime."""
+    from edgemake.tokenizer.chat import variables
+
     gated, files, shipped = job.params.gated, job.files["tokenizer"], job.results["tokenizer"]
     tokenizer = load_tokenizer(files[shipped["file"]])
     text, trimmed, dated, fixed = _QUESTION, False, False, False
@@ -100,10 +102,13 @@ def describe(job: Job[Prompting]) -> dict[str, Any]:
         for each in job.params.eos_ids
     )
     converses = chat and not gated.picture
+    read = variables(tokenizer.template or "") - gated.arguments.keys() if chat else set()
     return {
         "chat": chat,
         "system": gated.system,
         "template_args": gated.arguments,
+        # transformers passes these as None, which a template can tell from undefined.
+        "unset_args": sorted(read & {"tools", "documents"}),
         "parts": list(_parts(text, question, dated)),
         "has_fixed_date": fixed,
         "stops": [each or tokenizer.named.get("eos_token", "") for each in stops],
@@ -132,6 +137,7 @@ def prompt_facts(manifest: Manifest) -> Facts:
         rows["`{date:…}`"] = "today's date in English, in that form of `strftime`"
     if prompt["has_fixed_date"]:
         rows["Date"] = "the template computes with today's; write that in place of 26 July 2024"
+    arguments = dict.fromkeys(prompt["unset_args"]) | arguments
     settings = (f"{{% set {name} = {_in_jinja(value)} %}}" for name, value in arguments.items())
     return rows, {
         **{name: prompt[name] for name in ("chat", "system", "parts", "stops", "tokenizer_kind")},
