@@ -242,13 +242,27 @@ def test_equalizing_evens_out_channels_and_changes_no_result():
     assert sizes.max() < 4 * sizes.min() and torch.equal(graph(x), expected)
 
 
-def test_a_convolution_before_a_relu_is_quantized_without_inputs(project):
-    Path("net.py").write_text(
-        "from torch import nn\nNet = lambda: nn.Sequential(nn.Conv2d(64, 128, 3), nn.ReLU())\n"
-    )
+BRANCHES = """\
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.a, self.b = (nn.Conv2d(64, 64, 3, padding=1) for _ in range(3))
+
+    def forward(self, x):
+        x = self.stem(x).relu()
+        return self.a(x) + self.b(x)
+"""
+
+
+def test_convolutions_before_a_relu_or_of_one_input_are_quantized_without_calibration(project):
+    Path("net.py").write_text(BRANCHES)
     save_file(runpy.run_path("net.py")["Net"]().state_dict(), "net.safetensors")
     np.savez("samples.npz", x=np.random.default_rng(0).normal(size=(1, 64, 4, 4)))
-    assert project.build(*MODULE).model.stat().st_size < 1.2 * 64 * 128 * 9
+    built = project.build(*MODULE)
+    assert built.model.stat().st_size < 1.2 * 3 * 64 * 64 * 9
+    assert built.metrics["relative_error"] < 0.03
 
 
 @pytest.mark.parametrize(

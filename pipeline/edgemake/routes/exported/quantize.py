@@ -100,7 +100,10 @@ class _Xnnpack(xnnpack.XNNPACKQuantizer):
         how = self.global_config
         for node in self._layers:
             specs = {node.args[0]: how.input_activation, _weight(node): how.weight}
-            node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(specs, _annotated=True)
+            # XNNPACK computes wrongly if two convolutions share one quantized input.
+            node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(
+                specs, allow_implicit_sharing=False, _annotated=True
+            )
         return model
 
 
