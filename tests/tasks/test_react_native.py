@@ -124,7 +124,8 @@ def test_two_turns_give_transformers_logits(
     record_property("foretold", fault := built.manifest["prompt"]["react_native_session"] or "")
     assert ("not monotonic" in fault) == ("error" in history), history
     if "error" not in history:
-        fed = [each["content"].strip() for each in history[1::2]]  # the session trims a reply
+        # In JavaScript's Jinja, SmolLM3's lstrip("\n") takes spaces off a reply too.
+        fed = [e["content"].lstrip(None if name == "smollm3" else "") for e in history[1::2]]
         error = largest_error(native, model, tokenizer, fed)
         record_property("session_error", error)
         # Where every layer has a window, the text that is fed again pushes the stale keys out.
