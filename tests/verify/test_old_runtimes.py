@@ -212,7 +212,7 @@ def test_each_kind_of_file_runs_on_the_release_that_it_states(tmp_path, name):
     release = stated(build(*arguments, "verify.enabled=false"))
     built = build(*arguments, f"export.min_runtime={release}")
     if release != "1.0":
-        with pytest.raises(InputError, match=f"the operator .* needs ExecuTorch {release}"):
+        with pytest.raises(InputError, match=f"(operator|pattern) .* needs ExecuTorch {release}"):
             api.check(None, [f"source.uri={arguments[0]}", *overrides, "export.min_runtime=1.0"])
         before = other_builds.older_release(RELEASES[RELEASES.index(release) - 1])
         with pytest.raises(RuntimeError):
