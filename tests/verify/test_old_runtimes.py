@@ -212,8 +212,12 @@ def test_each_kind_of_file_runs_on_the_release_that_it_states(tmp_path, name):
     release = stated(build(*arguments, "verify.enabled=false"))
     built = build(*arguments, f"export.min_runtime={release}")
     if release != "1.0":
-        with pytest.raises(InputError, match=f"(operator|pattern) .* needs ExecuTorch {release}"):
+        with pytest.raises(
+            InputError, match=f"(operator|pattern) .* needs ExecuTorch {release}"
+        ) as caught:
             api.check(None, [f"source.uri={arguments[0]}", *overrides, "export.min_runtime=1.0"])
+        if "operator" not in str(caught.value):  # Qwen's tokenizer, which running a file skips
+            return
         before = other_builds.older_release(RELEASES[RELEASES.index(release) - 1])
         with pytest.raises(RuntimeError):
             before.run(model=built.model, data=None, calls=[([5, 6], 0), ([7], 2)], chunk=2)
