@@ -227,6 +227,23 @@ def test_a_picture_is_resized_by_the_model_types_processor_if_none_is_named(proj
         assert (picture["resample"], picture["resize"]) == expected
 
 
+def test_weights_that_export_computes_do_not_depend_on_the_number_of_threads():
+    from edgemake.routes.exported.export import _simplified
+
+    torch.manual_seed(0)  # as wav2vec2's convolution over positions
+    layer = torch.nn.utils.parametrizations.weight_norm(torch.nn.Conv1d(48, 256, 16), dim=2)
+    layer.requires_grad_(False)
+    usual, folded = torch.get_num_threads(), []
+    try:
+        for threads in 1, 3:
+            torch.set_num_threads(threads)
+            program = _simplified(torch.export.export(layer, (torch.ones(1, 48, 16),)))
+            folded += program.constants.values()
+    finally:
+        torch.set_num_threads(usual)
+    assert torch.equal(*folded)
+
+
 def test_equalizing_evens_out_channels_and_changes_no_result():
     from edgemake.routes.exported.equalize import equalize
 

@@ -43,7 +43,12 @@ def _simplified(program: ExportedProgram) -> ExportedProgram:
         names = some([name.removeprefix("model.") for name in state])
         fix = "take the state as an argument of forward, and return the new state"
         raise refuse(f"the model changes {names} in every call", fix)
-    return constant_prop_pass(program)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # the order of a sum, and so the file's bytes, depends on the count
+    try:
+        return constant_prop_pass(program)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _shapes(inputs: tuple[TensorSpec, ...]) -> Iterator[tuple[tuple[int, ...], ...]]:
