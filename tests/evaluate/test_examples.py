@@ -273,7 +273,7 @@ def test_the_command_prints_the_figures_and_the_wrong_answers(build, examples):
     words += ["--match", "contains"]
     shown = CliRunner().invoke(main, ["eval", str(build(*FLOAT).out), *words]).stdout
     assert "0.667 ± 0.211 (float 0.667 ± 0.211)" in shown
-    assert f"{examples}:6: " in shown and ", not 'Paris'" in shown and ":4: " not in shown
+    assert f"{examples}:6: " in shown and "expected 'Paris'" in shown and ":4: " not in shown
 
 
 GOOD = json.dumps({"prompt": "a", "completion": "b"})

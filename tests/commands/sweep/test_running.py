@@ -116,7 +116,8 @@ def test_groups_and_sources_are_swept_and_each_points_overrides_build_it(
     assert (swept.choice.point, swept.exit_status) == (3, 0)
     point = swept.points[0]
     built = stages.build(None, point.overrides, out=tmp_path / "one", root=tmp_path, store=store)
-    assert {stage.status for stage in built.stages} == {"cached"}
+    ran = {(stage.stage, stage.label) for stage in built.stages if stage.status != "cached"}
+    assert ran == {("usage", ""), ("reference", "reply"), ("usage", "reply")}  # only for USAGE.md
     assert built.manifest["outputs"]["model.bin"]["sha256"] == point.sha256
 
 
