@@ -245,7 +245,8 @@ def test_real_tokenizers_pass(name, split, tmp_path):
         if not split or path.name != "tokenizer.json":
             (tmp_path / path.name).symlink_to(path)
     theirs = AutoTokenizer.from_pretrained(from_hub(name))
-    shipped = shapes.ship(tmp_path, tmp_path / "out", "other")
+    model_type = json.loads((tmp_path / "config.json").read_text())["model_type"]
+    shipped = shapes.ship(tmp_path, tmp_path / "out", model_type)
     assert not shipped.verify()["warnings"]
     text = "It's  café 长高门\n\n🙂<|endoftext|> x<=y;"
     if theirs.chat_template:
