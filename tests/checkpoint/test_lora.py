@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 
 import tiny
 from edgemake.errors import InputError
 from edgemake.interpreter import reference
 from edgemake.runtime.open import open_runner
+from trainers import train_lora
 
 TOKENS = np.random.default_rng(0).integers(0, tiny.VOCAB, 200).tolist()
 
@@ -28,15 +28,6 @@ def largest_error(built, model):
     )
 
 
-def adapt(model, **config):
-    adapted = get_peft_model(model, LoraConfig(**{"r": 4, "lora_alpha": 8} | config))
-    with torch.no_grad():
-        for parameter in adapted.parameters():
-            if parameter.requires_grad:
-                parameter += 0.05 * torch.randn_like(parameter)
-    return adapted.eval()
-
-
 EVERYTHING = {
     "target_modules": ["q_proj", "k_proj", "o_proj", "down_proj"],
     "use_rslora": True,
@@ -47,7 +38,7 @@ EVERYTHING = {
 
 
 def test_lora_matches_peft(tiny_llama, tmp_path, build, record_property):
-    adapted = adapt(tiny.make_model(), **EVERYTHING)
+    adapted = train_lora(tiny.make_model(), **EVERYTHING)
     adapted.save_pretrained(tmp_path)
     built = build(tiny_llama, f"source.adapter={tmp_path}", "quant=none")
     record_property("error", float(error := largest_error(built, adapted)))
@@ -78,7 +69,7 @@ ADAPTERS = {
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_each_kind_of_adapter_is_merged(name, tmp_path, weights_of):
     family, config, lora = ADAPTERS[name]
-    adapted = adapt(tiny.save_model(tmp_path / "base", family, **config), **lora)
+    adapted = train_lora(tiny.save_model(tmp_path / "base", family, **config), **lora)
     adapted.save_pretrained(tmp_path / "lora", safe_serialization=name != "dora")
     merged = weights_of(tmp_path / "base", f"source.adapter={tmp_path / 'lora'}")
     assert np.abs(computed(*merged) - logits_of(adapted)).max() < 1e-3
@@ -87,7 +78,7 @@ def test_each_kind_of_adapter_is_merged(name, tmp_path, weights_of):
 def test_an_adapter_fits_a_base_in_metas_order(tiny_llama, tmp_path, weights_of):
     from checkpoint_forms import Original
 
-    adapted = adapt(tiny.make_model(), **EVERYTHING)
+    adapted = train_lora(tiny.make_model(), **EVERYTHING)
     adapted.save_pretrained(tmp_path / "lora")
     base = Original(tiny_llama).save("meta", tmp_path / "base")
     merged = weights_of(base, f"source.adapter={tmp_path / 'lora'}")
@@ -95,7 +86,7 @@ def test_an_adapter_fits_a_base_in_metas_order(tiny_llama, tmp_path, weights_of)
 
 
 def test_a_peft_model_saved_whole_is_merged(copy, weights_of):
-    adapted = adapt(tiny.make_model(), **EVERYTHING)
+    adapted = train_lora(tiny.make_model(), **EVERYTHING)
     adapted.peft_config["default"].save_pretrained(copy)
     torch.save(adapted.state_dict(), copy / "whole.pt")
     assert np.abs(computed(*weights_of(copy / "whole.pt")) - logits_of(adapted)).max() < 1e-3
@@ -113,7 +104,7 @@ def test_a_peft_model_saved_whole_is_merged(copy, weights_of):
     ],
 )
 def test_a_wrong_adapter_is_refused(tiny_llama, tmp_path, check, edit, model, changes, message):
-    adapt(tiny.make_model(**model)).save_pretrained(tmp_path)
+    train_lora(tiny.make_model(**model)).save_pretrained(tmp_path)
     edit(tmp_path / "adapter_config.json", **changes)
     with pytest.raises(InputError, match=message):
         check(tiny_llama, f"source.adapter={tmp_path}")
