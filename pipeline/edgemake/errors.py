@@ -1,7 +1,8 @@
 """What edgemake says when something is wrong, and the exit status that goes with it."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -50,6 +51,24 @@ class VerificationError(EdgemakeError):
     """An artifact failed its verification or a gate."""
 
     exit_status = 3
+
+
+def refuse(
+    message: str, fix: str, detail: str | None = None, key: str | None = None, where: object = None
+) -> InputError:
+    """The error for one problem with the user's input."""
+    return InputError(Problem(message, fix, detail, key, str(where) if where else None))
+
+
+@contextmanager
+def placed(where: object = None, key: str | None = None) -> Iterator[None]:
+    """Points the block's problems at a recipe key, and at a file or line if they name none."""
+    try:
+        yield
+    except InputError as error:
+        place = str(where) if where else None
+        found = (replace(p, where=p.where or place, key=key or p.key) for p in error.problems)
+        raise InputError(*found) from None
 
 
 def install_extra(extra: str) -> str:

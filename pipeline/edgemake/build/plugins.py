@@ -7,7 +7,8 @@ from typing import Any
 
 from edgemake.engine.disk import write_note
 from edgemake.engine.store import Store
-from edgemake.formats.faults import damaged, refuse
+from edgemake.errors import refuse
+from edgemake.formats.faults import damaged
 from edgemake.formats.manifest import FILE_NAME
 from edgemake.plugins.code import Code, code_of, distrusting, read_code, require_trust
 from edgemake.plugins.registry import Plugin, definitions, using

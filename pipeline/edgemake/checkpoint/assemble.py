@@ -10,7 +10,7 @@ from edgemake.checkpoint.contents import is_model_parallel, read_shards, union
 from edgemake.checkpoint.packed import Packed, unpack
 from edgemake.checkpoint.packing import Packing, find_packing
 from edgemake.checkpoint.quantizers import gather, packing_of
-from edgemake.errors import InputError, Problem, raise_errors
+from edgemake.errors import InputError, Problem, raise_errors, refuse
 from edgemake.families.common.family import Family, Tensors
 from edgemake.families.common.naming import (
     FUSED,
@@ -23,7 +23,7 @@ from edgemake.families.common.naming import (
 )
 from edgemake.families.common.stated import ONE_MODEL, Shapes, Survey
 from edgemake.formats.discover import Files, own_files
-from edgemake.formats.faults import refuse, some
+from edgemake.formats.faults import some
 from edgemake.formats.json_file import read_json
 from edgemake.formats.stored import FLOAT_DTYPES, Stored, Tensor
 from edgemake.formats.views import Joined, Rows

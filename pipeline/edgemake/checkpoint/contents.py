@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from edgemake.errors import Problem, raise_errors
+from edgemake.errors import Problem, raise_errors, refuse
 from edgemake.formats.discover import Files, bare, weight_names
 from edgemake.formats.distcp import INDEX, is_distcp, read_distcp
-from edgemake.formats.faults import collect, refuse, some
+from edgemake.formats.faults import collect, some
 from edgemake.formats.flat.header import looks_flat
 from edgemake.formats.json_file import read_json
 from edgemake.formats.safetensors_file import read_safetensors

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edgemake.errors import InputError
-from edgemake.formats.faults import refuse
+from edgemake.errors import InputError, refuse
 from edgemake.formats.flat.reader import FlatFile
 from edgemake.formats.flat.tokenizer import BOS, EOS
 from edgemake.formats.quantized import Quantized

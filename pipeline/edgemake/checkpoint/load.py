@@ -19,7 +19,7 @@ from edgemake.checkpoint.config import (
 )
 from edgemake.checkpoint.lora import Adapter, apply_adapter
 from edgemake.checkpoint.packing import Packing, config_names
-from edgemake.errors import InputError, Problem, raise_errors
+from edgemake.errors import InputError, Problem, raise_errors, refuse
 from edgemake.families import FAMILIES
 from edgemake.families.common.decoder import Decoder
 from edgemake.families.common.family import Family
@@ -28,7 +28,7 @@ from edgemake.families.common.naming import META
 from edgemake.families.common.pooled import Pooled
 from edgemake.families.common.stated import Found, Stated, Statement, value_of
 from edgemake.formats.discover import Files, bare, own_files, role_files
-from edgemake.formats.faults import collect, refuse, some
+from edgemake.formats.faults import collect, some
 from edgemake.formats.views import same_values
 from edgemake.graph.spec import ModelSpec
 from edgemake.tokenizer.info import TokenizerInfo, read_tokenizer
@@ -263,7 +263,7 @@ def _with_media_text(
     """No recipe states the ids or the template of a model that listens or looks."""
     if not tokenizer or tokenizer.kind != "huggingface":
         message = f"{spec.NAME} needs a tokenizer.json, and there is none"
-        raise InputError(Problem(message, "name the model's own", key="source.tokenizer"))
+        raise refuse(message, "name the model's own", key="source.tokenizer")
     problems += spec.notes(stated)
     bos_id, eos_ids = spec.ids(stated)
     bos_id = tokenizer.bos_id if bos_id is None else bos_id

@@ -11,10 +11,10 @@ import numpy as np
 from edgemake.checkpoint.assemble import Assembly
 from edgemake.checkpoint.contents import read_shards, union
 from edgemake.checkpoint.trained_tokens import ROWS, with_trained_tokens
-from edgemake.errors import Problem, raise_errors
+from edgemake.errors import Problem, raise_errors, refuse
 from edgemake.families.common.naming import FUSED, TOWERS, Scheme, unwrap
 from edgemake.formats.discover import Files, adapter_weights, role_files
-from edgemake.formats.faults import collect, refuse, some
+from edgemake.formats.faults import collect, some
 from edgemake.formats.fields import TEXT, as_flag, as_number
 from edgemake.formats.json_file import read_json
 from edgemake.formats.stored import FLOAT_DTYPES, Stored, Tensor

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from edgemake.checkpoint.contents import read_contents
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.families.common.decoder import Decoder
 from edgemake.families.common.encoder import Encoder
 from edgemake.families.common.family import Family
 from edgemake.families.common.pooled import POOLINGS, Dense, Pooled, PooledDecoder
 from edgemake.families.common.stated import ONE_MODEL, Stated, Statement, read_value, require
 from edgemake.formats.discover import DENSE_FILES, POOLING, SENTENCE_FILES, Files
-from edgemake.formats.faults import damaged, refuse
+from edgemake.formats.faults import damaged
 from edgemake.formats.fields import COUNT, FLAG, TEXTS, Kind, one_of
 from edgemake.formats.json_file import parse_object, read_bytes, read_json
 

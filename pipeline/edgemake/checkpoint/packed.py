@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgemake.checkpoint.packing import Packing
-from edgemake.errors import InputError
-from edgemake.formats.faults import refuse
+from edgemake.errors import InputError, refuse
 from edgemake.formats.quantized import Quantized
 from edgemake.formats.stored import FLOAT_DTYPES, Stored, Tensor
 from edgemake.formats.views import PairsToHalves, Picked, Rows

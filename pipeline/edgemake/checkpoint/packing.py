@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from edgemake.errors import InputError
+from edgemake.errors import InputError, refuse
 from edgemake.formats.discover import Files, bare, own_files, weight_names
-from edgemake.formats.faults import damaged, refuse
+from edgemake.formats.faults import damaged
 from edgemake.formats.flat.header import looks_flat, read_header
 from edgemake.formats.json_file import read_json
 

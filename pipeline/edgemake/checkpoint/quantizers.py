@@ -11,9 +11,9 @@ from typing import Any
 
 from edgemake.checkpoint.packing import Packing
 from edgemake.checkpoint.row_scaled import RowIntegers, RowScaled
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.formats.discover import Files
-from edgemake.formats.faults import refuse, some
+from edgemake.formats.faults import some
 from edgemake.formats.json_file import read_json
 from edgemake.formats.stored import FLOAT_DTYPES, Stored, Tensor
 from edgemake.formats.views import Rows

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgemake.checkpoint.packing import Packing
-from edgemake.formats.faults import damaged, refuse
+from edgemake.errors import refuse
+from edgemake.formats.faults import damaged
 from edgemake.formats.quantized import Quantized
 from edgemake.formats.stored import Stored
 from edgemake.graph.spec import Floats

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.formats.faults import refuse
+from edgemake.errors import refuse
 from edgemake.formats.stored import Tensor
 from edgemake.formats.views import same_values
 from edgemake.graph.spec import Floats

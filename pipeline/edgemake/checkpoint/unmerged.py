@@ -11,9 +11,10 @@ from edgemake.checkpoint.assemble import assemble
 from edgemake.checkpoint.lora import Merged, apply_adapter, read_adapter
 from edgemake.checkpoint.weights import merged_tensors
 from edgemake.engine.step import Job
+from edgemake.errors import refuse
 from edgemake.families.common.decoder import Decoder
 from edgemake.formats.discover import Files, own_files
-from edgemake.formats.faults import refuse, some
+from edgemake.formats.faults import some
 from edgemake.formats.views import same_values
 from edgemake.graph.rewrites import LORA_DOWN, LORA_UP
 from edgemake.graph.spec import Floats, ModelSpec, Weights

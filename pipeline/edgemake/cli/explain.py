@@ -6,7 +6,7 @@ import click
 
 from edgemake.cli.inspect import echo, runtime_options
 from edgemake.cli.output import prints
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.inspection.codes import Code, title
 from edgemake.inspection.explanation import Explanation, explain
 from edgemake.recipe.project import find_root
@@ -40,7 +40,7 @@ def _read_log(word: str) -> str:
     elif not word.isalnum() and os.path.isfile(word):  # noqa: PTH113
         raw = Path(word).read_bytes()
     elif word.endswith((".txt", ".log")) and " " not in word:
-        raise InputError(Problem(f"there is no log at {word}", "correct the path"))
+        raise refuse(f"there is no log at {word}", "correct the path")
     else:
         return word
     return decode(raw, "replace")
@@ -62,8 +62,6 @@ def command(words: tuple[str, ...], **app: str | None) -> Explanation:
     elif len(words) > 1 and (_is_model(words[-1]) or len(words) == 2 and words[0].isdigit()):
         file, text = words[-1], words[:-1]
     if file and not text:
-        raise InputError(
-            Problem("no error code is given", f"give one, or try: edgemake inspect {file}")
-        )
+        raise refuse("no error code is given", f"give one, or try: edgemake inspect {file}")
     code = _read_log(text[0]) if len(text) == 1 else " ".join(text) if text else None
     return explain(code, file, **app)

@@ -6,7 +6,7 @@ import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -34,7 +34,7 @@ def checking_arguments(function: F) -> F:
             call = signature.bind(*positional, **named)
         except TypeError as error:
             fix = f"its arguments are {', '.join(signature.parameters).removeprefix('self, ')}"
-            raise InputError(Problem(f"{function.__qualname__}: {error}", fix)) from None
+            raise refuse(f"{function.__qualname__}: {error}", fix) from None
         hints = typing.get_type_hints(function)
         given = {name: value for name, value in call.arguments.items() if name in hints}
         for name, value in given.items():

@@ -13,7 +13,7 @@ from edgemake.devices.address import parse_device
 from edgemake.devices.timing import ready
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.evaluate.grading import MATCHES
 from edgemake.evaluate.subject import locate
 from edgemake.recipe.schema.evaluation import Eval
@@ -90,7 +90,7 @@ def evaluate(
     )
     _check_arguments(settings)
     if device is not None and not speed:
-        raise InputError(Problem("--device times the file, and --no-speed says not to", "give one"))
+        raise refuse("--device times the file, and --no-speed says not to", "give one")
     there = None if device is None else parse_device(device, Path.cwd())
     path, described = locate(artifact)
     found, store = Artifact(path.absolute(), described), engine.store if engine else Store()

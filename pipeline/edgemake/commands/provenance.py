@@ -13,7 +13,7 @@ from edgemake.engine.record import DamagedError
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import File, Output, Step
 from edgemake.engine.store import Store
-from edgemake.errors import EdgemakeError, InputError, Problem, raise_errors
+from edgemake.errors import EdgemakeError, raise_errors, refuse
 from edgemake.formats.discover import BESIDE_ADAPTER, PREPROCESSORS, adapter_weights
 from edgemake.formats.quantized_file import FILE_NAME
 from edgemake.plugins.code import distrusting
@@ -94,7 +94,7 @@ def quantized_weights(engine: Engine, subject: Artifact, model: Model) -> Mappin
     assert described is not None and isinstance(model, FamilyModel)
     if not _built_from(described, model.weights):
         message = f"{subject.path.name} was not built from this float model"
-        raise InputError(Problem(message, "give its own checkpoint as --reference"))
+        raise refuse(message, "give its own checkpoint as --reference")
     for stage in described["stages"]:
         with suppress(DamagedError):
             if (found := store.find(stage["key"])) and FILE_NAME in found.files:
@@ -111,5 +111,5 @@ def quantized_weights(engine: Engine, subject: Artifact, model: Model) -> Mappin
     assert isinstance(made, Output)
     if made.digest not in {stage["digest"] for stage in described["stages"]}:
         message = f"quantizing again does not give the weights that {subject.path.name} holds"
-        raise InputError(Problem(message, "build it again here, or use the store that built it"))
+        raise refuse(message, "build it again here, or use the store that built it")
     return made.files

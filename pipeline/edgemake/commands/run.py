@@ -9,8 +9,7 @@ from typing import Any, overload
 from edgemake.build.plugins import opening
 from edgemake.commands.arguments import checking_arguments
 from edgemake.engine.store import Store
-from edgemake.errors import InputError, Problem, raise_errors
-from edgemake.formats.faults import refuse
+from edgemake.errors import Problem, raise_errors, refuse
 from edgemake.formats.manifest import find_artifact, read_manifest
 from edgemake.plugins.code import blaming
 from edgemake.results import Result
@@ -93,7 +92,7 @@ class Session(Conversation):
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         if not self._task.CONVERSES:
             message = f"{self._path.parent} is {self._task.TITLE}, and is no text model"
-            raise InputError(Problem(message, "use `edgemake run`, or the session's `run`"))
+            raise refuse(message, "use `edgemake run`, or the session's `run`")
         return super().prompt_ids(prompt)
 
     @overload

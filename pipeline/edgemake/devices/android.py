@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from edgemake.devices.address import EXECUTOR_RUNNER, LLAMA_MAIN, Device
 from edgemake.devices.shell import Reply, Shell
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, refuse
 from edgemake.formats.pte.data_file import data_beside
 from edgemake.formats.pte.outline import read_outline
 from edgemake.runtime.methods import Arrays
@@ -40,7 +40,7 @@ class Generation:
 def require_runner(device: Device, kind: str, doing: str, key: str | None = None) -> None:
     if device.scheme == "adb" and device.runner_kind != kind:
         message = f"{doing} on Android takes {kind}, not {device.runner_kind}"
-        raise InputError(Problem(message, f"name it: {device}?runner=PATH/{kind}", key=key))
+        raise refuse(message, f"name it: {device}?runner=PATH/{kind}", key=key)
 
 
 def _run(shell: Shell, flags: Mapping[str, Any], after: str = "true") -> Reply:
@@ -60,7 +60,7 @@ def _run(shell: Shell, flags: Mapping[str, Any], after: str = "true") -> Reply:
 
 def _no_figures(kind: str, reply: Reply) -> InputError:
     fix = "build it from ExecuTorch 1.4 or later, with -DEXECUTORCH_ENABLE_LOGGING=1"
-    return InputError(Problem(f"{kind} printed no timings", fix, reply.last_lines or None))
+    return refuse(f"{kind} printed no timings", fix, reply.last_lines or None)
 
 
 def generate(shell: Shell, model: Path, tokenizer: Path, prompt: str, count: int) -> Generation:

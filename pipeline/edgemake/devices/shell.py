@@ -22,7 +22,7 @@ from edgemake.engine import locks
 from edgemake.engine.digests import digest_file, digest_text
 from edgemake.engine.disk import format_size
 from edgemake.engine.store import default_root
-from edgemake.errors import EdgemakeError, InputError, Problem
+from edgemake.errors import EdgemakeError, Problem, refuse
 
 _SSH = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=5", "ServerAliveCountMax=4")
 _PACKAGES = {"ssh": "openssh-client", "adb": "adb"}
@@ -74,7 +74,7 @@ class Shell:
         self._away = _note(device, "away")  # it stayed away, so the next step does not wait too
         if not shutil.which(device.scheme):
             message = f"{device} needs the program {device.scheme}, which this machine lacks"
-            raise InputError(Problem(message, f"sudo apt-get install {_PACKAGES[device.scheme]}"))
+            raise refuse(message, f"sudo apt-get install {_PACKAGES[device.scheme]}")
 
     def _client(self) -> list[str]:
         if self.device.scheme == "adb":

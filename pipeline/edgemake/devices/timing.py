@@ -13,7 +13,7 @@ from edgemake.devices import android
 from edgemake.devices.address import EXECUTOR_RUNNER, LLAMA_MAIN, Device
 from edgemake.devices.shell import Shell
 from edgemake.devices.wheel import RemoteBuild, platform_of
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.formats.pte.data_file import data_beside
 from edgemake.runtime.methods import Arrays, place_of
 
@@ -88,7 +88,7 @@ def on_executor_runner(shell: Shell, model: Path, workload: Workload) -> Timings
     step, fits = next(iter(workload.steps), ()), fit(workload.reading)
     if not fit(step):
         message = f"{EXECUTOR_RUNNER} takes only the largest shapes, so it cannot decode this model"
-        raise InputError(Problem(message, "time it on an ARM machine, over ssh://"))
+        raise refuse(message, "time it on an ARM machine, over ssh://")
     load, readings = timed(workload.reading, _READINGS)
     runner = EXECUTOR_RUNNER + " at the file's largest shapes" * (not fits)
     steps = timed(step, _STEPS)[1] if step else []

@@ -13,7 +13,7 @@ from typing import Any
 
 from edgemake.devices.shell import Shell
 from edgemake.engine.digests import digest_text
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.runtime import guest, other_builds
 
 _ASK = (
@@ -38,13 +38,13 @@ def platform_of(shell: Shell) -> tuple[str, str, str]:
     if reply.status or tuple(version) < _OLDEST_PYTHON:
         message = f"{device} has no Python 3.11 or later under the name {device.python}"
         fix = f"install one there, and name it: {device}?python=PATH"
-        raise InputError(Problem(message, fix, reply.last_lines or None))
+        raise refuse(message, fix, reply.last_lines or None)
     platform = other_builds.PLATFORMS.get((system, machine))
     is_new = libc == "glibc" and tuple(map(int, libc_version.split(".")[:2])) >= _OLDEST_GLIBC
     if not platform or (system == "Linux" and not is_new):
         message = f"ExecuTorch has no wheel for {system} on {machine} {libc} {libc_version}"
         fix = "use 64-bit Linux with glibc 2.28 or later, or a Mac with Apple silicon"
-        raise InputError(Problem(message.strip(), fix))
+        raise refuse(message.strip(), fix)
     return python, "{}.{}".format(*version), platform
 
 

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job
-from edgemake.errors import InputError, Problem, VerificationError
+from edgemake.errors import Problem, VerificationError, refuse
 from edgemake.evaluate.examples import Encoded, read_encoded
 from edgemake.evaluate.prefix import PrefixCache
 from edgemake.evaluate.scoring import compare, open_scored
@@ -30,7 +30,7 @@ def _ordered(job: Job[Answering], examples: Sequence[Encoded]) -> list[tuple[int
     """Each with its index. Prompts that begin alike follow one another."""
     if (token := max(max(e.prompt + e.answer) for e in examples)) >= job.params.scoring.vocab_size:
         message = f"the tokenizer gives token {token}, which the model lacks"
-        raise InputError(Problem(message, "use the tokenizer that the model was trained with"))
+        raise refuse(message, "use the tokenizer that the model was trained with")
     return sorted(enumerate(examples), key=lambda each: each[1].prompt)
 
 

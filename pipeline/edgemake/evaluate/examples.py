@@ -3,14 +3,14 @@
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from edgemake.engine.step import Job
-from edgemake.errors import InputError, Problem
-from edgemake.formats.faults import refuse
+from edgemake.errors import Problem, placed, raise_errors, refuse
+from edgemake.formats.faults import collect
 from edgemake.recipe.keys import map_values
 from edgemake.recipe.schema.evaluation import Eval
 from edgemake.tokenizer.conversations import (
@@ -28,6 +28,7 @@ from edgemake.tokenizer.tool_calls import call_parser, canonical, written
 FILE_NAME = "examples.json"
 _LARGEST = 64 << 20  # bytes
 _MOST_PROBLEMS = 10
+_KEY = "eval.examples"
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -95,10 +96,6 @@ def chat_example(line: int, record: Mapping[str, Any]) -> Example:
     return Example(line, turns, wanted, plain, chat.arguments, calling=last if calls else None)
 
 
-def _at(path: Path, line: int, error: InputError) -> Iterator[Problem]:
-    return (replace(each, key="eval.examples", where=f"{path}:{line}") for each in error.problems)
-
-
 def canonical_json(text: str) -> str | None:
     """One spelling for all texts of equal JSON, in which 1.0 is 1. None if it is not JSON."""
 
@@ -126,29 +123,21 @@ def read_examples(
     form: str = CHAT_FORM,
 ) -> list[Example]:
     """Raises InputError with each bad line, up to ten. `form` says how `parse` wants one."""
-
-    def unfit(message: str, fix: str) -> InputError:
-        return InputError(Problem(message, fix, key="eval.examples", where=str(path)))
-
     examples, problems = [], list[Problem]()
-    try:
+    with collect(problems), placed(path, _KEY):
         if path.is_file() and path.stat().st_size > _LARGEST:
-            raise unfit(f"the examples are over {_LARGEST >> 20} MiB", "give a sample of them")
+            raise refuse(f"the examples are over {_LARGEST >> 20} MiB", "give a sample of them")
         for line, text in records(path, "examples", form, LONGEST_EXAMPLE):
-            try:
+            with collect(problems), placed(f"{path}:{line}", _KEY):
                 examples.append(parse(line, _record(text, form)))
                 if match == "json" and not canonical_json(examples[-1].wanted):
-                    raise refuse("the wanted answer is not JSON", "correct it, or match otherwise")
-            except InputError as error:
-                problems += _at(path, line, error)
+                    fix = "correct it, or set eval.match to exact or contains"
+                    raise refuse("the wanted answer is not JSON", fix)
             if len(problems) >= _MOST_PROBLEMS:
                 break
-    except InputError as error:
-        problems += (replace(each, key="eval.examples") for each in error.problems)
-    if problems:
-        raise InputError(*problems)
-    if not examples:
-        raise unfit("the file has no examples", form)
+        if not (examples or problems):
+            raise refuse("the file has no examples", form)
+    raise_errors(problems)
     return examples
 
 
@@ -177,7 +166,7 @@ def encode_example(
     path: Path, example: Example, tokenizer: Tokenizer, asking: PromptParams
 ) -> Encoded:
     chat = not example.plain or bool(asking.template and tokenizer.template)
-    try:
+    with placed(f"{path}:{example.line}", _KEY):
         prompt, answer = _ids(example, tokenizer, chat)
         if not prompt:
             raise refuse("the prompt has no tokens", "give the model something to answer")
@@ -186,8 +175,6 @@ def encode_example(
                 f"this example has {length} tokens, over the context's {asking.context_length}"
             )
             raise refuse(message, "shorten it, or build with a larger export.context_length")
-    except InputError as error:
-        raise InputError(*_at(path, example.line, error)) from None
     room = asking.context_length - len(prompt)
     most = min(asking.max_new_tokens or 2 * len(answer) + 32, room) + 1  # the last is not fed
     return Encoded(

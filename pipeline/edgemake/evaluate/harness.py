@@ -15,7 +15,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from tqdm import tqdm
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.evaluate.prefix import PrefixCache
 from edgemake.evaluate.subject import Subject, find_subject, tokenizer_files
 from edgemake.runtime.open import open_runner, running
@@ -46,7 +46,7 @@ def _check_generation(settings: dict[str, Any]) -> None:
         if name not in passed and value not in (None, _OFF.get(name))
     ]:
         message = f"the task generates with {', '.join(lacking)}, which edgemake cannot"
-        raise InputError(Problem(message, "remove that from the task's generation_kwargs"))
+        raise refuse(message, "remove that from the task's generation_kwargs")
 
 
 class RunnerLM(TemplateLM):
@@ -89,7 +89,7 @@ class RunnerLM(TemplateLM):
     def _likelihood(self, context: list[int], continuation: list[int]) -> tuple[float, bool]:
         if len(continuation) > self.max_length:
             message = f"a task's answer has {len(continuation)} tokens, more than the context"
-            raise InputError(Problem(message, "build with a larger export.context_length"))
+            raise refuse(message, "build with a larger export.context_length")
         tokens = (context + continuation)[-self.max_length - 1 : -1]
         total, greedy, done = 0.0, True, 0
         with running(self._subject.path):
@@ -136,7 +136,7 @@ class RunnerLM(TemplateLM):
         stops, most = [stop for stop in settings["until"] if stop], settings["max_gen_toks"]
         if most >= self.max_length:
             message = f"the task generates {most} tokens, and the context is {self.max_length}"
-            raise InputError(Problem(message, "build with a larger export.context_length"))
+            raise refuse(message, "build with a larger export.context_length")
         prompt = self.tok_encode(context)[most - self.max_length :] or [self.prefix_token_id]
         new, text = list[int](), ""
         while len(new) < most and not any(stop in text for stop in stops):
@@ -177,7 +177,7 @@ class EdgemakeLM(RunnerLM):
         files = tokenizer_files(Path(tokenizer) if tokenizer else subject.path.parent)
         if not files:
             message = f"{tokenizer or subject.path.name} comes with no tokenizer"
-            raise InputError(Problem(message, "add tokenizer=PATH to the model's arguments"))
+            raise refuse(message, "add tokenizer=PATH to the model's arguments")
         with running(subject.path):
             runner = open_runner(subject.path, subject.constants)
         super().__init__(runner, load_tokenizer(files), subject, max_length)

@@ -12,7 +12,7 @@ from lm_eval import simple_evaluate
 from lm_eval.tasks import TaskManager
 
 from edgemake.engine.step import Job
-from edgemake.errors import EdgemakeError, InputError, Problem
+from edgemake.errors import EdgemakeError, refuse
 from edgemake.evaluate.harness import RunnerLM
 from edgemake.evaluate.scoring import open_scored
 from edgemake.evaluate.scoring_params import Harness
@@ -32,7 +32,7 @@ def _in_lm_eval(doing: str) -> Iterator[None]:
     except Exception as error:
         fix = "check the task's name and file, and that its data can be reached from here"
         detail = f"{type(error).__name__}: {error}"
-        raise InputError(Problem(f"lm-eval cannot {doing}", fix, detail, "eval.tasks")) from error
+        raise refuse(f"lm-eval cannot {doing}", fix, detail, "eval.tasks") from error
 
 
 @contextmanager

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from edgemake.engine.step import File
 from edgemake.engine.store import Store
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, placed, refuse
 from edgemake.evaluate.examples import Example, PromptParams, encode_example, read_examples
 from edgemake.evaluate.gates import check_limits
 from edgemake.evaluate.task_files import Suite, find_suite
+from edgemake.formats.faults import collect
 from edgemake.recipe.schema import Recipe
 from edgemake.recipe.schema.evaluation import Eval
 from edgemake.tokenizer.load import Tokenizer, load_tokenizer
@@ -40,10 +41,8 @@ class EvalInputs:
 def _check_examples(recipe: Recipe, examples: list[Example], tokenizer: Tokenizer) -> list[Problem]:
     """Asks the template and the context about the longest."""
     settings, calibration = recipe.eval, recipe.quant.calibration
-    path, asking = (
-        Path(settings.examples or ""),
-        PromptParams.of(settings, recipe.export.context_length),
-    )
+    path = Path(settings.examples or "")
+    asking = PromptParams.of(settings, recipe.export.context_length)
     for plain in (True, False):
         if alike := [each for each in examples if each.plain == plain]:
             longest = max(alike, key=lambda each: len(str(each.turns)) + len(each.wanted))
@@ -65,18 +64,16 @@ def check_own_task(
             message = f"eval.{key} has no effect, as eval.{needed} is not set"
             problems.append(Problem(message, "set that, or remove this", key=f"eval.{key}"))
     for key in filter(lambda key: getattr(settings, key), ("examples", "tasks")):
-        try:
+        with collect(problems), placed(key=f"eval.{key}"):
             if tokenizer is None:
                 message = f"eval.{key} needs a tokenizer, and the checkpoint has none"
-                raise InputError(Problem(message, "set source.tokenizer"))
+                raise refuse(message, "set source.tokenizer")
             if key == "tasks":
                 suite = find_suite(settings.tasks, root, store)
             else:
                 listed = read_examples(Path(settings.examples or ""), settings.match)
                 problems += _check_examples(recipe, listed, load_tokenizer(tokenizer))
                 examples = store.file(Path(settings.examples or ""))
-        except InputError as error:
-            problems += [replace(each, key=f"eval.{key}") for each in error.problems]
     return EvalInputs(examples, suite, listed=tuple(listed)), problems
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job
-from edgemake.errors import InputError, Problem, VerificationError
+from edgemake.errors import Problem, VerificationError, refuse
 from edgemake.evaluate.scoring_params import FloatModel, Scoring
 from edgemake.evaluate.statistics import mean_and_error, rounded, share_error
 from edgemake.families.common.family import Family
@@ -30,7 +30,7 @@ def _windows(job: Job[Any], vocab_size: int) -> Tensor:
     tokens = torch.from_numpy(np.load(job.files["tokens"]["tokens.npy"]))
     if tokens.max() >= vocab_size:
         message = f"the tokenizer gives token {tokens.max()}, but the model has {vocab_size}"
-        raise InputError(Problem(message, "use the tokenizer that the model was trained with"))
+        raise refuse(message, "use the tokenizer that the model was trained with")
     return tokens
 
 

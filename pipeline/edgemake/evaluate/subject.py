@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, refuse
 from edgemake.formats import manifest
 from edgemake.formats.discover import TOKENIZER_EXTRAS, TOKENIZERS
 from edgemake.formats.flat.header import looks_flat, read_header, title
@@ -56,7 +56,7 @@ def locate(given: str | Path) -> tuple[Path, Mapping[str, Any] | None]:
     described = manifest.read_manifest(folder)
     path = folder / described["model_file"]
     if not path.is_file():
-        raise InputError(Problem(f"{folder} has no {path.name}", "build it again, or `dvc pull`"))
+        raise refuse(f"{folder} has no {path.name}", "build it again, or `dvc pull`")
     return path, described
 
 
@@ -91,7 +91,7 @@ def tokenizer_files(path: Path) -> dict[str, Path]:
     """The file set of the tokenizer at `path`, a file or a folder. A folder may have none."""
     if not path.exists():
         fix = "give a tokenizer.json, a tokenizer.model or a folder with one"
-        raise InputError(Problem(f"there is no tokenizer at {path}", fix))
+        raise refuse(f"there is no tokenizer at {path}", fix)
     folder = path if path.is_dir() else path.parent
 
     def present(names: tuple[str, ...]) -> dict[str, Path]:

@@ -13,7 +13,7 @@ import yaml
 
 from edgemake.engine.step import File
 from edgemake.engine.store import Store
-from edgemake.errors import InputError, Problem, install_extra
+from edgemake.errors import InputError, Problem, install_extra, refuse
 
 _YAML = (".yaml", ".yml")
 
@@ -40,7 +40,7 @@ def _config(path: Path) -> dict[str, Any]:
         found = yaml.load(path.read_bytes(), yaml.BaseLoader)  # strings only: no tag is followed
     except (yaml.YAMLError, RecursionError) as error:
         fix, where = "correct the task's file", str(path)
-        raise InputError(Problem("this is not valid YAML", fix, str(error), where=where)) from None
+        raise refuse("this is not valid YAML", fix, str(error), where=where) from None
     return found if isinstance(found, dict) else {}
 
 
@@ -93,7 +93,7 @@ def task_paths(wanted: Sequence[str], root: Path) -> set[Path]:
         files = [f for f in (path, *path.rglob("*")) if f.suffix in _YAML and f.is_file()]
         if path.exists() and not any({"task", "group"} & _config(f).keys() for f in files):
             fix = "give a .yaml file that has a `task` key, or a folder of such files"
-            raise InputError(Problem(f"{path} defines no task of lm-eval", fix))
+            raise refuse(f"{path} defines no task of lm-eval", fix)
         for file in files:
             _add_reads(file, root, found)
     return found
@@ -103,7 +103,7 @@ def find_suite(wanted: Sequence[str], root: Path, store: Store) -> Suite:
     library = importlib.util.find_spec("lm_eval")
     if library is None or library.origin is None:
         message = "lm-eval's tasks need the lm-eval extra, which is not installed"
-        raise InputError(Problem(message, install_extra("lm-eval")))
+        raise refuse(message, install_extra("lm-eval"))
     paths, names = task_paths(wanted, root), [n for n in wanted if not (root / n).exists()]
     own = {path for path in paths if path.suffix in _YAML}
     if names and (problems := [*_unknown(names, own, Path(library.origin).with_name("tasks"))]):

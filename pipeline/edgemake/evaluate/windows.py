@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from edgemake.engine.step import Job
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.tokenizer.load import load_tokenizer
 from edgemake.tokenizer.text import read_tokens
 
@@ -35,7 +35,7 @@ def cut(job: Job[WindowParams]) -> dict[str, Any]:
     flat = flat[: params.tokens]
     if len(flat) < 2:
         message = "the text has too few tokens to score"
-        raise InputError(Problem(message, "give a longer text", key="eval.text", where=str(path)))
+        raise refuse(message, "give a longer text", key="eval.text", where=path)
     length = min(params.window, len(flat))
     padded = np.array(flat + [0] * (-len(flat) % length), np.int64)
     np.save(job.out / "tokens.npy", padded.reshape(-1, length))

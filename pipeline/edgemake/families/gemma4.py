@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from edgemake.errors import refuse
 from edgemake.families.common.family import FULL, SLIDING, setting
 from edgemake.families.common.naming import hugging_face
 from edgemake.families.common.stated import Found
 from edgemake.families.gemma2 import NORMS, Gemma2
-from edgemake.formats.faults import refuse
 from edgemake.formats.fields import FLAG, INDEX
 from edgemake.graph.builder import Value
 from edgemake.graph.spec import Floats

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from edgemake.errors import refuse
 from edgemake.families.common.encoder import Encoder
 from edgemake.families.common.family import Tensors
 from edgemake.families.common.stated import ONE_MODEL, Found
 from edgemake.families.roberta import Roberta
-from edgemake.formats.faults import refuse
 from edgemake.formats.views import mapped
 from edgemake.graph.builder import Value
 from edgemake.graph.ops import Weight

@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.families import llama
 from edgemake.families.common.decoder import Decoder
 from edgemake.families.common.encoder import ACTIVATION
 from edgemake.families.common.media import ATTENTION, Media, TileSettings, Tower, count_layers
 from edgemake.families.common.naming import HUGGING_FACE, Scheme
 from edgemake.families.common.stated import Found, Stated, heads_of, read_value, require
-from edgemake.formats.faults import refuse
 from edgemake.formats.fields import AMOUNTS, COUNT, FLAG, IDS, INDEX, NUMBER, NUMBERS
 from edgemake.graph.builder import Builder
 from edgemake.graph.ops import Part, Weight

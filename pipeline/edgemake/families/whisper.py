@@ -6,11 +6,11 @@ from typing import Self
 
 import numpy as np
 
-from edgemake.errors import InputError
+from edgemake.errors import InputError, refuse
 from edgemake.families.common.media import ATTENTION, AudioSettings, Media, Tower, count_layers
 from edgemake.families.common.naming import Scheme
 from edgemake.families.common.stated import Found, Stated, heads_of, read_value, require
-from edgemake.formats.faults import refuse, some
+from edgemake.formats.faults import some
 from edgemake.formats.fields import COUNT, IDS, INDEX, NUMBER, TEXT, Kind
 from edgemake.formats.views import same_values
 from edgemake.graph.builder import Builder, Value

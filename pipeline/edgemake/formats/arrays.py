@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemake.formats.faults import damaged, reading, refuse
+from edgemake.errors import refuse
+from edgemake.formats.faults import damaged, reading
 
 MAX_BYTES = 2 << 30  # once unpacked
 _SAVE = "save an array for each input with numpy.savez(FILE, NAME=ARRAY), samples along axis 0"

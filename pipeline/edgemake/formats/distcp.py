@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.formats.discover import Files
-from edgemake.formats.faults import damaged, refuse, some, truncated
+from edgemake.formats.faults import damaged, some, truncated
 from edgemake.formats.json_file import read_bytes
 from edgemake.formats.pickle_data import Call
 from edgemake.formats.stored import FLOAT_DTYPES, Contents, Stored, Tensor, are_counts

@@ -3,11 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from edgemake.errors import InputError, Problem
-
-
-def refuse(message: str, fix: str, detail: str | None = None) -> InputError:
-    return InputError(Problem(message, fix, detail))
+from edgemake.errors import InputError, Problem, refuse
 
 
 def truncated(name: str, size: int, needed: int | None = None) -> InputError:

@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from edgemake.errors import InputError, Problem
-from edgemake.formats.faults import refuse
+from edgemake.errors import InputError, refuse
 from edgemake.formats.sniff import read_head
 
 MAX_JSON_BYTES = 16 << 20  # the largest configs, with every added token, have about 1 MB
@@ -31,7 +30,7 @@ def parse_object(name: str, data: bytes | str, **options: Any) -> dict[str, Any]
         message = f"{name} is not valid JSON: {error.msg.removesuffix(' at')}"
         found = error.doc[error.pos : error.pos + 30].partition("\n")[0]
         detail = f"Column {error.colno} has {found!r}." if found else None
-        raise InputError(Problem(message, fix, detail, where=f"{name}:{error.lineno}")) from error
+        raise refuse(message, fix, detail, where=f"{name}:{error.lineno}") from error
     except UnicodeDecodeError as error:
         raise refuse(f"{name} is not UTF-8 text", "save it as UTF-8 JSON") from error
     except RecursionError as error:

@@ -6,7 +6,7 @@ from typing import Any
 
 from edgemake import __version__
 from edgemake.engine.versions import library_version
-from edgemake.errors import InputError, Problem
+from edgemake.errors import placed, refuse
 from edgemake.recipe.project import find_root
 from edgemake.recipe.targets import TARGET_NAME
 
@@ -16,6 +16,7 @@ FILE_NAME = "manifest.json"
 METRICS_NAME = "metrics.json"
 USAGE_NAME = "USAGE.md"
 EXPECTED_NAME = "expected.json"
+AGAIN = "build the artifact again, or fetch it with `dvc pull` or `edgemake get`"
 _SHAPE = {
     "recipe": dict,
     "model": dict,
@@ -54,36 +55,31 @@ def read_targets(folder: Path) -> list[str]:
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     """The manifest of an artifact folder. File names in it are known to stay inside the folder."""
-    path = Path(folder) / FILE_NAME
-
-    def refuse(
-        message: str, fix: str = "build the artifact again, or fetch it again"
-    ) -> InputError:
-        return InputError(Problem(message, fix, where=str(path)))
-
-    try:
-        found = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        fix = "name a folder that `edgemake build` wrote, such as artifacts/NAME"
-        raise refuse(f"{folder} is not an artifact folder: it has no {FILE_NAME}", fix) from None
-    except (ValueError, RecursionError) as error:
-        raise refuse(f"{FILE_NAME} is not valid JSON: {error}") from None
-    if not isinstance(found, dict) or not isinstance(found.get("format"), int):
-        raise refuse(f"this {FILE_NAME} was not written by edgemake")
-    if found["format"] > FORMAT and (targets := read_targets(path.parent)):
-        message = f"{folder} holds the targets {', '.join(targets)}"
-        raise refuse(message, f"name one, such as {path.parent / targets[0]}")
-    if found["format"] > FORMAT:
-        message = (
-            f"{FILE_NAME} has format {found['format']}, and this edgemake reads up to {FORMAT}"
-        )
-        raise refuse(message, "upgrade edgemake")
-    for key, kind in _SHAPE.items():
-        if not isinstance(found.get(key), kind):
-            raise refuse(f"{FILE_NAME} is damaged: its {key} is missing or of the wrong type")
-    for name in (*found["outputs"], found["model_file"], found.get("tokenizer_file") or "none"):
-        if not isinstance(name, str) or name in ("", "..") or Path(name).name != name:
-            raise refuse(f"{FILE_NAME} is damaged: {name!r} is not a plain file name")
+    with placed(path := Path(folder, FILE_NAME)):
+        try:
+            found = json.loads(path.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            fix = "name a folder that `edgemake build` wrote, such as artifacts/NAME"
+            raise refuse(
+                f"{folder} is not an artifact folder: it has no {FILE_NAME}", fix
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise refuse(f"{FILE_NAME} is not valid JSON: {error}", AGAIN) from None
+        if not isinstance(found, dict) or not isinstance(version := found.get("format"), int):
+            raise refuse(f"this {FILE_NAME} was not written by edgemake", AGAIN)
+        if version > FORMAT and (targets := read_targets(path.parent)):
+            message = f"{folder} holds the targets {', '.join(targets)}"
+            raise refuse(message, f"name one, such as {path.parent / targets[0]}")
+        if version > FORMAT:
+            message = f"{FILE_NAME} has format {version}, and this edgemake reads up to {FORMAT}"
+            raise refuse(message, "upgrade edgemake")
+        for key, kind in _SHAPE.items():
+            if not isinstance(found.get(key), kind):
+                message = f"{FILE_NAME} is damaged: its {key} is missing or of the wrong type"
+                raise refuse(message, AGAIN)
+        for name in (*found["outputs"], found["model_file"], found.get("tokenizer_file") or "none"):
+            if not isinstance(name, str) or name in ("", "..") or Path(name).name != name:
+                raise refuse(f"{FILE_NAME} is damaged: {name!r} is not a plain file name", AGAIN)
     return found
 
 
@@ -113,8 +109,8 @@ def find_artifact(given: str | Path) -> Path:
         if of_file(read_manifest(path.parent), path.name):
             return path.parent
         message = f"{path} is not the model file that the {FILE_NAME} beside it describes"
-        raise InputError(Problem(message, "name an artifact folder, or its model file"))
+        raise refuse(message, "name an artifact folder, or its model file")
     named = find_root() / "artifacts" / path
     if named.is_dir():
         return named
-    raise InputError(Problem(f"there is no artifact at {path}", "make one with `edgemake build`"))
+    raise refuse(f"there is no artifact at {path}", "make one with `edgemake build`")

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemake.errors import Problem
-from edgemake.formats.faults import reading, refuse
+from edgemake.errors import Problem, refuse
+from edgemake.formats.faults import reading
 from edgemake.formats.fields import AMOUNTS, COUNT, FLAG, INDEX, NUMBER, NUMBERS, Kind
 from edgemake.graph.spec import Floats
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from edgemake.formats.faults import damaged, refuse, truncated
+from edgemake.errors import refuse
+from edgemake.formats.faults import damaged, truncated
 from edgemake.formats.stored import DTYPES, Contents, Stored, are_counts
 
 MAX_HEADER_BYTES = 16 << 20  # a 70B model in one file has under 0.1 MB

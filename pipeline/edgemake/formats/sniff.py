@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from edgemake.formats.faults import refuse
+from edgemake.errors import refuse
 
 _ORIGINAL = "set source.uri to the safetensors or torch.save checkpoint that it was made from"
 _DOWNLOAD = "download the file itself, or name its repository as hf://OWNER/NAME"

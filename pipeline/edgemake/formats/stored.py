@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import Problem, refuse
 from edgemake.graph.spec import Floats
 
 # safetensors' names. Types that numpy lacks are read as their bits.
@@ -118,7 +118,7 @@ class Stored:
             done = os.preadv(descriptor, [view], offset)
             if not done:
                 message = f"{self.file} ends inside {self.name}: it changed while it was read"
-                raise InputError(Problem(message, "build again once it is fully written"))
+                raise refuse(message, "build again once it is fully written")
             view, offset = view[done:], offset + done
 
     def _widen(self, values: NDArray[Any], out: Floats, first: int) -> None:
@@ -141,11 +141,9 @@ class Stored:
             at = int(np.isfinite(out).argmin())
             index = [int(i) for i in np.unravel_index(first + at, self.shape)]
             what = "NaN" if np.isnan(out[at]) else "an infinite value"
-            raise InputError(
-                Problem(
-                    f"{self.name} in {self.file} holds {what}, first at {index}",
-                    "use an earlier checkpoint, or save this one again as bf16 or fp32",
-                    "Training that diverged leaves these, and so does a cast that overflows fp16.",
-                    key="source.uri",
-                )
+            raise refuse(
+                f"{self.name} in {self.file} holds {what}, first at {index}",
+                "use an earlier checkpoint, or save this one again as bf16 or fp32",
+                "Training that diverged leaves these, and so does a cast that overflows fp16.",
+                key="source.uri",
             )

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.formats.faults import damaged, refuse, some, truncated
+from edgemake.errors import refuse
+from edgemake.formats.faults import damaged, some, truncated
 from edgemake.formats.pickle_data import MAX_STEPS, External, Name, Pickled, TooLong, read_pickle
 from edgemake.formats.stored import DTYPES
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.errors import InputError, Problem
-from edgemake.formats.faults import damaged, refuse, some
+from edgemake.errors import InputError, Problem, refuse
+from edgemake.formats.faults import damaged, some
 from edgemake.formats.pickle_data import Call, External, Name
 from edgemake.formats.stored import DTYPES, Contents, Stored, are_counts
 from edgemake.formats.torch_archive import Archive, describe_storage, read_legacy, read_zip

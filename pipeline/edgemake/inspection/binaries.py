@@ -14,7 +14,7 @@ from importlib import metadata
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.formats.pte import wheel
 from edgemake.inspection.delegates import QNN_VERSION
 from edgemake.inspection.kinds import NATIVE_CODE
@@ -50,7 +50,7 @@ class _Names:
             self.room -= len(fresh)
             if self.room < 0 or len(self.operators) + len(self.backends) > _MOST_NAMES:
                 message = f"{name} holds more code than any app does"
-                raise InputError(Problem(message, "name only the library with ExecuTorch in it"))
+                raise refuse(message, "name only the library with ExecuTorch in it")
             chunk = chunk[-_OVERLAP:] + fresh
             if name != "libQnnHtp.so":
                 self.operators |= {
@@ -95,7 +95,7 @@ def _scan_archive(names: _Names, path: Path) -> str | None:
                     names.scan(PurePosixPath(member).name, file)
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
         message = f"{path.name} is a damaged archive: {error}"
-        raise InputError(Problem(message, "copy or build it again", where=str(path))) from None
+        raise refuse(message, "copy or build it again", where=path) from None
     return abi
 
 
@@ -119,15 +119,13 @@ def read_binaries(path: Path) -> Profile:
     else:
         _scan_files(names, [path])
     if not (names.backends & BACKENDS.keys() or any(o.endswith(".out") for o in names.operators)):
-        raise InputError(
-            Problem(
-                f"{path.name} holds no ExecuTorch backends or kernels",
-                "name the package or the folder that has all of the app's native libraries",
-                "An app from a store keeps them in split_config.arm64_v8a.apk, not in base.apk."
-                if suffix == ".apk"
-                else None,
-                where=str(path),
-            )
+        raise refuse(
+            f"{path.name} holds no ExecuTorch backends or kernels",
+            "name the package or the folder that has all of the app's native libraries",
+            "An app from a store keeps them in split_config.arm64_v8a.apk, not in base.apk."
+            if suffix == ".apk"
+            else None,
+            where=path,
         )
     # Anything less than a whole app may get Qualcomm's libraries from another package.
     knows_qnn = suffix in (".apk", ".aab") or names.qnn_libraries

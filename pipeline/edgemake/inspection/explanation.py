@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.formats.faults import some
 from edgemake.inspection.codes import CAUSES, MEANINGS, Cause, Code, Failure
 from edgemake.inspection.delegates import qnn_libraries
@@ -56,7 +56,7 @@ def explain(
     if file is None:
         if runtime or tokenizer or data:
             message = "a runtime, a tokenizer or a .ptd says nothing without the model"
-            raise InputError(Problem(message, "name the model file after the code"))
+            raise refuse(message, "name the model file after the code")
         return Explanation(
             tuple(_meaning(c, reading, None, ()) for c in reading.codes), reading.notes
         )

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.inspection.codes import CAUSES, Cause, Code, title
 from edgemake.recipe.keys import nearest
 
@@ -46,7 +46,7 @@ def read_codes(text: str) -> Reading:
         return Reading(codes, proofs)
     close = nearest(word, Code.__members__) if len(word) < 40 else None
     fix = f"did you mean {close}?" if close else f"give 32, 0x20, NotFound or a log; {_LIST}"
-    raise InputError(Problem("there is no ExecuTorch error code in that text", fix))
+    raise refuse("there is no ExecuTorch error code in that text", fix)
 
 
 def _code(match: re.Match[str]) -> Code | None:
@@ -66,4 +66,4 @@ def _read_number(digits: str, is_hex: bool) -> Reading:
     if as_hex is not None:
         return Reading((as_hex,), {}, (f"No code is {digits} in decimal, so it is read as hex.",))
     fix = f"in decimal it is {title(as_decimal)}" if as_decimal else _LIST
-    raise InputError(Problem(f"ExecuTorch has no error code {'0x' * is_hex}{digits}", fix))
+    raise refuse(f"ExecuTorch has no error code {'0x' * is_hex}{digits}", fix)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.backends.qnn.chips import find_chip
-from edgemake.errors import InputError, Problem, raise_errors
+from edgemake.errors import Problem, placed, raise_errors, refuse
 from edgemake.inspection.binaries import host_profile, is_binary, read_binaries
 from edgemake.inspection.libraries import BACKEND_IDS, BACKENDS, KERNELS
 from edgemake.inspection.profile import STOCK, Profile
@@ -31,11 +31,9 @@ def find_profile(given: str | Path, folder: Path = Path(), seen: tuple[Path, ...
         return read_binaries(path) if is_binary(path) else _read_yaml(path, seen)
     kinds = "or the path of a YAML profile, an .aar, an .apk or a .so"
     if path.suffix:
-        raise InputError(
-            Problem(f"there is no runtime profile at {shown(path)}", "correct the path")
-        )
+        raise refuse(f"there is no runtime profile at {shown(path)}", "correct the path")
     message = f"there is no runtime profile named {Path(given).name!r}"
-    raise InputError(Problem(message, f"{suggest(Path(given).name, NAMES)}, {kinds}"))
+    raise refuse(message, f"{suggest(Path(given).name, NAMES)}, {kinds}")
 
 
 class _Unfit(Exception):
@@ -147,26 +145,21 @@ def _read_values(document: Document) -> dict[str, Any]:
 
 def _read_yaml(path: Path, seen: tuple[Path, ...]) -> Profile:
     if path.resolve() in seen:
-        raise InputError(Problem(f"{path.name} extends itself", "remove one `extends`"))
+        raise refuse(f"{path.name} extends itself", "remove one `extends`")
     if path.suffix in (".pte", ".ptd", ".bin"):
         message = f"{path.name} is a model, not a runtime profile"
-        raise InputError(Problem(message, "name the model first, and the app as --runtime"))
+        raise refuse(message, "name the model first, and the app as --runtime")
     document = read_document(path)
     values = _read_values(document) if isinstance(document.data, dict) else {}
     if not values.keys() & {"extends", "backends", "kernels", "operators"}:
         message = f"{path.name} does not say what the runtime has"
         fix = "write `extends: android`, or `backends: [xnnpack]` and `kernels: [optimized, llm]`"
-        raise InputError(Problem(message, fix, where=shown(path)))
+        raise refuse(message, fix, where=shown(path))
     values.pop("format", None)
     base, basis = Profile("", ""), f"as {path.name} states it"
     if "extends" in values:
-        try:
+        with placed(document.where(("extends",))):
             base = find_profile(values.pop("extends"), path.parent, (*seen, path.resolve()))
-        except InputError as error:
-            where = document.where(("extends",))
-            raise InputError(
-                *(replace(p, where=p.where or where) for p in error.problems)
-            ) from None
         basis += f", on top of {base.name}: {base.basis}"
     for name in values.keys() & set(_ADDED):
         values[name] |= getattr(base, name) or frozenset()

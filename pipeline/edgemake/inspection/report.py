@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.formats import manifest
 from edgemake.formats.flat.header import looks_flat
 from edgemake.formats.pte.data_file import DataFile, is_data_file, read_data_file
@@ -101,7 +101,7 @@ def inspect(
     package, verdict = judge(path, profile, vocabulary, find_data(data))
     if tokenizer is not None and verdict.tokenizer is None:
         message = f"--tokenizer is for the text runner, and {path.name} generates no text"
-        raise InputError(Problem(message, "leave it out"))
+        raise refuse(message, "leave it out")
     found = _describe(path, package) if package else Inspection(path)
     return replace(found, verdict=verdict, problems=())
 
@@ -116,25 +116,25 @@ def find_model(given: str | Path) -> tuple[Path, Path | None]:
     if not path.is_dir():
         what = "is not a regular file" if path.exists() else "does not exist"
         fix = "name a .pte, a .ptd, a .bin or an artifact's folder"
-        raise InputError(Problem(f"{given} {what}", fix))
+        raise refuse(f"{given} {what}", fix)
     if not (path / manifest.FILE_NAME).exists():
         programs = sorted(each for each in path.glob("*.pte") if each.is_file())
         if len(programs) == 1:
             return programs[0], None
         has = f"{len(programs)} .pte files" if programs else f"no .pte and no {manifest.FILE_NAME}"
         fix = "name the model file; for a checkpoint, use `edgemake check source.uri=PATH`"
-        raise InputError(Problem(f"the folder {given} has {has}", fix))
+        raise refuse(f"the folder {given} has {has}", fix)
     described = manifest.read_manifest(path)
     model, tokenizer = path / described["model_file"], described.get("tokenizer_file")
     if not model.is_file():
         fix = "build the artifact again, or fetch it with `dvc pull`"
-        raise InputError(Problem(f"{path} lacks its {model.name}", fix))
+        raise refuse(f"{path} lacks its {model.name}", fix)
     return model, path / tokenizer if tokenizer and (path / tokenizer).is_file() else None
 
 
 def find_data(given: str | Path | None) -> Path | None:
     if given is not None and not Path(given).is_file():
-        raise InputError(Problem(f"there is no .ptd at {given}", "correct the path"))
+        raise refuse(f"there is no .ptd at {given}", "correct the path")
     return None if given is None else Path(given)
 
 

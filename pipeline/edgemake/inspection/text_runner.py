@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.formats.discover import TOKENIZERS
 from edgemake.inspection.codes import Code, Failure
 from edgemake.inspection.loading import Finding
@@ -30,7 +30,7 @@ def find_tokenizer(given: Path) -> Path:
     found = next((given / name for name in TOKENIZERS if (given / name).is_file()), given)
     if not found.is_file():
         fix = "name a tokenizer.json, tokenizer.model or tokenizer.bin"
-        raise InputError(Problem(f"there is no tokenizer at {given}", fix))
+        raise refuse(f"there is no tokenizer at {given}", fix)
     return found
 
 

@@ -23,7 +23,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from edgemake.errors import EdgemakeError, InputError, Problem
+from edgemake.errors import EdgemakeError, InputError, Problem, refuse
 from edgemake.observed import observe
 
 ENTRY_POINTS = "edgemake.plugins"
@@ -88,7 +88,7 @@ class Code:
         """What the file defines under `name`. `key` is the recipe key that asks for it."""
         if not hasattr(module := self.load(), name):
             fix = "define it there, or correct the name"
-            raise InputError(Problem(f"{self.name} defines no {name}", fix, key=key))
+            raise refuse(f"{self.name} defines no {name}", fix, key=key)
         return getattr(module, name)
 
     def holds(self, module: str) -> bool:
@@ -154,13 +154,13 @@ def distrusting(
 def require_trust(name: str, digest: str = "") -> None:
     if (distrust := _DISTRUSTED.get()) and not distrust[1](digest):
         message = f"{distrust[0]} would run code that came from elsewhere: {name}"
-        raise InputError(Problem(message, "if you trust its authors, add --trust-code"))
+        raise refuse(message, "if you trust its authors, add --trust-code")
 
 
 def _require_inside(path: Path, root: Path, key: str | None) -> None:
     if not path.is_relative_to(root) or not path.resolve().is_relative_to(root.resolve()):
         message = f"{path} can run code, and is not inside the project"
-        raise InputError(Problem(message, f"if you trust it, copy it into {root}", key=key))
+        raise refuse(message, f"if you trust it, copy it into {root}", key=key)
 
 
 def require_own(path: Path, root: Path, key: str | None = None) -> None:
@@ -186,7 +186,7 @@ def read_code(path: Path, root: Path, key: str | None = None) -> Code:
     """
     if path.suffix != ".py" or not path.is_file():
         fix = "give the path of a .py file, from the project's root"
-        raise InputError(Problem(f"there is no Python file {path}", fix, key=key))
+        raise refuse(f"there is no Python file {path}", fix, key=key)
     files: dict[str, str] = {}
     beside, libraries, pending = set(), set(), [path]
     while pending:
@@ -200,9 +200,7 @@ def read_code(path: Path, root: Path, key: str | None = None) -> Code:
         except (SyntaxError, ValueError, ImportError, RecursionError, MemoryError) as error:
             message = f"{name} is not valid Python: {getattr(error, 'msg', error)}"
             where = f"{name}:{getattr(error, 'lineno', None) or 1}"
-            raise InputError(
-                Problem(message, "correct it; save it as UTF-8", where=where)
-            ) from None
+            raise refuse(message, "correct it; save it as UTF-8", where=where) from None
         for module, member in found:
             top = module.partition(".")[0]
             near, far = (_reached(folder, module, member) for folder in (path.parent, root))

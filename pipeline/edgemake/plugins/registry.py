@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.plugins.code import ENTRY_POINTS, Code, blaming
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ def installed() -> dict[str, ModuleType]:
                 modules[entry.name] = importlib.import_module(entry.module)
         except (ImportError, SyntaxError) as error:
             message = f"the installed plugin {entry.name} cannot be imported: {error}"
-            raise InputError(Problem(message, "repair its package, or uninstall it")) from error
+            raise refuse(message, "repair its package, or uninstall it") from error
     return modules
 
 
@@ -42,7 +42,7 @@ def _load(plugin: Plugin) -> ModuleType:
     if plugin not in installed():
         message = f"no installed package has the plugin {plugin}"
         fix = f"install the package with that {ENTRY_POINTS} entry point, or name a .py file"
-        raise InputError(Problem(message, fix, key="plugins"))
+        raise refuse(message, fix, key="plugins")
     return installed()[plugin]
 
 
@@ -56,7 +56,7 @@ def definitions(plugin: Plugin) -> dict[str, list[str]]:
     if not found:
         message = f"{getattr(plugin, 'name', plugin)} defines no family, task, method or backend"
         fix = "subclass one from edgemake.extend, and give the class a NAME"
-        raise InputError(Problem(message, fix, key="plugins"))
+        raise refuse(message, fix, key="plugins")
     return dict(sorted(found.items()))
 
 
@@ -111,7 +111,7 @@ class Registry(Mapping[str, T]):
             for name, value in self.defined_by(module).items():
                 if found.setdefault(name, value) is not value:
                     message = f"{Path(module.__file__ or '').name} defines a second {self.kind}"
-                    raise InputError(Problem(f"{message} named {name}", "rename or remove one"))
+                    raise refuse(f"{message} named {name}", "rename or remove one")
         return found
 
     def _own(self, names: Iterable[str]) -> dict[str, T]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from edgemake.errors import InputError, Problem, raise_errors
+from edgemake.errors import InputError, Problem, raise_errors, refuse
 from edgemake.recipe.composed import KIND_KEYS, Composed
 from edgemake.recipe.files import GIVEN, Choice, Files, Layer, option_name
 from edgemake.recipe.keys import SECTIONS, entry_at, is_url, suggest
@@ -33,7 +33,7 @@ RecipeLike = str | Path | Mapping[str, Any] | None  # a name, a file, or the key
 
 def _require(fits: bool, value: Any, name: str, wanted: str) -> None:
     if not fits:
-        raise InputError(Problem(f"{name} cannot be {value!r:.60}", f"give {wanted}"))
+        raise refuse(f"{name} cannot be {value!r:.60}", f"give {wanted}")
 
 
 def _find_recipe(recipe: str | Path, root: Path) -> Path:
@@ -45,7 +45,7 @@ def _find_recipe(recipe: str | Path, root: Path) -> Path:
         fix = suggest(text, known) if known else f"create recipes/{text}.yaml"
         if Path(text).exists():
             fix = f"to build the checkpoint at that path, write source.uri={text}"
-        raise InputError(Problem(f"there is no recipe named {text}", fix))
+        raise refuse(f"there is no recipe named {text}", fix)
     path = Path(recipe).absolute()
     if (
         is_url(text)
@@ -53,14 +53,14 @@ def _find_recipe(recipe: str | Path, root: Path) -> Path:
         or (path.exists() and path.suffix.lower() not in (*SUFFIXES, ".json"))
     ):
         fix = f"give a .yaml file; to build a checkpoint, write source.uri={text}"
-        raise InputError(Problem(f"{text} is not a recipe", fix))
+        raise refuse(f"{text} is not a recipe", fix)
     if not path.exists():
         fix = f"give the path of a .yaml file, or a name: {suggest(path.stem, list_recipes(root))}"
-        raise InputError(Problem(f"there is no recipe file {text}", fix))
+        raise refuse(f"there is no recipe file {text}", fix)
     if not NAME.fullmatch(path.stem):
         message = f"{path.stem!r} cannot name a recipe: a name has letters, digits, - and _ only"
         fix = f"rename the file to {name_from(path.stem)}{path.suffix}"
-        raise InputError(Problem(message, fix, where=shown(path)))
+        raise refuse(message, fix, where=shown(path))
     return path.parent.resolve() / path.name
 
 
@@ -77,7 +77,7 @@ def _given(recipe: Any) -> Document:
         return parse_document(text, "the recipe's dict")
     except (TypeError, ValueError, RecursionError) as error:
         fix = "give text, finite numbers, true, false, None, paths, lists and dicts"
-        raise InputError(Problem("the recipe's dict is not plain data", fix, str(error))) from None
+        raise refuse("the recipe's dict is not plain data", fix, str(error)) from None
 
 
 def name_from(text: str) -> str:
@@ -269,7 +269,7 @@ class Composer:
             self.files.known = selection.options
         message = "the references of the defaults lists never come to a value"
         where = shown(self.file) if self.file else "conf/"
-        raise InputError(Problem(message, "state one of the options", where=where))
+        raise refuse(message, "state one of the options", where=where)
 
     def compose(self, overrides: Sequence[str | Word] = ()) -> Composed:
         selection = self._settled(overrides, "")

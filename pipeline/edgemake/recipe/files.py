@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.recipe.keys import SECTIONS, nearest, suggest
 from edgemake.recipe.project import bundled_folder, list_yaml
 from edgemake.recipe.references import resolve_entry
@@ -83,7 +83,7 @@ class Files:
             document = read_document(path) if path else None
             if document and not isinstance(document.data, dict | None):
                 fix = "write KEY: VALUE lines, with a space after each colon"
-                raise InputError(Problem("the file holds no keys", fix, where=document.where()))
+                raise refuse("the file holds no keys", fix, where=document.where())
             self._documents[config] = document
         return self._documents[config]
 
@@ -93,7 +93,7 @@ class Files:
         fix = "write one entry a line: `- other-recipe` or `- override /quant: 8da4w`"
         if not isinstance(listed, list) or len(listed) > MAX_FILES:
             message = f"defaults is not a list, or has more than {MAX_FILES} entries"
-            raise InputError(Problem(message, fix, where=document.where(("defaults",))))
+            raise refuse(message, fix, where=document.where(("defaults",)))
         followed: list[Any] = []
         choices: dict[str, Choice] = {}
         for index, item in enumerate(listed):
@@ -107,7 +107,7 @@ class Files:
                 text = resolve_entry(text, self.known, where)
                 item = dict.fromkeys(item, text) if is_pair else text
             if not (is_pair or isinstance(item, str | int)) or "${" in str(item):
-                raise InputError(Problem("this entry of defaults names no file", fix, where=where))
+                raise refuse("this entry of defaults names no file", fix, where=where)
             if not is_pair:
                 followed.append(str(item))
                 continue
@@ -116,10 +116,10 @@ class Files:
             section = group.lstrip("/")
             if set(keywords) - {"override", "optional"}:
                 fix = suggest(keywords[0], ["override", "optional"])
-                raise InputError(Problem(f"{keywords[0]} is not a keyword", fix, where=where))
+                raise refuse(f"{keywords[0]} is not a keyword", fix, where=where)
             if section in choices:
                 message = f"defaults chooses {section} twice"
-                raise InputError(Problem(message, "keep one of the two", where=where))
+                raise refuse(message, "keep one of the two", where=where)
             if section in SECTIONS:
                 if "optional" not in keywords or option_name(option) in self.options(section):
                     choices[section] = Choice(option_name(option), where)
@@ -156,7 +156,7 @@ class Files:
                 continue
             if key in settings:
                 message = f"{'.'.join(key)} is set twice, first at {settings[key].origin.where}"
-                raise InputError(Problem(message, "keep one of the two", where=where))
+                raise refuse(message, "keep one of the two", where=where)
             within = document.lines if isinstance(value, list) else ()
             size = len(written)
             inner = {each[size:]: origin(each) for each in within if each[:size] == written}

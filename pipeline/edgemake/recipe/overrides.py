@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, refuse
 from edgemake.recipe.keys import entry_at
 from edgemake.recipe.references import escape
 from edgemake.recipe.settings import DELETE
@@ -31,7 +31,7 @@ class Word:
         return entry is not None and entry.path and not (entry.is_open or is_list)
 
     def error(self, message: str, fix: str, detail: str | None = None) -> InputError:
-        return InputError(Problem(message, fix, detail, ".".join(self.key), self.where))
+        return refuse(message, fix, detail, ".".join(self.key), self.where)
 
 
 def split_override(override: str) -> Word:
@@ -39,7 +39,7 @@ def split_override(override: str) -> Word:
     match = _WORD.fullmatch(override)
     if not match or (match[3] is None and match[1] != "~"):
         fix = "write KEY=VALUE with no space around the =, as in quant.group_size=64"
-        raise InputError(Problem(f"{override!r} is not an override", fix, where=where))
+        raise refuse(f"{override!r} is not an override", fix, where=where)
     return Word(tuple(match[2].split(".")), None if match[1] == "~" else match[3], where)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, refuse
 from edgemake.observed import observe
 from edgemake.recipe.keys import all_keys, entry_at, is_url, map_values, nearest, plain, split_key
 from edgemake.recipe.schema import Recipe
@@ -180,5 +180,5 @@ def resolve_entry(text: str, options: Mapping[str, str | None], where: str) -> A
             raise _ResolveError((), f"would publish the environment variable {variable}")
     except _ResolveError as error:
         message = f"this entry of defaults {error.args[1]}"
-        raise InputError(Problem(message, fix, where=where)) from None
+        raise refuse(message, fix, where=where) from None
     return value

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import Problem, refuse
 from edgemake.recipe.keys import entry_at, is_section
 from edgemake.recipe.yaml_file import MAX_DEPTH, Key
 
@@ -61,7 +61,7 @@ class Merged:
             if count == MAX_KEYS or len(setting.key) > MAX_DEPTH:
                 fault = f"are more than {MAX_KEYS:,}, or nest more than {MAX_DEPTH} deep"
                 where = setting.origin.where
-                raise InputError(Problem(f"the recipe's keys {fault}", "use fewer", where=where))
+                raise refuse(f"the recipe's keys {fault}", "use fewer", where=where)
             self._set(setting)
         self.data = _without_deleted(self.data)
         for key, origin in self._strays.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.observed import observe
 from edgemake.recipe.project import shown
 from edgemake.text import decode
@@ -146,13 +146,13 @@ def _read_text(path: Path) -> str:
             return decode(raw)
     except OSError as error:
         message = f"cannot read {shown(path)}: {error.strerror}"
-        raise InputError(Problem(message, "check the path and its permissions")) from error
+        raise refuse(message, "check the path and its permissions") from error
     except UnicodeDecodeError as error:
         where = f"{shown(path)}:{len(raw[: error.start + 1].splitlines())}"
         problem = Problem("the file is not UTF-8", "save it as UTF-8", where=where)
         raise InputError(problem) from error
     message = f"the file is larger than {MAX_BYTES:,} bytes, the limit for YAML"
-    raise InputError(Problem(message, "check that it is the right file", where=shown(path)))
+    raise refuse(message, "check that it is the right file", where=shown(path))
 
 
 def _syntax_problem(name: str, text: str, error: yaml.YAMLError) -> Problem:
@@ -195,7 +195,7 @@ def parse_document(text: str, name: str, path: Path | None = None) -> Document:
         raise InputError(_syntax_problem(name, text, error)) from error
     except _SlipError as slip:
         line, message, fix = slip.args
-        raise InputError(Problem(message, fix, where=f"{name}:{line + 1}")) from None
+        raise refuse(message, fix, where=f"{name}:{line + 1}") from None
     found = list(_walk(tops[0], (), tops[0]))
     lines = {key: at.start_mark.line + 1 for key, at, _ in found}
     spellings = {key: node.value for key, _, node in found if isinstance(node, yaml.ScalarNode)}

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.families.common import decoder
 from edgemake.formats.flat.layout import STOCK_THETA, Header
 from edgemake.formats.flat.reader import FlatFile
@@ -79,10 +79,10 @@ class BinRunner:
         if position + len(tokens) > self.context_length:
             message = f"{position + len(tokens)} tokens exceed the file's {self.context_length}"
             fix = "use a shorter text, or build with a larger export.context_length"
-            raise InputError(Problem(f"{message} positions", fix, where=where))
+            raise refuse(f"{message} positions", fix, where=where)
         if not 0 <= min(tokens) <= max(tokens) < self.spec.vocab_size:
             message = f"the text has ids outside this model's {self.spec.vocab_size} tokens"
-            raise InputError(Problem(message, "use the model's own tokenizer", where=where))
+            raise refuse(message, "use the model's own tokenizer", where=where)
         self._decoding = len(tokens) == 1
         self._decoder.arithmetic = (None if every else self._generating) or self._scoring
         logits = self._decoder.logits(tokens, position, every=every)

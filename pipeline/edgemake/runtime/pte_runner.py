@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.formats.pte.outline import Outline, read_outline
 from edgemake.graph.spec import Floats
 from edgemake.runtime.native import load_program, native_output, runtime
@@ -63,12 +63,10 @@ class PteRunner:
                 f"tokens fed, in a context of {self.context_length}"
             )
         if not 0 <= min(tokens) <= max(tokens) < self.signature.vocab_size:
-            raise InputError(
-                Problem(
-                    f"token {max(tokens)} is outside the model's {self.signature.vocab_size}",
-                    where=str(self.path),
-                    fix="use the tokenizer that the model was trained with",
-                )
+            raise refuse(
+                f"token {max(tokens)} is outside the model's {self.signature.vocab_size}",
+                "use the tokenizer that the model was trained with",
+                where=self.path,
             )
         behind = not self.rewinds and 0 < position < len(self._history)
         self._history[position:] = map(int, tokens)
@@ -96,13 +94,11 @@ class PteRunner:
             room = self.context_length if form.all_logits else end
             first = min(first, room - form.chunk)
             if first < 0:
-                raise InputError(
-                    Problem(
-                        f"{self.path.name} takes exactly {form.chunk} tokens and returns only "
-                        f"the last logits, so it cannot predict after {end}",
-                        where=str(self.path),
-                        fix="export it with dynamic shapes, one token a call, or all logits",
-                    )
+                raise refuse(
+                    f"{self.path.name} takes exactly {form.chunk} tokens and returns only "
+                    f"the last logits, so it cannot predict after {end}",
+                    "export it with dynamic shapes, one token a call, or all logits",
+                    where=self.path,
                 )
         tokens = self._history[first:end]
         if not form.dynamic:

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.formats.manifest import find_artifact, of_file, read_manifest
 from edgemake.results import Result
 from edgemake.runtime.generate import Sampling, decode, rate
@@ -71,16 +71,14 @@ class ContextFullError(InputError):
 def check_sampling(sampling: Sampling, max_new_tokens: int) -> None:
     if max_new_tokens < 1 or not 0 <= sampling.temperature <= 1:
         message = f"cannot generate {max_new_tokens} tokens at {sampling.temperature}"
-        raise InputError(
-            Problem(message, "ask for at least one token, at a temperature from 0 to 1")
-        )
+        raise refuse(message, "ask for at least one token, at a temperature from 0 to 1")
     if not 0 < sampling.top_p <= 1:
-        raise InputError(Problem(f"top-p is {sampling.top_p}", "give a share above 0, up to 1"))
+        raise refuse(f"top-p is {sampling.top_p}", "give a share above 0, up to 1")
     if sampling.top_p < 1 and not sampling.temperature:
         message = "top-p has no effect at temperature 0, which is greedy"
-        raise InputError(Problem(message, "give a temperature too, such as 0.7"))
+        raise refuse(message, "give a temperature too, such as 0.7")
     if (sampling.seed or 0) < 0:
-        raise InputError(Problem(f"the seed is {sampling.seed}", "give one from 0 up"))
+        raise refuse(f"the seed is {sampling.seed}", "give one from 0 up")
 
 
 class Conversation:
@@ -112,13 +110,13 @@ class Conversation:
             described = of_file(described, named.name) or described
         self._manifest = described
         if not (tokenizer or described["tokenizer_file"]):
-            raise InputError(Problem(f"{folder} has no tokenizer", "give one with --tokenizer"))
+            raise refuse(f"{folder} has no tokenizer", "give one with --tokenizer")
         self._model = folder / described["model_file"]
         tokenizer_path = Path(tokenizer or folder / described["tokenizer_file"])
         for path in (self._model, tokenizer_path):
             if not path.is_file():
                 fix = "build or fetch it, or correct the path"
-                raise InputError(Problem(f"{path} is not a file", fix))
+                raise refuse(f"{path} is not a file", fix)
         self.tokenizer = load_tokenizer(tokenizer_path)
         self.context_length: int = described["recipe"]["export"]["context_length"]
         self.messages: list[Message] = [] if system is None else [_message("system", system)]
@@ -147,18 +145,18 @@ class Conversation:
         if isinstance(prompt, str):
             if self._arguments:
                 message = "tools and template arguments have no effect on a plain prompt"
-                raise InputError(Problem(message, "add --chat, or leave them out"))
+                raise refuse(message, "add --chat, or leave them out")
             text = prompt
         elif (chat := self._chat(prompt)).messages[-1]["role"] == "assistant":
             fix = "end them with the user's turn, or with a tool's reply"
-            raise InputError(Problem("these messages leave the assistant nothing to answer", fix))
+            raise refuse("these messages leave the assistant nothing to answer", fix)
         else:
             text = self.tokenizer.chat(chat.messages, True, chat.arguments, self._now)
         if len(text) > LONGEST_EXAMPLE:
             message = f"the prompt has over {LONGEST_EXAMPLE:,} characters"
             raise ContextFullError(Problem(message, "shorten it"))
         if text.encode(errors="replace").decode() != text:
-            raise InputError(Problem("the prompt is not valid UTF-8", "write it in UTF-8"))
+            raise refuse("the prompt is not valid UTF-8", "write it in UTF-8")
         if form := (self._manifest.get("prompt") or {}).get("unicode_form"):
             text = unicodedata.normalize(form, text)
         ids = self.tokenizer.encode(text)
@@ -178,7 +176,7 @@ class Conversation:
         calls = numbered([read_call(each) for each in self.open_calls])
         if not calls or len(results) != len(calls):
             message = f"tool calls that are open: {len(calls)}; replies to them: {len(results)}"
-            raise InputError(Problem(message, "give one reply to each call, in their order"))
+            raise refuse(message, "give one reply to each call, in their order")
         heads = ({"name": each["function"]["name"], "tool_call_id": each["id"]} for each in calls)
         pairs = zip(heads, results, strict=True)
         return self._answer([{**_message("tool", _as_text(r)), **head} for head, r in pairs])
@@ -239,7 +237,7 @@ class Conversation:
             yield piece
             if self._streams != own:
                 message = "this stream is stale: a later call of its session has used the cache"
-                raise InputError(Problem(message, "finish each stream first, or use two sessions"))
+                raise refuse(message, "finish each stream first, or use two sessions")
         ended, reply = new[-1] in eos_ids, Reply(text, [])
         tools = None if isinstance(prompt, str) else self._chat(prompt).arguments.get("tools")
         if (parse := self._parse if tools else None) and ended:

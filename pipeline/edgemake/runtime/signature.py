@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, refuse
 from edgemake.formats.pte.outline import Outline, Value
 from edgemake.graph.spec import DECODER
 from edgemake.linker.one_call import SCHEMA, TASK
@@ -62,7 +62,7 @@ def read_signature(outline: Outline, path: Path) -> Signature:
     if (task := task_of(outline)) is not None:
         message = f"{path.name} is for {task}, and is no language model"
         fix = "name the artifact's folder, with the manifest.json that `edgemake build` wrote"
-        raise InputError(Problem(message, fix, where=str(path)))
+        raise refuse(message, fix, where=path)
     forward = outline.method("forward")
     if forward is None:
         names = ", ".join(m.name for m in outline.methods if m.constant is None) or "none"
@@ -102,21 +102,17 @@ def _context_length(outline: Outline, path: Path) -> int:
         value = value[0] if isinstance(value, list) and len(value) == 1 else value
         if isinstance(value, int) and value > 0:
             return value
-    raise InputError(
-        Problem(
-            f"{path.name} does not say how many positions its KV cache holds",
-            where=str(path),
-            fix="export it with a constant method get_max_context_len",
-        )
+    raise refuse(
+        f"{path.name} does not say how many positions its KV cache holds",
+        "export it with a constant method get_max_context_len",
+        where=path,
     )
 
 
 def _unusable(path: Path, detail: str) -> InputError:
-    return InputError(
-        Problem(
-            f"{path.name} is not a language model that edgemake can drive",
-            where=str(path),
-            detail=detail,
-            fix="export forward(tokens [1, T]) or forward(tokens [1, T], input_pos [1]) -> logits",
-        )
+    return refuse(
+        f"{path.name} is not a language model that edgemake can drive",
+        "export forward(tokens [1, T]) or forward(tokens [1, T], input_pos [1]) -> logits",
+        where=path,
+        detail=detail,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.graph.spec import TEXT_TASK
 from edgemake.plugins.registry import Registry
 from edgemake.tasks.common.task import Task
@@ -14,7 +14,7 @@ TASKS = Registry[Task]("task", Task, __name__)
 def get_task(name: str) -> Task:
     if name not in TASKS:
         fix = f"use one of {', '.join(TASKS)}; or add its plugin, or upgrade edgemake"
-        raise InputError(Problem(f"this edgemake lacks the task {name!r}", fix, key="task"))
+        raise refuse(f"this edgemake lacks the task {name!r}", fix, key="task")
     return TASKS[name]
 
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from edgemake.errors import refuse
 from edgemake.evaluate.metrics import COSINE, NEIGHBOURS, RECALL
-from edgemake.formats.faults import refuse
 from edgemake.graph.spec import Floats
 from edgemake.results import Result
 from edgemake.routes.protocol import Checked

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from edgemake.errors import Problem
+from edgemake.errors import Problem, refuse
 from edgemake.evaluate.examples import Example, read_examples
 from edgemake.evaluate.metrics import SPEED, WER, WER_TO_FLOAT, Metric
 from edgemake.families.common.media import AudioSettings
-from edgemake.formats.faults import refuse
 from edgemake.graph.spec import DECODER, PREPROCESSOR, Floats
 from edgemake.results import Result
 from edgemake.runtime.methods import RUNNER

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from edgemake.errors import refuse
 from edgemake.evaluate.examples import Example
 from edgemake.evaluate.metrics import RELATIVE_ERROR
 from edgemake.formats.arrays import calls_of, read_arrays
-from edgemake.formats.faults import refuse
 from edgemake.results import Result
 from edgemake.runtime.methods import RUNNER
 from edgemake.tasks.common.figures import figure

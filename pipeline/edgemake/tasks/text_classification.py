@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from edgemake.errors import refuse
 from edgemake.evaluate.examples import Example
-from edgemake.formats.faults import refuse
 from edgemake.tasks.common.labels import Classified, ClassifyingTask
 from edgemake.tasks.common.model import Attempt, LoadedModel, Request
 from edgemake.tasks.common.tables import Record, Table, label_of, value_of

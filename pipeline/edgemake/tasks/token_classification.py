@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from edgemake.errors import refuse
 from edgemake.evaluate.examples import Example, read_examples
 from edgemake.evaluate.metrics import AGREEMENT, F1, SCORE_SHIFT
-from edgemake.formats.faults import refuse
 from edgemake.results import Result
 from edgemake.runtime.methods import RUNNER
 from edgemake.tasks.common.figures import figure, share

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from edgemake.errors import refuse
 from edgemake.evaluate.examples import Example, chat_example, read_examples
 from edgemake.evaluate.grading import MATCHES, is_right
 from edgemake.evaluate.metrics import AGREEMENT, ANSWER_KL, EXACT_MATCH, SPEED
 from edgemake.families.common.media import TileSettings
-from edgemake.formats.faults import refuse
 from edgemake.formats.picture import opened, read_picture
 from edgemake.graph.spec import DECODER, Floats
 from edgemake.results import Result

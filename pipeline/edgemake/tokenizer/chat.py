@@ -12,8 +12,8 @@ from jinja2 import Template, TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from edgemake.errors import InputError
-from edgemake.formats.faults import refuse, some
+from edgemake.errors import InputError, refuse
+from edgemake.formats.faults import some
 
 Messages = Sequence[Mapping[str, Any]]
 

@@ -14,8 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from edgemake.errors import refuse
 from edgemake.formats.discover import Files, bare
-from edgemake.formats.faults import refuse
 from edgemake.tokenizer.files import MERGES, USE_ANOTHER, Settings
 from edgemake.tokenizer.vocabularies import (
     TIKTOKEN_PATTERN,

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from edgemake.errors import InputError, Problem
-from edgemake.formats.faults import refuse
+from edgemake.errors import InputError, placed, refuse
 from edgemake.text import open_text
 
 Message = Mapping[str, Any]
@@ -52,35 +51,24 @@ WITH_TOOLS = Chat(  # for trying a template
 
 
 @contextmanager
-def located(place: object) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        found = (replace(each, where=each.where or str(place)) for each in error.problems)
-        raise InputError(*found) from None
-
-
-@contextmanager
 def opened(path: Path, what: str) -> Iterator[io.TextIOWrapper]:
     try:
         with open_text(path) as file:
             yield file
     except OSError as error:
         message = f"cannot read the {what}: {error.strerror}"
-        raise InputError(Problem(message, "name a text file", where=str(path))) from None
+        raise refuse(message, "name a text file", where=path) from None
     except UnicodeError:
         with open_text(path) as file:
             file.reconfigure(errors="replace")
             before = file.read(LONGEST_JSON).partition("\ufffd")[0]
         place = f"{path}:{before.count(chr(10)) + 1}"
-        raise InputError(
-            Problem("this line is not UTF-8", "save it as UTF-8", where=place)
-        ) from None
+        raise refuse("this line is not UTF-8", "save it as UTF-8", where=place) from None
 
 
 def _not_json(error: Exception, form: str, place: str | None = None) -> InputError:
     reason = getattr(error, "msg", "it is too large")
-    return InputError(Problem(f"this line is not JSON: {reason}", form, where=place))
+    return refuse(f"this line is not JSON: {reason}", form, where=place)
 
 
 def records(path: Path, what: str, form: str, longest: int) -> Iterator[tuple[int, str]]:
@@ -99,7 +87,7 @@ def records(path: Path, what: str, form: str, longest: int) -> Iterator[tuple[in
         for line, text in found:
             if len(text) > longest:
                 message = f"this record has over {longest:,} characters"
-                raise InputError(Problem(message, f"shorten it, or {form}", where=f"{path}:{line}"))
+                raise refuse(message, f"shorten it, or {form}", where=f"{path}:{line}")
             if text.strip():
                 yield line, text
 
@@ -107,7 +95,7 @@ def records(path: Path, what: str, form: str, longest: int) -> Iterator[tuple[in
 def _items(path: Path, text: str, form: str) -> Iterator[tuple[int, str]]:
     if len(text) > LONGEST_JSON:
         message = f"this JSON has over {LONGEST_JSON:,} characters"
-        raise InputError(Problem(message, form, where=str(path)))
+        raise refuse(message, form, where=path)
     try:
         whole = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -200,11 +188,11 @@ def read_tools(source: Tools | str | Path) -> list[Any]:
         return _tools(source)
     found: list[Any] = []
     for line, text in records(Path(source), "tools", _TOOL_FORM, LONGEST_EXAMPLE):
-        with located(f"{source}:{line}"):
+        with placed(f"{source}:{line}"):
             record = parse_record(text, _TOOL_FORM)
             found += _tools(record.get("tools", record) if isinstance(record, dict) else record)
     if not found:
-        raise InputError(Problem("the file has no tools", _TOOL_FORM, where=str(source)))
+        raise refuse("the file has no tools", _TOOL_FORM, where=source)
     return found
 
 
@@ -231,12 +219,12 @@ def _read_chat(path: Path) -> Chat:
     form = 'write one conversation, as [{"role": "user", "content": "…"}, …]'
     found = []
     for line, text in records(path, "conversation", form, LONGEST_EXAMPLE):
-        with located(f"{path}:{line}"):
+        with placed(f"{path}:{line}"):
             found.append(parse_record(text, form))
     if not found or (found[1:] and not all(isinstance(e, dict) and "role" in e for e in found)):
         message = "this is not one conversation, with a role and content in each turn"
-        raise InputError(Problem(message, form, where=str(path)))
-    with located(path):
+        raise refuse(message, form, where=path)
+    with placed(path):
         return chat_of(
             found if isinstance(found[0], dict) and "role" in found[0] else found[0], form
         )

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from edgemake.errors import refuse
 from edgemake.formats.discover import TOKENIZER_EXTRAS, TOKENIZERS, TOOL_TEMPLATE, Files, bare
-from edgemake.formats.faults import refuse
 from edgemake.formats.fields import INDEX, as_flag
 from edgemake.formats.flat.tokenizer import looks_like_tokenizer
 from edgemake.formats.json_file import read_bytes, read_json

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.formats.discover import TOKENIZER_EXTRAS, Files, bare, role_files
-from edgemake.formats.faults import damaged, refuse, some
+from edgemake.formats.faults import damaged, some
 from edgemake.formats.flat.tokenizer import BOS, EOS, read_pieces
 from edgemake.tokenizer import vocabularies
 from edgemake.tokenizer.classes import read_loaded, tokenizer_class

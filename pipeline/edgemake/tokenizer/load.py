@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgemake.engine.step import File, Stage, Step
+from edgemake.errors import refuse
 from edgemake.formats.discover import TEMPLATE_FOLDER, TOKENIZER_EXTRAS, Files
-from edgemake.formats.faults import reading, refuse
+from edgemake.formats.faults import reading
 from edgemake.formats.flat.tokenizer import BOS, FlatTokenizer, read_pieces
 from edgemake.tokenizer import vocabularies
 from edgemake.tokenizer.files import (

@@ -12,7 +12,7 @@ from typing import Any
 
 import regex
 
-from edgemake.formats.faults import refuse
+from edgemake.errors import refuse
 from edgemake.formats.flat.tokenizer import BYTE_PIECE
 from edgemake.tokenizer.classes import Document
 from edgemake.tokenizer.vocabularies import steps

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import placed, refuse
 from edgemake.tokenizer.conversations import (
     LONGEST_JSON,
     Chat,
     chat_of,
-    located,
     opened,
     parse_record,
     records,
@@ -22,10 +21,6 @@ _OPENS_A_RECORD = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
 _PIECE = 1 << 14  # characters
 _SPARE_TOKENS = 256  # read past the last token wanted, since a cut can change those before it
 _RECORD = 'write one JSON object a line, with "text", "messages", or "prompt" and "completion"'
-
-
-def _bad(path: Path, message: str, fix: str) -> InputError:
-    return InputError(Problem(message, fix, where=str(path)))
 
 
 def is_jsonl(path: Path) -> bool:
@@ -44,7 +39,7 @@ def read_records(path: Path, jsonl: bool) -> Iterator[tuple[int, Any]]:
     """Each with its line. A plain text comes in strings that end with a run of blanks."""
     if jsonl:
         for line, text in records(path, "text", _RECORD, LONGEST_JSON):
-            with located(f"{path}:{line}"):
+            with placed(f"{path}:{line}"):
                 record = parse_record(text, _RECORD)
             yield line, record
         return
@@ -54,7 +49,7 @@ def read_records(path: Path, jsonl: bool) -> Iterator[tuple[int, Any]]:
             while (ahead := file.read(1)).isspace() and len(piece) < 2 * _PIECE:
                 piece += ahead
             if "\0" in piece:
-                raise _bad(path, "the file is not text", "give plain text or JSONL")
+                raise refuse("the file is not text", "give plain text or JSONL", where=path)
             yield 0, piece
 
 
@@ -66,7 +61,7 @@ def overlapping(text: str) -> Iterator[str]:
 def _pieces(path: Path, jsonl: bool, render: Callable[[Chat], str] = _plain) -> Iterator[str]:
     """Short strings to join. Records are parted by an empty line."""
     for index, (line, record) in enumerate(read_records(path, jsonl)):
-        with located(f"{path}:{line}"):
+        with placed(f"{path}:{line}"):
             own = record.get("text") if isinstance(record, dict) else record
             whole = own if isinstance(own, str) else render(chat_of(record, _RECORD))
         yield "\n\n" if index and jsonl else ""
@@ -83,7 +78,7 @@ def check_text(path: Path) -> None:
         if length > 1 << 20:
             break
     if blank:
-        raise _bad(path, "the text is empty", "give a file with text in it")
+        raise refuse("the text is empty", "give a file with text in it", where=path)
 
 
 def read_tokens(

@@ -9,8 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from edgemake.errors import InputError
-from edgemake.formats.faults import refuse
+from edgemake.errors import InputError, refuse
 from edgemake.tokenizer.conversations import WITH_TOOLS, Message, Tools, read_call, tool_call
 from edgemake.tokenizer.load import Tokenizer
 

@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from edgemake.errors import refuse
 from edgemake.formats.discover import Files, bare
-from edgemake.formats.faults import damaged, refuse
+from edgemake.formats.faults import damaged
 from edgemake.formats.json_file import parse_object, read_bytes
 from edgemake.tokenizer.files import MAX_TOKENIZER_BYTES, MERGES, USE_ANOTHER, read_text
 

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.engine.step import Job
-from edgemake.errors import InputError
+from edgemake.errors import InputError, refuse
 from edgemake.formats.discover import KEPT_IDS, TOKENIZER_EXTRAS, Files, bare
-from edgemake.formats.faults import refuse
 from edgemake.formats.kept_ids import read_kept, write_kept
 from edgemake.tokenizer import pruning
 from edgemake.tokenizer.classes import Document, read_loaded

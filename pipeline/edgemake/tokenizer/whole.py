@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.engine.step import File, Job, Stage, Step
-from edgemake.errors import InputError, Problem
+from edgemake.errors import Problem, refuse
 from edgemake.formats.discover import KEPT_IDS, TOKENIZER_EXTRAS, Files, bare, role_files
-from edgemake.formats.faults import damaged, refuse
+from edgemake.formats.faults import damaged
 from edgemake.tokenizer.classes import is_bare, read_loaded, tokenizer_class
 from edgemake.tokenizer.files import (
     is_tokenizer_file,
@@ -46,7 +46,7 @@ def read_whole_tokenizer(
     main, settings = next(iter(vocabulary_files(own)), None), read_settings(own)
     if not main or not (is_bare(main) or kind_of(main, own[main]) == "huggingface"):
         message = f"an embedding model or a reranker needs a {FILE_NAME}, and there is none"
-        raise InputError(Problem(message, _SAVE, key="source.tokenizer"))
+        raise refuse(message, _SAVE, key="source.tokenizer")
     built_by = tokenizer_class(settings, model_type)
     tokenizer, _ = _loaded(own, main, built_by)
     try:

@@ -10,7 +10,7 @@ from coremltools.converters.mil.mil import Function, Program, types
 
 from edgemake.backends.baked import operand
 from edgemake.backends.coreml import SPECIFICATIONS, Settings
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.formats.quantized_file import QuantizedFile
 from edgemake.graph.ops import INPUTS, Graph, Node
 from edgemake.graph.spec import Weights
@@ -86,7 +86,7 @@ class Translator:
         if (largest := float(np.abs(values).max())) > float(np.finfo(self._float).max):
             name = node.weights[0].name if node.weights else node.name
             message = f"{name} holds {largest:.3g}, which is too large for fp16"
-            raise InputError(Problem(message, "use export.dtype=fp32", key="export.dtype"))
+            raise refuse(message, "use export.dtype=fp32", key="export.dtype")
         return values.astype(self._float)
 
     def _matrix(self, node: Node) -> Var:

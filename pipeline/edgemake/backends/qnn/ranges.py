@@ -15,7 +15,7 @@ from edgemake.backends.qnn.encodings import RANGES, Ranges, origin
 from edgemake.backends.support import on_device
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.graph.ops import INPUTS, Node, Part
 from edgemake.graph.spec import ModelSpec
 from edgemake.graph.static import rope_table
@@ -92,7 +92,7 @@ def run(job: Job[tuple[ModelSpec, int]]) -> dict[str, Any]:
                 if not math.isfinite(high - low):
                     fix = "check the checkpoint and its params with backend=xnnpack quant=none"
                     message = f"the activation {name} overflows in calibration"
-                    raise InputError(Problem(message, fix))
+                    raise refuse(message, fix)
                 old = seen.get(name, (0.0, 0.0))
                 seen[name] = min(low, old[0]), max(high, old[1])
             values.pop("logits", None)

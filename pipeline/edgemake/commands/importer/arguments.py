@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from edgemake.commands.importer.options import OPTIONS, Option
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.recipe.keys import nearest
 from edgemake.recipe.yaml_file import Document, Key, read_document, scalar
 
@@ -85,7 +85,7 @@ def _typed(option: Option, value: Any, written: str, where: str) -> Any:
     is_number = type(value) in (int, float) and abs(value) < 2**63
     if is_number and option.kind is not list and option.kind(value) == value:
         return option.kind(value)
-    raise InputError(Problem(f"{written} is not {_NOUNS[option.kind]}", "correct it", where=where))
+    raise refuse(f"{written} is not {_NOUNS[option.kind]}", "correct it", where=where)
 
 
 def _is_config(word: str) -> bool:
@@ -113,7 +113,7 @@ def _words(arguments: Sequence[str]) -> list[str]:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         fix = "give the arguments just as export_llama takes them"
-        raise InputError(Problem(message, fix, where="command line"))
+        raise refuse(message, fix, where="command line")
 
 
 class _Note(argparse.Action):
@@ -175,7 +175,7 @@ def _read_config(found: Arguments, path: Path) -> None:
     keys = {".".join(key) for key in document.lines}
     if not isinstance(document.data, dict) or not keys & (sections | set(OPTIONS)):
         fix = "give a YAML file with sections such as base, model and quantization"
-        raise InputError(Problem("this is not an export_llm config", fix, where=document.where()))
+        raise refuse("this is not an export_llm config", fix, where=document.where())
     found.config = path
     _read_methods_adapter(found, document)
     _read_section(found, document, document.data, ())
@@ -192,7 +192,7 @@ def read_arguments(arguments: Sequence[str]) -> Arguments:
     words, found = _words(arguments), Arguments()
     if not words:
         fix = "edgemake import -- -c model.pth -p params.json -X, or edgemake import config.yaml"
-        raise InputError(Problem("there is nothing to import", fix))
+        raise refuse("there is nothing to import", fix)
     space, rest = _parser().parse_known_args(words, argparse.Namespace(found=Arguments()))
     files = [w for w in rest if _is_config(w)]
     if config := space.config or next(iter(files), None):
@@ -208,7 +208,7 @@ def read_arguments(arguments: Sequence[str]) -> Arguments:
             unknown[-1].append(word)
         elif word != config:
             fix = "quote a value that has spaces; give a checkpoint with -c"
-            raise InputError(Problem(f"{word!r} belongs to no option", fix, where="command line"))
+            raise refuse(f"{word!r} belongs to no option", fix, where="command line")
     for group in unknown:
         found.add_unknown(shlex.join(group), nearest(group[0], _FLAGS), "command line")
     return found

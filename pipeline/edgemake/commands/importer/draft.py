@@ -5,7 +5,7 @@ from typing import Any
 
 from edgemake.commands.importer.arguments import Given
 from edgemake.commands.importer.options import OPTIONS
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.recipe.overrides import Word, spell
 from edgemake.recipe.yaml_file import Key
 
@@ -46,7 +46,7 @@ class Draft:
 
     def error(self, option: str, complaint: str, fix: str) -> InputError:
         given = self.given[option]
-        return InputError(Problem(f"{given.written} {complaint}", fix, where=given.where))
+        return refuse(f"{given.written} {complaint}", fix, where=given.where)
 
     def account_for_the_rest(self) -> None:
         for key, given in self.given.items():

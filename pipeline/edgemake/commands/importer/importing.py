@@ -13,7 +13,7 @@ from edgemake.commands.importer.model import translate_export, translate_metadat
 from edgemake.commands.importer.options import OPTIONS
 from edgemake.commands.importer.target import translate_target
 from edgemake.engine.disk import replacing
-from edgemake.errors import InputError, Problem
+from edgemake.errors import Problem, refuse
 from edgemake.recipe.compose import NAME, Composed, Composer, name_from
 from edgemake.recipe.project import SUFFIXES, shown
 from edgemake.recipe.yaml_file import dump_yaml
@@ -93,7 +93,7 @@ def import_recipe(
     """
     if name is not None and not NAME.fullmatch(name):
         message = f"{name!r} cannot name a recipe: a name has letters, digits, - and _ only"
-        raise InputError(Problem(message, f"use --name {name_from(name)}"))
+        raise refuse(message, f"use --name {name_from(name)}")
     found = read_arguments([arguments] if isinstance(arguments, str) else arguments)
     draft = Draft(found.given, not_honoured=[replace(each, key=None) for each in found.unread])
     translate_source(draft)
@@ -114,7 +114,7 @@ def import_recipe(
     if not dry_run:
         if path.exists() and not force and path.read_bytes() != text.encode():
             fix = "choose another --name, or replace it with --force"
-            raise InputError(Problem(f"{shown(path)} exists already", fix))
+            raise refuse(f"{shown(path)} exists already", fix)
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as temporary:
             temporary.write_bytes(text.encode())

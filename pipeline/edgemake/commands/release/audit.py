@@ -13,7 +13,7 @@ from edgemake.commands.release.trace import Trace, trace
 from edgemake.engine.disk import read_note
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
-from edgemake.errors import InputError, Problem, VerificationError
+from edgemake.errors import Problem, VerificationError, refuse
 from edgemake.formats.manifest import FILE_NAME, METRICS_NAME, read_manifest, read_targets
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.targets import each_target
@@ -33,7 +33,7 @@ def _lines(items: Iterable[object]) -> str:
 def _stale(name: str, why: str, detail: Iterable[object] = ()) -> NoReturn:
     fix = f"run `dvc repro` or `edgemake build {name}`, commit, and release again"
     message = f"{dvc_file.artifact_path(name)} is stale: {why}"
-    raise InputError(Problem(message, fix, _lines(detail) or None))
+    raise refuse(message, fix, _lines(detail) or None)
 
 
 def _require_whole(folder: Path, outputs: Mapping[str, Any], recipe: str, store: Store) -> None:
@@ -98,7 +98,7 @@ def audit(composed: Composed, store: Store, *, allow_unrun: bool) -> dict[str, T
     folder = composed.root / dvc_file.artifact_path(name)
     if not (folder / FILE_NAME).exists():
         fix = f"run `dvc repro {dvc_file.stage_name(name)}` or `dvc pull`"
-        raise InputError(Problem(f"{name} has not been built", fix, where=str(folder)))
+        raise refuse(f"{name} has not been built", fix, where=folder)
     if (built := read_targets(folder)) != list(composed.targets):
         _stale(name, f"it was built with other targets ({', '.join(built) or 'none'})")
     with located(composed), stages.engine_for(composed, store) as engine:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from edgemake.commands.release import dvc_file, git, registry
 from edgemake.engine import disk
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.sources.records import read_record, write_text
 
 _OWN = (registry.RECORD, registry.CARD, registry.CHECKSUMS, "kept.dvc", ".gitignore")
@@ -36,11 +36,11 @@ def require_clean(root: Path, name: str) -> None:
                 fix = f"first finish `edgemake release {other} {disk.read_note(mark)}`"
         detail = "\n".join(dirty.split("\n")[:_MOST_LINES])
         message = "the work tree is dirty: a release must be of a commit"
-        raise InputError(Problem(message, fix, detail))
+        raise refuse(message, fix, detail)
     if not (resumed or {"format", "kept"} <= read_record(folder / registry.RECORD).keys()):
         for path in (folder / each for each in (*_OWN, "kept")):
             if path.is_file() or any(path.glob("*")):
-                raise InputError(Problem(f"{path} is in the way of the release", "move it"))
+                raise refuse(f"{path} is in the way of the release", "move it")
 
 
 @contextmanager

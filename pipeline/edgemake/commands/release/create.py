@@ -26,7 +26,7 @@ from edgemake.commands.release.trace import Trace
 from edgemake.commands.release.track import write_metrics
 from edgemake.engine.step import File
 from edgemake.engine.store import Store
-from edgemake.errors import EdgemakeError, InputError, Problem
+from edgemake.errors import EdgemakeError, Problem, refuse
 from edgemake.formats.manifest import METRICS_NAME, read_manifest
 from edgemake.recipe.compose import compose
 from edgemake.recipe.composed import Composed
@@ -58,7 +58,7 @@ def machine() -> dict[str, str]:
 
 def _in_use(name: str, version: str, where: str) -> NoReturn:
     fix = "choose a higher version; `edgemake release --push` pushes the releases that exist"
-    raise InputError(Problem(f"version {version} of {name} is in use{where}", fix))
+    raise refuse(f"version {version} of {name} is in use{where}", fix)
 
 
 def _source_outs(repo: Any, sources: list[Path]) -> list[Any]:
@@ -69,7 +69,7 @@ def _source_outs(repo: Any, sources: list[Path]) -> list[Any]:
         if any(path.is_relative_to(place) or place.is_relative_to(path) for path in sources):
             if out.changed_checksum():
                 message = f"the work tree is dirty: {out} is not as DVC recorded it"
-                raise InputError(Problem(message, "run `dvc repro`, and commit"))
+                raise refuse(message, "run `dvc repro`, and commit")
             if out.use_cache and out.can_push and out.hash_name == "md5":
                 found += [] if out.stage.is_repo_import else [out]
     return found
@@ -79,7 +79,7 @@ def _listing(out: Any, files: Mapping[str, File]) -> dict[str, Any]:
     stored = {"/".join(key): info.value for key, _, info in out.get_obj()}
     if ignored := sorted(set(files) - set(stored)):
         message = f"DVC ignores {out}/{ignored[0]}, which the release needs"
-        raise InputError(Problem(message, "narrow the pattern in .dvcignore"))
+        raise refuse(message, "narrow the pattern in .dvcignore")
     return {
         name: {"sha256": file.digest, "bytes": file.size, "md5": stored[name]}
         for name, file in files.items()
@@ -189,7 +189,7 @@ def release(
     composed = compose(name, root=root)
     if not dvc_file.is_tracked(root, name):
         fix = f"run `edgemake track {name}` and `dvc repro`, then commit"
-        raise InputError(Problem(f"{name} is not tracked by DVC", fix))
+        raise refuse(f"{name} is not tracked by DVC", fix)
     here = registry.folder_of(root)
     taken = [r for r in registry.tagged(root, name) if (r.version, r.folder) == (version, here)]
     if taken and not (push and taken[0].commit == git.ask(root, "rev-parse", "HEAD")):

@@ -9,7 +9,7 @@ from typing import Any
 from edgemake.commands.release import registry
 from edgemake.commands.release.changes import Change, changes
 from edgemake.engine.digests import digest_file
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.evaluate.metrics import is_standard_error, metric_named
 from edgemake.formats.manifest import find_artifact, read_manifest, read_targets
 from edgemake.sources.records import read_record
@@ -54,7 +54,7 @@ def _folder_side(folder: Path) -> Side:
     manifest, metrics = read_manifest(folder), read_record(folder / "metrics.json")
     if not metrics:
         fix = "build or fetch the artifact again"
-        raise InputError(Problem("metrics.json is missing or damaged", fix, where=str(folder)))
+        raise refuse("metrics.json is missing or damaged", fix, where=folder)
     manifest["outputs"] = {
         name: {
             "sha256": digest_file(folder / name),

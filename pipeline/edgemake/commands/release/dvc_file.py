@@ -8,7 +8,7 @@ from typing import Any
 
 from edgemake.build.checking import located, read_source
 from edgemake.engine.store import Store
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.evaluate.task_files import task_paths
 from edgemake.quant.auto import files_read
 from edgemake.recipe.composed import OUTSIDE_THE_ARTIFACT, Composed
@@ -41,7 +41,7 @@ def check_name(name: str) -> None:
     if not _MODEL_NAME.fullmatch(name):
         message = f"{name} cannot name a model in DVC's registry"
         fix = "give a recipe's name: letters, digits, - and _, with no - or _ at either end"
-        raise InputError(Problem(message, fix))
+        raise refuse(message, fix)
 
 
 def other_files(composed: Composed) -> dict[str, Path]:
@@ -140,7 +140,7 @@ def _read(path: Path) -> tuple[Any, Any]:
         isinstance(document.get(section) or {}, dict) for section in ("stages", "artifacts")
     ):
         fix = "`stages` and `artifacts` must each map names to entries"
-        raise InputError(Problem("this is not a DVC pipeline", fix, where=str(path)))
+        raise refuse("this is not a DVC pipeline", fix, where=path)
     return yaml, document
 
 
@@ -161,7 +161,7 @@ def write_stage(composed: Composed, fetched: Fetched) -> bool:
         present = (document.get(section) or {}).get(title, {})
         if present and (not isinstance(present, dict) or present.get(mark) != entries[mark]):
             message = f"{section}.{title} is there already, and edgemake did not write it"
-            raise InputError(Problem(message, "rename it, or the recipe", where=str(path)))
+            raise refuse(message, "rename it, or the recipe", where=path)
         if stale := {key: value for key, value in entries.items() if present.get(key) != value}:
             if not document.get(section):
                 document[section] = {}

@@ -10,7 +10,7 @@ from edgemake.commands.release import card, objects, registry
 from edgemake.engine.disk import read_note
 from edgemake.engine.step import File
 from edgemake.engine.store import Store
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.recipe.keys import suggest
 from edgemake.recipe.project import find_root
 
@@ -42,7 +42,7 @@ def _chosen(record: Mapping[str, Any], target: str | None) -> Mapping[str, Any]:
     if target not in (known := record.get("targets", {})):
         message = f"{record['name']}@{record['version']} has no target {target}"
         fix = suggest(target, known) if known else "leave --target out: it is one artifact"
-        raise InputError(Problem(message, fix))
+        raise refuse(message, fix)
     return registry.by_target(record)[target]
 
 

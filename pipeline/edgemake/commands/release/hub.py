@@ -6,14 +6,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from semver import Version
 
 from edgemake.commands.release import card, local_paths, objects, registry
 from edgemake.engine.digests import digest_file
 from edgemake.engine.store import Store
-from edgemake.errors import EdgemakeError, InputError, Problem
+from edgemake.errors import EdgemakeError, Problem, refuse
 from edgemake.evaluate.metrics import is_standard_error
 from edgemake.formats.faults import some
 from edgemake.formats.manifest import FILE_NAME as MANIFEST
@@ -114,10 +114,6 @@ def _described(path: Path) -> dict[str, Any]:
     return {"sha256": digest_file(path), "bytes": path.stat().st_size}
 
 
-def _refuse(message: str, fix: str, detail: str | None = None) -> NoReturn:
-    raise InputError(Problem(message, fix, detail))
-
-
 class _Contents:
     """The files of a repository's main branch that lie under `prefix`, by their names there."""
 
@@ -165,17 +161,21 @@ def _upload(
     api.create_repo(place, private=private or None, exist_ok=True)
     info, refs = api.model_info(place), api.list_repo_refs(place)
     if private and not info.private:
-        _refuse(f"{place} exists, and is public", "make it private there, or leave --private out")
+        raise refuse(
+            f"{place} exists, and is public", "make it private there, or leave --private out"
+        )
     if plan.tag in (tags := [tag.name for tag in refs.tags]):
         fix = "release a higher version, or publish to another repository"
-        _refuse(f"{place} has the tag {plan.tag} already", fix)
+        raise refuse(f"{place} has the tag {plan.tag} already", fix)
     there = _Contents(api, place, info.sha, prefix, local.with_name("hub"))
     ours = there.published()
     others = sorted(digests.keys() & there.files.keys() - ours)
     if theirs := [prefix + name for name in others if there.digest(name) != digests[name]]:
         message = f"publishing would overwrite {some(theirs)} in {place}"
         fix = f"publish beside them, to a folder such as hf://{place}/{prefix}executorch"
-        _refuse(message, fix, "edgemake did not put those files there, or they were changed since.")
+        raise refuse(
+            message, fix, "edgemake did not put those files there, or they were changed since."
+        )
     operations: list[Any] = [CommitOperationAdd(prefix + name, local / name) for name in digests]
     operations += (CommitOperationDelete(prefix + name) for name in sorted(ours - digests.keys()))
     branch = f"publishing-{plan.tag}" if ours and _is_superseded(plan, tags) else None
@@ -214,7 +214,7 @@ def publish(
 
     if not (named := _DESTINATION.fullmatch(destination)):
         fix = "write hf://ORG/REPO, or hf://ORG/REPO/FOLDER with letters, digits, - and _"
-        _refuse(f"{destination} is no repository of the hub", fix)
+        raise refuse(f"{destination} is no repository of the hub", fix)
     with registry.repository(repo) as root, (store or Store()).scratch() as scratch:
         found, api, local = registry.find(root, release), HfApi(), scratch / "files"
         record, project = registry.read_record(root, found), registry.project_of(root, found)

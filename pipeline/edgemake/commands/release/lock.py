@@ -8,7 +8,7 @@ from pathlib import Path
 from edgemake.commands.release import toolchain
 from edgemake.commands.release.changes import Change, changes
 from edgemake.engine.store import Store
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, refuse
 from edgemake.recipe.compose import compose
 from edgemake.recipe.project import find_root
 from edgemake.sources import RESOLVERS, pins
@@ -29,7 +29,7 @@ def lock(*, root: str | Path | None = None) -> Locked:
     path = Path(root or find_root()) / pins.LOCK_NAME
     if not path.exists():
         message = f"{path.parent} has no {pins.LOCK_NAME} to move"
-        raise InputError(Problem(message, "run `edgemake init` there"))
+        raise refuse(message, "run `edgemake init` there")
     before: dict[str, str] = {}
     with suppress(InputError):  # this is also how a damaged lock is mended
         before = toolchain.read_lock(path.parent)
@@ -57,7 +57,7 @@ def move_pins(
     }
     if not moving:
         message = f"no source of {composed.name} follows a branch or tag, so it has no pin to move"
-        raise InputError(Problem(message, "change source.uri or source.revision itself"))
+        raise refuse(message, "change source.uri or source.revision itself")
     commits = {address: RESOLVERS[address.kind](address, name) for address, name in moving.items()}
     before, after = {}, {}
     for address, commit in commits.items():

@@ -13,7 +13,7 @@ from typing import Any
 
 from edgemake.engine.digests import digest_file, digest_stream
 from edgemake.engine.disk import format_size
-from edgemake.errors import EdgemakeError, InputError, Problem, VerificationError
+from edgemake.errors import EdgemakeError, Problem, VerificationError, refuse
 from edgemake.sources import dvc_client
 
 _REPAIR = "run `edgemake release --push --verify` on a machine that has a good copy"
@@ -22,7 +22,7 @@ _REPAIR = "run `edgemake release --push --verify` on a machine that has a good c
 def _remote(repo: Any) -> Any:
     if not repo.config["core"].get("remote"):
         fix = "add one with `dvc remote add --default storage URL`, and commit .dvc/config"
-        raise InputError(Problem("the project has no default DVC remote", fix))
+        raise refuse("the project has no default DVC remote", fix)
     return repo.cloud.get_remote_odb()
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgemake.commands.release import git, links, toolchain
-from edgemake.errors import InputError, Problem
+from edgemake.errors import Problem, refuse
 from edgemake.recipe.project import bundled_folder, find_root
 from edgemake.sources import dvc_client
 from edgemake.sources.pins import LOCK_NAME
@@ -38,7 +38,7 @@ def project_root(root: str | Path | None) -> Path:
         missing.insert(0, "git repository")
     if missing:
         message = f"{found} is not an edgemake project: it has no {' and no '.join(missing)}"
-        raise InputError(Problem(message, "run `edgemake init` there"))
+        raise refuse(message, "run `edgemake init` there")
     return found
 
 
@@ -92,7 +92,7 @@ def init(
         files[f"conf/{group.parent.name}/{group.name}"] = group.read_text(encoding="utf-8")
     for parent in sorted({parent for name in files for parent in (root / name).parents}):
         if parent.is_file():
-            raise InputError(Problem(f"{parent} is a file, where a folder must be", "rename it"))
+            raise refuse(f"{parent} is a file, where a folder must be", "rename it")
 
     root.mkdir(parents=True, exist_ok=True)
     there = {name: (root / name).exists() or (root / name).is_symlink() for name in files}

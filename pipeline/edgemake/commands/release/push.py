@@ -7,7 +7,7 @@ from typing import Any
 
 from edgemake.commands.release import git, objects, registry
 from edgemake.commands.release.project import project_root
-from edgemake.errors import InputError, Problem
+from edgemake.errors import Problem, refuse
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def _chosen(root: Path, name: str | None) -> list[registry.Release]:
     releases = own_releases(root, name)
     if not releases:
         message = f"there is no release of {name}" if name else "there are no releases"
-        raise InputError(Problem(message, "make one with `edgemake release NAME VERSION`"))
+        raise refuse(message, "make one with `edgemake release NAME VERSION`")
     return releases
 
 

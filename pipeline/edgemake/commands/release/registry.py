@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 from semver import Version
 
 from edgemake.commands.release import git
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.recipe.project import find_root
 from edgemake.recipe.schema.source import without_secrets
 from edgemake.recipe.targets import TARGET_NAME
@@ -51,7 +51,7 @@ def parse_version(text: str) -> str:
     version = text.removeprefix("v")
     if not (version.isascii() and Version.is_valid(version)) or version.endswith(".lock"):
         message = f"{text} is not a semantic version, which DVC's registry needs"
-        raise InputError(Problem(message, "write three numbers, such as 1.0.0 or 1.1.0-rc.1"))
+        raise refuse(message, "write three numbers, such as 1.0.0 or 1.1.0-rc.1")
     return version
 
 
@@ -102,13 +102,13 @@ def find(root: Path, wanted: str) -> Release:
     name, _, version = wanted.partition("@")
     if not (name and version):
         fix = f"write NAME@VERSION, such as {name or 'my-model'}@1.0.0, or NAME@latest"
-        raise InputError(Problem(f"{wanted} does not name a release", fix))
+        raise refuse(f"{wanted} does not name a release", fix)
     releases = tagged(root, name)
     if version == "latest":
         active = [each for each in releases if not _withdrawn(root, each)]
         if releases and not active:
             fix = f"name the version that you mean, such as {releases[-1]}"
-            raise InputError(Problem(f"every release of {name} is deprecated", fix))
+            raise refuse(f"every release of {name} is deprecated", fix)
         matching = [each for each in active if not each.precedence.prerelease] or active
     else:
         version = parse_version(version)
@@ -117,7 +117,7 @@ def find(root: Path, wanted: str) -> Release:
         known = ", ".join(map(str, (releases or tagged(root))[-10:]))
         fix = "run `git fetch --tags` if it is new, or name its repository with --repo"
         detail = f"There are: {known}." if known else "This repository has no releases."
-        raise InputError(Problem(f"there is no release {wanted}", fix, detail))
+        raise refuse(f"there is no release {wanted}", fix, detail)
     return matching[-1]
 
 
@@ -161,11 +161,11 @@ def read_record(root: Path, release: Release) -> dict[str, Any]:
         version, stated = FORMAT, None
     if version not in (FORMAT, TARGETS_FORMAT):
         message = f"{release} has release format {version}, and this edgemake reads 1 and 2"
-        raise InputError(Problem(message, "upgrade edgemake"))
+        raise refuse(message, "upgrade edgemake")
     if stated != release.version or not _is_sound(record):
         message = f"the tag {release.tag} marks no sound {RECORD} of that version"
         fix = "if `edgemake release` did not make it, fetch it with `dvc artifacts get`"
-        raise InputError(Problem(message, fix))
+        raise refuse(message, fix)
     return record
 
 
@@ -192,9 +192,9 @@ def repository(repo: str | Path | None) -> Iterator[Path]:
         return
     if repo is None:
         message = f"{place} is not in a git repository, so it has no releases"
-        raise InputError(Problem(message, "run this in a project, or name one with --repo URL"))
+        raise refuse(message, "run this in a project, or name one with --repo URL")
     if not local.exists() and ":" not in str(local):
-        raise InputError(Problem(f"{place} does not exist", "give --repo a git URL or a folder"))
+        raise refuse(f"{place} does not exist", "give --repo a git URL or a folder")
     with tempfile.TemporaryDirectory() as clone:
         fix = f"check that {without_secrets(place)} is a git repository that you may read"
         git.run(Path.cwd(), "clone", "--quiet", "--", place, clone, fix=fix)

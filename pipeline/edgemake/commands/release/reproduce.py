@@ -24,7 +24,7 @@ from edgemake.commands.release.trace import trace
 from edgemake.engine import keys
 from edgemake.engine.digests import digest_text
 from edgemake.engine.store import Store
-from edgemake.errors import EdgemakeError, InputError, Problem, VerificationError
+from edgemake.errors import EdgemakeError, InputError, Problem, VerificationError, refuse
 from edgemake.plugins.code import distrusting, require_trust
 from edgemake.recipe.compose import compose
 from edgemake.recipe.references import escape
@@ -97,12 +97,10 @@ def _other_toolchain(record: Mapping[str, Any], found: Sequence[str], venv: Path
     create = shlex.join([f"python{record['machine']['python']}", "-m", "venv", str(venv)])
     words = toolchain.install_words(record["toolchain"], fresh=True)
     install = shlex.join([str(venv / "bin/python"), "-m", "pip", "install", *words])
-    return InputError(
-        Problem(
-            f"{record['name']}@{record['version']} was built with another toolchain",
-            f"create its environment, which `reproduce` will then use: {create} && {install}",
-            "\n".join(found),
-        )
+    return refuse(
+        f"{record['name']}@{record['version']} was built with another toolchain",
+        f"create its environment, which `reproduce` will then use: {create} && {install}",
+        "\n".join(found),
     )
 
 
@@ -186,7 +184,7 @@ def _require_packages(record: Mapping[str, Any]) -> None:
     for package in sorted({name.partition(".")[0] for name in modules} - {""}):
         if importlib.util.find_spec(package) is None:
             message = f"{record['name']}@{record['version']} was built with the package {package}"
-            raise InputError(Problem(message, "install the version of it that made the release"))
+            raise refuse(message, "install the version of it that made the release")
 
 
 def reproduce(

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from edgemake import __version__
 from edgemake.engine.versions import library_version
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.recipe.schema.source import without_secrets
 from edgemake.sources.pins import LOCK_NAME
 from edgemake.sources.records import read_record
@@ -85,7 +85,7 @@ def read_lock(root: Path) -> dict[str, str]:
     text = decode(path.read_bytes(), "replace")
     if (header := _HEADER.search(text)) and int(header[1]) > FORMAT:
         message = f"the lock has format {header[1]}, and this edgemake reads up to {FORMAT}"
-        raise InputError(Problem(message, "install the edgemake that it names", where=str(path)))
+        raise refuse(message, "install the edgemake that it names", where=path)
     versions: dict[str, str] = {}
     for number, line in enumerate(text.splitlines(), 1):
         if line := _OWN_LINE.sub("", line).partition("#")[0].strip():
@@ -93,10 +93,10 @@ def read_lock(root: Path) -> dict[str, str]:
             name = match and re.sub("[_.]", "-", match[1].lower())
             if not (match and name) or name in versions:
                 message = f"{name} is locked twice" if name else "this line is not NAME==VERSION"
-                raise InputError(Problem(message, fix, where=f"{path}:{number}"))
+                raise refuse(message, fix, where=f"{path}:{number}")
             versions[name] = match[2] if name == "edgemake" else public(match[2])
     if "edgemake" not in versions:
-        raise InputError(Problem("the lock has no version of edgemake", fix, where=str(path)))
+        raise refuse("the lock has no version of edgemake", fix, where=path)
     if versions["edgemake"] == _SELF:
         versions["edgemake"] = version_of(root / _SOURCE)
     return versions
@@ -173,13 +173,11 @@ def require_locked(root: Path) -> dict[str, str]:
     locked = read_lock(root)
     if found := differences(locked):
         install = shlex.join([*_installer(), *install_words(locked)])
-        raise InputError(
-            Problem(
-                "the installed toolchain is not the locked one",
-                f"install the locked versions with `{install}`, "
-                "or move the lock to the installed ones with `edgemake lock`",
-                "\n".join(found),
-                where=str(root / LOCK_NAME),
-            )
+        raise refuse(
+            "the installed toolchain is not the locked one",
+            f"install the locked versions with `{install}`, "
+            "or move the lock to the installed ones with `edgemake lock`",
+            "\n".join(found),
+            where=root / LOCK_NAME,
         )
     return locked

@@ -12,7 +12,7 @@ from edgemake.commands.release import dvc_file, git, links, toolchain
 from edgemake.commands.release.project import project_root
 from edgemake.engine.disk import read_note, replacing
 from edgemake.engine.store import Store
-from edgemake.errors import InputError, Problem
+from edgemake.errors import Problem, refuse
 from edgemake.quant.auto import files_read
 from edgemake.recipe.compose import compose
 from edgemake.recipe.composed import Composed
@@ -88,7 +88,7 @@ def track(name: str, *, root: str | Path | None = None, store: Store | None = No
     if metrics.exists() and not dvc_file.is_tracked(root, name):
         built = root / dvc_file.artifact_path(name) / "metrics.json"
         if not metrics.is_file() or read_note(metrics) != read_note(built):
-            raise InputError(Problem(f"{metrics} is in the way of the stage's metrics", "move it"))
+            raise refuse(f"{metrics} is in the way of the stage's metrics", "move it")
     targets = check_targets(composed, store).values()
     fetched = next(iter(targets)).model.fetched
     if copied := _copy_shipped(composed):
@@ -122,7 +122,7 @@ def build_tracked(
     """What a recipe's DVC stage runs: a build under the locked toolchain."""
     root = project_root(root)
     if not dvc_file.is_tracked(root, name):
-        raise InputError(Problem(f"{name} is not tracked", f"run `edgemake track {name}`"))
+        raise refuse(f"{name} is not tracked", f"run `edgemake track {name}`")
     toolchain.require_locked(root)
     built = stages.build(name, out=root / dvc_file.artifact_path(name), root=root, store=store)
     built = dataclasses.replace(built, problems=(*built.problems, *toolchain.warnings(root)))

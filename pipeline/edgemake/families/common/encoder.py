@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
+from edgemake.errors import refuse
 from edgemake.families.common.family import Tensors, setting
 from edgemake.families.common.pooled import Pooled
 from edgemake.families.common.stated import ONE_MODEL, Found, heads_of
-from edgemake.formats.faults import refuse
 from edgemake.formats.fields import LABELS, one_of
 from edgemake.formats.views import Rows
 from edgemake.graph.builder import Builder, Value

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
+from edgemake.errors import refuse
 from edgemake.families.common import fields, naming
 from edgemake.families.common.rope import read_rope
 from edgemake.families.common.stated import Found
-from edgemake.formats.faults import refuse
 from edgemake.formats.fields import Kind
 from edgemake.formats.stored import Tensor
 from edgemake.graph.rope import Rope

@@ -3,10 +3,9 @@
 from collections import Counter
 from typing import TYPE_CHECKING, Any, Literal
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.families.common.naming import META, TORCHTUNE, Scheme
 from edgemake.families.common.stated import ONE_MODEL, Found
-from edgemake.formats.faults import refuse
 from edgemake.formats.views import same_values
 
 if TYPE_CHECKING:

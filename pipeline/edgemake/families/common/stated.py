@@ -7,9 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.families.common.naming import Scheme
-from edgemake.formats.faults import refuse
 from edgemake.formats.fields import COUNT, Kind, as_flag, as_number
 from edgemake.formats.stored import Tensor
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, refuse
 from edgemake.formats.flat.layout import RS_4BIT, RS_FLOAT, RS_GROUPS, V0, V1, V2, Header, Variant
 
 _MAGIC = struct.pack("<I", 0x616B3432)
@@ -176,4 +176,4 @@ def title(header: Header) -> str:
 
 
 def _error(path: Path, message: str, detail: str | None = None, fix: str = _FIX) -> InputError:
-    return InputError(Problem(f"{path.name} {message}", fix, detail, where=str(path)))
+    return refuse(f"{path.name} {message}", fix, detail, where=path)

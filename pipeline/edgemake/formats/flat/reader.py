@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, refuse
 from edgemake.formats.flat.header import read_header
 from edgemake.formats.flat.layout import Field, Record, pairs_to_halves, rope_angles
 from edgemake.formats.quantized import Quantized, unpack4
@@ -101,4 +101,4 @@ class FlatFile:
 
     def _damaged(self, reason: str) -> InputError:
         message = f"{self.path.name} is damaged: {reason}"
-        return InputError(Problem(message, "copy or build the file again", where=str(self.path)))
+        return refuse(message, "copy or build the file again", where=self.path)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, refuse
 
 FILE_NAME = "tokenizer.bin"
 BOS, EOS = 1, 2
@@ -44,7 +44,7 @@ def looks_like_tokenizer(path: Path) -> bool:
 def read_pieces(path: Path) -> list[Piece]:
     def damaged(reason: str) -> InputError:
         fix = "copy it again, or use the model's tokenizer.model"
-        return InputError(Problem(f"{path.name} {reason}", fix, where=str(path)))
+        return refuse(f"{path.name} {reason}", fix, where=path)
 
     if not looks_like_tokenizer(path):
         raise damaged("is not a llama2.c tokenizer")

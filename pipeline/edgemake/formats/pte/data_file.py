@@ -4,7 +4,7 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, refuse
 from edgemake.formats.pte.flatbuffer import Malformed, Table, window
 from edgemake.formats.pte.outline import (
     HEAD_BYTES,
@@ -49,7 +49,7 @@ def read_data_file(path: Path) -> DataFile:
 
     def bad(what: str) -> InputError:
         fix = "copy it again, from the export that made the .pte"
-        return InputError(Problem(f"{path.name} {what}", fix, where=str(path)))
+        return refuse(f"{path.name} {what}", fix, where=path)
 
     with path.open("rb") as file:
         head = file.read(HEAD_BYTES)

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from edgemake.engine.step import Job
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.formats.arrays import TensorSpec
-from edgemake.formats.faults import refuse, some
+from edgemake.formats.faults import some
 from edgemake.routes.exported import program as programs
 from edgemake.routes.exported.network import Wrapper, example, explained, load
 from edgemake.routes.exported.params import Network

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from edgemake.checkpoint.contents import read_shards, union
-from edgemake.errors import EdgemakeError, InputError, Problem
+from edgemake.errors import EdgemakeError, InputError, Problem, refuse
 from edgemake.families.common.naming import unwrap
 from edgemake.formats.arrays import TensorSpec
 from edgemake.formats.discover import Files
-from edgemake.formats.faults import refuse, some
+from edgemake.formats.faults import some
 from edgemake.formats.stored import FLOAT_DTYPES, Stored
 from edgemake.plugins.code import blaming
 from edgemake.routes.exported.backbones import own_name

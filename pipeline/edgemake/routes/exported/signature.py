@@ -10,9 +10,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.formats.arrays import TensorSpec
-from edgemake.formats.faults import damaged, refuse
+from edgemake.formats.faults import damaged
 from edgemake.formats.pte.outline import Outline
 from edgemake.linker.one_call import SCHEMA
 

@@ -10,11 +10,11 @@ from typing import Any, ClassVar, Protocol
 from edgemake.checkpoint import modules
 from edgemake.checkpoint.buildable import writes_text
 from edgemake.checkpoint.contents import read_shards, union
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.formats import picture
 from edgemake.formats.arrays import TensorSpec, read_arrays
 from edgemake.formats.discover import PREPROCESSORS, Files, bare, own_files, role_files
-from edgemake.formats.faults import refuse, some
+from edgemake.formats.faults import some
 from edgemake.formats.fields import COUNT
 from edgemake.formats.json_file import read_json
 from edgemake.formats.pte.outline import HEAD_BYTES, Outline, is_program, read_outline

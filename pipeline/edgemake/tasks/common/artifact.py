@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from edgemake.devices.address import Device, Facts
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import File
-from edgemake.errors import InputError, Problem
+from edgemake.errors import Problem, refuse
 from edgemake.evaluate.gates import size_mb
 from edgemake.evaluate.grading import Answer, read_answers
 from edgemake.evaluate.metrics import figure_rows
@@ -19,7 +19,7 @@ from edgemake.evaluate.speed import Speed
 from edgemake.evaluate.steps import fresh_speed_step
 from edgemake.formats import manifest
 from edgemake.formats.discover import KEPT_IDS
-from edgemake.formats.faults import damaged, refuse
+from edgemake.formats.faults import damaged
 from edgemake.formats.kept_ids import read_kept
 from edgemake.formats.pte.outline import read_outline
 from edgemake.recipe.schema.evaluation import Eval
@@ -159,7 +159,7 @@ def evaluate(task: "Task", found: Artifact, request: EvalRequest, engine: Engine
             exact = replace(exact, tokenizer=model.tokenizer_step(setup.context))
     else:
         message = f"the reference is not {task.TITLE} of this file's sizes"
-        raise InputError(Problem(message, "give the checkpoint that the file was made from"))
+        raise refuse(message, "give the checkpoint that the file was made from")
     program = {name: file for name, file in files.items() if name.endswith((".pte", ".ptd"))}
     tokenizer = {name: file for name, file in files.items() if is_tokenizer_file(name)}
     own, source = planning.own_inputs(task, tokenizer, samples), store.file(text) if text else None

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.errors import InputError, Problem
-from edgemake.formats.faults import reading, refuse
+from edgemake.errors import InputError, Problem, refuse
+from edgemake.formats.faults import reading
 from edgemake.graph.spec import Floats
 
 _MOST_SECONDS = 3600

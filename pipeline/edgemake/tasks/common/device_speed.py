@@ -12,7 +12,7 @@ from edgemake.devices.address import EXECUTOR_RUNNER, LLAMA_MAIN, Device
 from edgemake.devices.android import require_runner
 from edgemake.devices.shell import Shell, connected
 from edgemake.engine.step import Input, Job, Stage, Step
-from edgemake.errors import EdgemakeError, InputError, Problem
+from edgemake.errors import EdgemakeError, Problem, refuse
 from edgemake.evaluate.metrics import LATENCY, PREFILL, SPEED
 from edgemake.evaluate.speed import DECODE_TOKENS, PREFILL_TOKENS, PROMPT, Speed, rate_and_error
 from edgemake.evaluate.statistics import rounded
@@ -47,7 +47,7 @@ def check_timing(device: Device, file_name: str, is_text: bool) -> None:
     """Raises InputError unless the device can time such a file."""
     if not file_name.endswith(".pte"):
         message = f"a device runs ExecuTorch, which cannot load {file_name}"
-        raise InputError(Problem(message, "leave the device out, or use another backend"))
+        raise refuse(message, "leave the device out, or use another backend")
     kind = LLAMA_MAIN if is_text else EXECUTOR_RUNNER
     require_runner(device, kind, "timing a language model" if is_text else "timing this model")
 
@@ -120,7 +120,7 @@ def _timings(job: Job[DeviceTiming], shell: Shell) -> timing.Timings:
     if not on_android:
         return timing.on_wheel(shell, path, _of_text(form))
     if "tokenizer" not in job.files:
-        raise InputError(Problem(f"{LLAMA_MAIN} needs a tokenizer", "set source.tokenizer"))
+        raise refuse(f"{LLAMA_MAIN} needs a tokenizer", "set source.tokenizer")
     files, room = job.files["tokenizer"], form.context_length
     tokenizer = load_tokenizer(files)
     ids = tokenizer.encode(f" {PROMPT}" * PREFILL_TOKENS)[: min(PREFILL_TOKENS, room // 2)]

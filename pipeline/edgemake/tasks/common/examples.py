@@ -1,18 +1,17 @@
 """The user's examples, which may name files that lie beside them."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from edgemake.engine.store import Store
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, placed
 from edgemake.evaluate.examples import Example
 from edgemake.evaluate.gates import check_limits
 from edgemake.evaluate.own_task_checks import EvalInputs
-from edgemake.formats.faults import collect
+from edgemake.formats.faults import collect, reading
 from edgemake.routes.protocol import Checked
 from edgemake.tasks.common.model import LoadedModel, Setup
 from edgemake.tasks.common.planning import setup_of
@@ -40,17 +39,6 @@ def bundled(task: "Task") -> list[Example]:
     return with_paths(found, media_of(task.BUNDLED, found))
 
 
-@contextmanager
-def on_line(path: str | Path, line: int) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        where = f"{path}:{line}"
-        raise InputError(
-            *(replace(p, key="eval.examples", where=where) for p in error.problems)
-        ) from None
-
-
 def _not_loaded(*_: object) -> NoReturn:
     raise TypeError("check_example runs before the model is built, and cannot call it")
 
@@ -64,7 +52,7 @@ def check_examples(
     model = LoadedModel(setup, _not_loaded, {"tokenizer": tokenizer})
     for at, each in enumerate(with_paths(examples, media)):
         if len(problems) < _MOST_PROBLEMS:
-            with collect(problems), on_line(path, each.line):
+            with collect(problems), placed(f"{path}:{each.line}", "eval.examples"):
                 wanted = setup.task.check_example(model, each)
                 examples[at] = replace(examples[at], wanted=wanted or each.wanted)
     if problems:
@@ -75,11 +63,10 @@ def check_examples(
 
 
 def check_measuring(task: "Task", checked: Checked) -> tuple[EvalInputs, list[Problem]]:
-    recipe, model, of_file = checked.composed.recipe, checked.model, list[Problem]()
-    of_gates = check_limits(recipe.gates, recipe.eval)
+    recipe, model = checked.composed.recipe, checked.model
+    wanted, problems = EvalInputs(), check_limits(recipe.gates, recipe.eval)
     if recipe.eval.examples:
-        with collect(of_file):
+        with collect(problems), placed(key="eval.examples"), reading():
             setup = replace(setup_of(task, checked), match=recipe.eval.match)
-            path = Path(recipe.eval.examples)
-            return check_examples(setup, path, model.paths, model.store), of_gates
-    return EvalInputs(), [*of_gates, *(replace(each, key="eval.examples") for each in of_file)]
+            wanted = check_examples(setup, Path(recipe.eval.examples), model.paths, model.store)
+    return wanted, problems

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.errors import Problem
+from edgemake.errors import Problem, refuse
 from edgemake.evaluate.examples import Example
 from edgemake.evaluate.metrics import ACCURACY, AGREEMENT, SCORE_SHIFT, Metric
 from edgemake.evaluate.own_task_checks import EvalInputs
-from edgemake.formats.faults import refuse, some
+from edgemake.formats.faults import some
 from edgemake.formats.manifest import dump
 from edgemake.graph.spec import Floats
 from edgemake.recipe.schema.evaluation import Eval

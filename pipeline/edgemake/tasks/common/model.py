@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgemake.errors import refuse
 from edgemake.evaluate.examples import Example
-from edgemake.formats.faults import refuse
 from edgemake.graph.spec import Floats
 from edgemake.recipe.schema.evaluation import Eval
 from edgemake.runtime.generate import Sampling

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from edgemake.errors import refuse
 from edgemake.evaluate.examples import Example
 from edgemake.formats.arrays import TensorSpec, at_bounds, calls_of, read_arrays
-from edgemake.formats.faults import refuse
 from edgemake.formats.picture import PictureSettings, opened, read_picture
 from edgemake.runtime.methods import Arrays
 from edgemake.tasks.common.model import LoadedModel, Request, Started

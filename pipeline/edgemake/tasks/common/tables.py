@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import placed, refuse
 from edgemake.evaluate.examples import Example, read_examples
-from edgemake.formats.faults import reading, refuse
-from edgemake.tasks.common.examples import on_line
+from edgemake.formats.faults import reading
 from edgemake.text import open_text
 
 LABEL_KEYS = ("label", "labels", "class", "category", "target")
@@ -44,16 +43,13 @@ class Table:
         try:
             with reading():
                 for line, record in self._folders(path) if path.is_dir() else self._rows(path):
-                    with on_line(path, line):
+                    with placed(f"{path}:{line}", "eval.examples"):
                         examples.append(self.parse(line, record))
         except UnicodeError:
-            raise self._unfit("the examples are not UTF-8", path, "save them as UTF-8") from None
+            raise refuse("the examples are not UTF-8", "save them as UTF-8", where=path) from None
         if not examples:
-            raise self._unfit("there are no examples", path)
+            raise refuse("there are no examples", self.form, where=path)
         return examples
-
-    def _unfit(self, message: str, where: object, fix: str | None = None) -> InputError:
-        return InputError(Problem(message, fix or self.form, where=str(where)))
 
     def _folders(self, root: Path) -> Iterator[tuple[int, Record]]:
         names = sorted(each.relative_to(root) for each in root.rglob("*") if each.is_file())
@@ -61,7 +57,7 @@ class Table:
         kept = (n for n in names if n.name not in litter and all(p[0] != "." for p in n.parts))
         for number, name in enumerate(kept, 1):
             if self.labelled and not name.parent.name:
-                raise self._unfit("this file is in no class's folder", root / name)
+                raise refuse("this file is in no class's folder", self.form, where=root / name)
             value = self.of_file(root / name, name.as_posix())
             yield number, {self.keys[0]: value, "label": name.parts[0]}
 
@@ -76,28 +72,28 @@ class Table:
     def _rows(self, path: Path) -> Iterator[tuple[int, Record]]:
         """Lines above the header, such as a title, are no examples."""
         if path.stat().st_size > _LARGEST:
-            raise self._unfit(f"the examples are over {_LARGEST >> 20} MiB", path, "give a sample")
+            raise refuse(f"the examples are over {_LARGEST >> 20} MiB", "give a sample", where=path)
         with open_text(path) as file:
             above, rows, header = 0, None, None
             try:
                 while not header and (line := file.readline()):
                     above, header = above + 1, self._header(line.strip("\n") or " ")
                 if not header:
-                    raise self._unfit("no row has the names of the columns", path)
+                    raise refuse("no row has the names of the columns", self.form, where=path)
                 separator, names = header
                 if twice := [key for key in (*self.keys, *LABEL_KEYS) if names.count(key) > 1]:
                     message = f"two columns are named {twice[0]}"
-                    raise self._unfit(message, f"{path}:{above}", "rename one")
+                    raise refuse(message, "rename one", where=f"{path}:{above}")
                 rows = csv.reader(file, delimiter=separator, strict=True)
                 for row in filter(lambda row: "".join(row).strip(), rows):
                     if "".join(row[len(names) :]).strip():
                         message = f"this row has {len(row)} values, for {len(names)} columns"
                         fix = f"put a text that holds {separator!r} in double quotes"
-                        raise self._unfit(message, f"{path}:{above + rows.line_num}", fix)
+                        raise refuse(message, fix, where=f"{path}:{above + rows.line_num}")
                     yield above + rows.line_num, dict(zip(names, map(str.strip, row), strict=False))
             except csv.Error as error:
                 where = f"{path}:{above + (rows.line_num if rows else 1)}"
-                raise self._unfit(f"this is not CSV: {error}", where, "check its quotes") from None
+                raise refuse(f"this is not CSV: {error}", "check its quotes", where=where) from None
 
 
 def label_of(record: Record, form: str) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import Step
-from edgemake.errors import Problem
+from edgemake.errors import Problem, placed
 from edgemake.evaluate.examples import Example
 from edgemake.evaluate.metrics import LATENCY, MEMORY, PREFILL, SIZE, Metric, register
 from edgemake.evaluate.own_task_checks import EvalInputs
@@ -110,7 +110,7 @@ class Task:
 
     def attempts(self, model: LoadedModel, given: Sequence[Example]) -> Iterator[Attempt]:
         for each in given:
-            with examples.on_line("eval.examples", each.line):
+            with placed(f"eval.examples:{each.line}", "eval.examples"):
                 yield self.attempt(model, each)
 
     def measure(self, model: LoadedModel, done: Attempts) -> dict[str, float]:

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from edgemake.errors import InputError, Problem
+from edgemake.errors import refuse
 from edgemake.evaluate.examples import Example, read_examples
-from edgemake.formats.faults import refuse
 from edgemake.graph.spec import Floats
 from edgemake.tasks.common.model import Attempt, Attempts, Encoded, LoadedModel, Started
 from edgemake.tasks.common.task import Task
@@ -53,7 +52,7 @@ def sentences(model: LoadedModel) -> list[str]:
         if (tokens := tokens - len(model.encode(sentence).ids)) <= 0:
             break
     if not found:
-        raise InputError(Problem("the text begins with nothing but blanks", "remove them"))
+        raise refuse("the text begins with nothing but blanks", "remove them")
     return found
 
 
@@ -206,7 +205,7 @@ class SearchTask(WholeTextTask):
         found = read_examples(path, parse=_pair, form=_PAIR_FORM)
         if len({each.wanted for each in found}) < 2:
             message = "recall needs at least two different documents to choose between"
-            raise InputError(Problem(message, _PAIR_FORM, where=str(path)))
+            raise refuse(message, _PAIR_FORM, where=path)
         return found
 
     def attempts(self, model: LoadedModel, given: Sequence[Example]) -> Iterator[Attempt]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import Stage, Step
-from edgemake.errors import InputError, Problem
+from edgemake.errors import Problem, refuse
 from edgemake.evaluate.examples import Example, read_examples
 from edgemake.evaluate.loss_probe import probe_step
 from edgemake.evaluate.metrics import (
@@ -61,7 +61,7 @@ class TextGeneration(Task):
         prompt = request.prompt
         if prompt is None and request.messages is None:
             message = "there is nothing to generate from"
-            raise InputError(Problem(message, "give --prompt or --messages"))
+            raise refuse(message, "give --prompt or --messages")
         asked = conversation(request.system, request.messages)
         asked.messages.extend([] if prompt is None else [{"role": "user", "content": prompt}])
         plain = (

@@ -10,7 +10,7 @@ from edgemake.devices.address import Facts
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import File, Input, Output, Step
 from edgemake.engine.store import Store
-from edgemake.errors import InputError, Problem
+from edgemake.errors import Problem, refuse
 from edgemake.evaluate import steps as planning
 from edgemake.evaluate.examples import read_examples
 from edgemake.evaluate.gates import size_mb
@@ -132,11 +132,11 @@ def _float_model(
         problems.append(Problem(message, "name the checkpoint with --reference", severity="note"))
         return None
     if not (isinstance(model, FamilyModel) and model.checkpoint.spec.continues_text):
-        raise InputError(Problem("the reference is no text model", "give the file's checkpoint"))
+        raise refuse("the reference is no text model", "give the file's checkpoint")
     own = read_kept(kept.path).source_size if kept else subject.vocab_size
     if (size := model.checkpoint.spec.vocab_size) != own:
         message = f"the reference has {size} tokens, and {subject.path.name} {own}"
-        raise InputError(Problem(message, "give the checkpoint that the file was made from"))
+        raise refuse(message, "give the checkpoint that the file was made from")
     return model
 
 
@@ -149,7 +149,7 @@ def _tokenizer(
         paths = {name: file.path for name, file in model.fetched.files.items()}
     if (found := read_tokenizer(paths)) is None:
         message = f"{given or subject.path.name} comes with no tokenizer"
-        raise InputError(Problem(message, "name a tokenizer.json or tokenizer.model: --tokenizer"))
+        raise refuse(message, "name a tokenizer.json or tokenizer.model: --tokenizer")
     # Other exporters often leave their default bos id in the file.
     bos_id = subject.bos_id if subject.manifest or found.bos_id is None else found.bos_id
     return ship_step(found, {name: store.file(paths[name]) for name in found.files}), bos_id
@@ -161,10 +161,10 @@ def _stand_in(
     """For a file that cannot run here: its weights, and the layers with int8 activations."""
     if subject.manifest is None:
         fix = "measure it on a machine whose runtime has that backend"
-        raise InputError(Problem(f"{subject.path.name} cannot run here: {reason}", fix))
+        raise refuse(f"{subject.path.name} cannot run here: {reason}", fix)
     if model is None:
         message = f"{reason}, and scoring the weights instead needs the artifact's checkpoint"
-        raise InputError(Problem(message, "name the checkpoint with --reference"))
+        raise refuse(message, "name the checkpoint with --reference")
     tensors = request.quantized_weights(Artifact(subject.path, subject.manifest), model)
     file = tensors.get(FILE_NAME)
     layout = QuantizedFile(file.path).layout if file and is_quantized(file.path) else {}
