@@ -8,10 +8,14 @@ from harness import Bench, measure
 from scale import build, peak_before_verify
 
 _GENERATE = """
-import pathlib, sys
-from edgemake.runtime.generate import sample
+import itertools, pathlib, sys, time
+from edgemake.runtime.generate import Sampling, decode
 from edgemake.runtime.open import open_runner
-new, speed = sample(open_runner(pathlib.Path(sys.argv[1])), [1, 9], (), max_new_tokens=16)
+runner = open_runner(pathlib.Path(sys.argv[1]))
+tokens = decode(runner, runner.feed([1, 9], 0)[-1], 2, Sampling().chooser())
+start = time.perf_counter()
+new = list(itertools.islice(tokens, 16))
+speed = 15 / (time.perf_counter() - start)
 print(f"{len(new)} tokens, {len(set(new))} of them distinct, at {speed:.1f} tok/s", end="")
 """
 

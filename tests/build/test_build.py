@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from itertools import islice
 
 import pytest
 
@@ -11,7 +12,7 @@ from edgemake.build import stages
 from edgemake.commands.run import run
 from edgemake.errors import InputError
 from edgemake.formats.pte.program import read_program
-from edgemake.runtime.generate import TextRunner, sample
+from edgemake.runtime.generate import Sampling, TextRunner, decode
 from edgemake.runtime.native import load_program
 from edgemake.runtime.open import open_runner
 from edgemake.tokenizer.load import load_tokenizer
@@ -79,7 +80,10 @@ def test_the_command_line_wins_over_a_recipes_group_size(tiny_llama, tmp_path):
 def test_the_text_runner_stops_on_each_eos_id(build):
     built, prompt = build("metadata.eos_ids=[0]"), "The quick brown fox"
     codec = load_tokenizer(built.out)
-    greedy, _ = sample(open_runner(built.model), codec.encode(prompt), (), max_new_tokens=12)
+    runner, ids = open_runner(built.model), codec.encode(prompt)
+    greedy = list(
+        islice(decode(runner, runner.feed(ids, 0)[-1], len(ids), Sampling().chooser()), 12)
+    )
     first, second = [i for i in range(1, 12) if greedy[i] not in greedy[:i]][1:4:2]
     unused = next(i for i in range(3, 99) if i not in greedy)
     for eos_ids, stop in (

@@ -4,6 +4,8 @@ import ast
 import json
 import re
 import shutil
+import subprocess
+import sys
 import time
 
 import pytest
@@ -183,6 +185,15 @@ def test_what_all_gated_examples_share_ships(source, build, tmp_path):
     done = api.run(built.out, QUESTION, system=SYSTEM, max_new_tokens=9, **options)
     assert python_example(built)["ask"](QUESTION) == done.text.strip()
     assert SYSTEM in expected(built)["fed"]
+    # `run --chat`, a session and `chat` feed the ids that the app does, unless told otherwise.
+    session = api.Session(built.out)
+    "".join(session.say(QUESTION))
+    command = [sys.executable, "-m", "edgemake", "chat", built.out, "--json"]
+    (turn,) = json.loads(subprocess.check_output(command, input=QUESTION, text=True))["turns"]
+    fed = api.run(built.out, QUESTION, chat=True).prompt_ids
+    assert fed == session.last.prompt_ids == (*turn["prompt_ids"],) == (*expected(built)["ids"],)
+    for own in ({"system": "Other"}, {"chat": True, "template_args": {"mood": "wild"}}, {}):
+        assert api.run(built.out, QUESTION, max_new_tokens=1, **own).prompt_ids != fed
     for language, example in examples(built).items():
         assert usage.literal(SYSTEM, language)[1:-1] in example and "calm" in example
     record = {"name": "a", "version": "1", "files": {}, "toolchain": {}, "metrics": {}}

@@ -118,6 +118,7 @@ def test_the_system_prompt_of_gated_pictures_ships(smolvlm, build, tmp_path):
     built = build(smolvlm[0], f"eval.examples={tmp_path / 'dev.jsonl'}")
     done = api.run(built.out, "What?", images=[picture], system="Be brief.")
     assert python_example(built)["ask"](picture, "What?") == done.text
+    assert api.run(built.out, "What?", images=[picture]).prompt_ids == done.prompt_ids
     assert expected(built)["input"]["system"] == "Be brief."
     assert all("Be brief." in each for each in examples(built).values())
 

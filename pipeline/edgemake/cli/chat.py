@@ -77,15 +77,15 @@ def command(artifact: str, system: str | None, messages: Path | None, **options:
     do_without_torch()
     options["template_args"] = {**start.arguments, **options["template_args"]}
     session = Session(artifact, **options)
-    session.messages = start.messages
+    session.messages = opening = start.messages or session.messages
     # A mistake shows before any typing.
-    session.prompt_ids([*start.messages, {"role": "user", "content": "?"}])
+    session.prompt_ids([*opening, {"role": "user", "content": "?"}])
     for line in filter(str.strip, _lines()):
         word, _, rest = line.strip().partition(" ")
         if word == _TOOL and len(results := [*results, rest]) < len(session.open_calls):
             continue
         if line.strip() == _RESET:
-            session.messages = start.messages
+            session.messages = opening
         elif word == _TOOL and session.open_calls:
             turns += _answer(session, session.reply(*results))
         elif results:

@@ -10,16 +10,16 @@ from edgemake.build.plugins import opening
 from edgemake.commands.arguments import checking_arguments
 from edgemake.engine.store import Store
 from edgemake.errors import Problem, raise_errors, refuse
-from edgemake.formats.manifest import find_artifact, read_manifest
+from edgemake.formats.manifest import read_artifact
 from edgemake.plugins.code import blaming
 from edgemake.results import Result
 from edgemake.runtime.open import running
-from edgemake.runtime.session import Conversation, Prompt, check_sampling
+from edgemake.runtime.session import Conversation, Prompt
 from edgemake.tasks import task_in
 from edgemake.tasks.common.artifact import Artifact
 from edgemake.tasks.common.model import Request
 from edgemake.tasks.common.task import Task
-from edgemake.tokenizer.conversations import Tools
+from edgemake.tokenizer.conversations import Tools, conversation, read_tools
 
 _FLAGS = {
     "documents": "document",
@@ -52,7 +52,9 @@ class Session(Conversation):
     """An artifact of any task, loaded once. `run` gives it an input.
 
     A text model's session also holds a conversation, with `say`, `stream` and `generate`.
-    `trust_code` lets a task run that a plugin defines, though the artifact was built elsewhere.
+    `tools` are JSON schemas of functions, or a file of them. A chat has the system prompt, the
+    tools and the template arguments that all of the artifact's gated examples shared, unless you
+    give your own. `trust_code` lets a plugin's task run though the artifact was built elsewhere.
     """
 
     @checking_arguments
@@ -70,19 +72,24 @@ class Session(Conversation):
         tools: Tools | str | Path | None = None,
         trust_code: bool = False,
     ) -> None:
-        values = system, max_new_tokens, temperature, top_p, seed, template_args or None, tokenizer
-        options: dict[str, Any] = dict(zip(_OF_SESSION, (*values, tools), strict=True))
-        described = read_manifest(folder := find_artifact(artifact))
-        self._path = folder / described["model_file"]
+        self._path, described = read_artifact(artifact)
         with opening(described, self._path, Store(), trust_code):
             self._task = task_in(described)
+        values = system, max_new_tokens, temperature, top_p, seed, template_args or None, tokenizer
+        options: dict[str, Any] = dict(zip(_OF_SESSION, (*values, tools), strict=True))
         self._request = self._checked(Request(**options))
-        check_sampling(self._request.sampling, max_new_tokens)
+        sampling, arguments = self._request.sampling, dict(template_args or {})
+        if max_new_tokens < 1:
+            raise refuse(f"cannot generate {max_new_tokens} tokens", "ask for at least one token")
+        self._system = (described.get("prompt") or {}).get("system") if system is None else system
         self._subject: Any = self
         if self._task.CONVERSES:
-            super().__init__(artifact, **options)
+            if tools := tools or arguments.get("tools"):
+                arguments["tools"] = read_tools(tools)
+            super().__init__(self._path, described, tokenizer, sampling, max_new_tokens, arguments)
         else:
-            self._subject, self.messages = Artifact(self._path, described).load(self._task), []
+            self._subject = Artifact(self._path, described).load(self._task)
+        self.messages = conversation(self._system, None).messages
 
     def _checked(self, request: Request) -> Request:
         changed = (f.name for f in fields(request) if _differs(getattr(request, f.name), f.default))
@@ -114,9 +121,13 @@ class Session(Conversation):
             images=tuple(map(Path, _several("images", request.images, str, Path))),
             audio=Path(*audio) if audio else None,
         )
+        request = self._checked(request)
+        is_chat = request.chat or request.tools is not None or not self._task.CONVERSES
+        if is_chat and request.messages is None:
+            request = replace(request, system=self._system)
         # A conversation's text is printed while it runs.
         with nullcontext() if self._task.CONVERSES else running(self._path), blaming():
-            return self._task.run(self._subject, self._checked(request))
+            return self._task.run(self._subject, request)
 
 
 def _differs(value: Any, default: Any) -> bool:

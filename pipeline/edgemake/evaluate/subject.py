@@ -45,19 +45,13 @@ class Subject:
 
 
 def locate(given: str | Path) -> tuple[Path, Mapping[str, Any] | None]:
-    """The model file that a folder, a file or a recipe's name means, and its manifest."""
-    path = Path(given)
-    if path.is_file():
-        try:
-            return path, manifest.of_file(manifest.read_manifest(path.parent), path.name)
-        except InputError:
-            return path, None
-    folder = manifest.find_artifact(given)
-    described = manifest.read_manifest(folder)
-    path = folder / described["model_file"]
-    if not path.is_file():
-        raise refuse(f"{folder} has no {path.name}", "build it again, or `dvc pull`")
-    return path, described
+    """As `read_artifact`, but a model file may also stand alone, without a manifest."""
+    try:
+        return manifest.read_artifact(given)
+    except InputError:
+        if Path(given).is_file():
+            return Path(given), None
+        raise
 
 
 def _ids(value: Any) -> tuple[int, ...]:

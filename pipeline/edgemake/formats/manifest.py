@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from edgemake import __version__
+from edgemake.engine.digests import digest_file
 from edgemake.engine.versions import library_version
 from edgemake.errors import placed, refuse
 from edgemake.recipe.project import find_root
@@ -36,6 +37,11 @@ def dump(data: Any) -> str:
 
 def parse(text: str) -> dict[str, Any]:
     return dict(json.loads(text))
+
+
+def file_entry(path: Path) -> dict[str, Any]:
+    """A file as a manifest lists it."""
+    return {"sha256": digest_file(path), "bytes": path.stat().st_size}
 
 
 def toolchain(libraries: set[str]) -> dict[str, str]:
@@ -114,3 +120,13 @@ def find_artifact(given: str | Path) -> Path:
     if named.is_dir():
         return named
     raise refuse(f"there is no artifact at {path}", "make one with `edgemake build`")
+
+
+def read_artifact(given: str | Path) -> tuple[Path, dict[str, Any]]:
+    """The model file that a folder, a file or a recipe's name means, and that file's manifest."""
+    folder, named = find_artifact(given), Path(given)
+    described = read_manifest(folder)
+    described = (named.is_file() and of_file(described, named.name)) or described
+    if not (model := folder / described["model_file"]).is_file():
+        raise refuse(f"{folder} has no {model.name}", AGAIN)
+    return model, described

@@ -124,11 +124,8 @@ def find_model(given: str | Path) -> tuple[Path, Path | None]:
         has = f"{len(programs)} .pte files" if programs else f"no .pte and no {manifest.FILE_NAME}"
         fix = "name the model file; for a checkpoint, use `edgemake check source.uri=PATH`"
         raise refuse(f"the folder {given} has {has}", fix)
-    described = manifest.read_manifest(path)
-    model, tokenizer = path / described["model_file"], described.get("tokenizer_file")
-    if not model.is_file():
-        fix = "build the artifact again, or fetch it with `dvc pull`"
-        raise refuse(f"{path} lacks its {model.name}", fix)
+    model, described = manifest.read_artifact(path)
+    tokenizer = described.get("tokenizer_file")
     return model, path / tokenizer if tokenizer and (path / tokenizer).is_file() else None
 
 

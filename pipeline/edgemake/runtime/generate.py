@@ -1,14 +1,14 @@
 """Text generation: through ExecuTorch's C++ runner, which the phone apps use, or any `Runner`."""
 
 import itertools
-import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from edgemake.errors import refuse
 from edgemake.graph.spec import Floats
 from edgemake.runtime.native import data_file, native_output, runtime_for, text_runner_module
 from edgemake.runtime.runner import Runner
@@ -19,11 +19,6 @@ class Completion:
     text: str
     prompt_tokens: int
     new_tokens: int
-    decode_tokens_per_s: float | None
-
-
-def rate(tokens: int, seconds: float) -> float | None:
-    return tokens / seconds if tokens > 0 and seconds > 0 else None
 
 
 class TextRunner:
@@ -36,19 +31,16 @@ class TextRunner:
             self._config = bindings.GenerationConfig
             self._runner = bindings.TextLLMRunner(str(model), str(tokenizer), data_file(model))
 
-    def generate(
-        self, prompt: str, *, max_new_tokens: int, temperature: float = 0.0, bos: bool = False
-    ) -> Completion:
-        """The text is what the runner prints: without the tokens that are one byte of a longer
-        character, and with the eos token and a newline, if one ended it."""
+    def generate(self, prompt: str, *, max_new_tokens: int, bos: bool = False) -> Completion:
+        """Greedily. The text is what the runner prints: without the tokens that are one byte of
+        a longer character, and with the eos token and a newline, if one ended it."""
         config = self._config(
-            echo=False, max_new_tokens=max_new_tokens, temperature=temperature, num_bos=int(bos)
+            echo=False, max_new_tokens=max_new_tokens, temperature=0.0, num_bos=int(bos)
         )
-        reports: list[tuple[int, int, int]] = []
+        counts: list[int] = []
 
         def report(stats: Any) -> None:
-            decoding = stats.inference_end_ms - stats.prompt_eval_end_ms
-            reports.append((stats.num_prompt_tokens, stats.num_generated_tokens, decoding))
+            counts.extend((stats.num_prompt_tokens, stats.num_generated_tokens + 1))
 
         # A token can end inside a character, which a Python callback could not take. So the text
         # is read from what the runner prints.
@@ -56,8 +48,7 @@ class TextRunner:
             self._runner.reset()
             self._runner.generate(prompt, config, None, report)
             text = printed().rpartition("\nPyTorchObserver ")[0]
-        ((prompt_tokens, decoded, milliseconds),) = reports
-        return Completion(text, prompt_tokens, decoded + 1, rate(decoded, milliseconds / 1000))
+        return Completion(text, *counts)
 
 
 def multimodal_text(
@@ -86,6 +77,17 @@ class Sampling:
     top_p: float = 1.0
     seed: int | None = None
 
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature <= 1:
+            raise refuse(f"the temperature is {self.temperature}", "give a temperature from 0 to 1")
+        if not 0 < self.top_p <= 1:
+            raise refuse(f"top-p is {self.top_p}", "give a probability above 0 and at most 1")
+        if self.top_p < 1 and not self.temperature:
+            message = "top-p has no effect at temperature 0, which always takes the likeliest token"
+            raise refuse(message, "give a temperature too, such as 0.7")
+        if (self.seed or 0) < 0:
+            raise refuse(f"the seed is {self.seed}", "give a seed of 0 or more")
+
     def chooser(self) -> Callable[[Floats], int]:
         random = np.random.default_rng(self.seed)
 
@@ -111,20 +113,3 @@ def decode(
     for at in itertools.count(position):
         yield (token := choose(logits))
         logits = runner.feed([token], at)[-1]
-
-
-def sample(
-    runner: Runner,
-    prompt: Sequence[int],
-    eos_ids: Collection[int],
-    *,
-    max_new_tokens: int,
-    temperature: float = 0.0,
-) -> tuple[list[int], float | None]:
-    """The new tokens, up to and with an eos id, and the decoding speed."""
-    logits, started, new = runner.feed(prompt, 0)[-1], time.perf_counter(), []
-    for token in decode(runner, logits, len(prompt), Sampling(temperature).chooser()):
-        new.append(token)
-        if token in eos_ids or len(new) == max_new_tokens:
-            break
-    return new, rate(len(new) - 1, time.perf_counter() - started)

@@ -13,19 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.errors import InputError, Problem, refuse
-from edgemake.formats.manifest import find_artifact, of_file, read_manifest
 from edgemake.results import Result
-from edgemake.runtime.generate import Sampling, decode, rate
+from edgemake.runtime.generate import Sampling, decode
 from edgemake.runtime.open import describe_runner, open_runner, running
 from edgemake.runtime.runner import Runner
 from edgemake.tokenizer.conversations import (
     LONGEST_EXAMPLE,
     Chat,
     Message,
-    Tools,
     read_call,
     read_messages,
-    read_tools,
 )
 from edgemake.tokenizer.load import load_tokenizer
 from edgemake.tokenizer.tool_calls import Call, Parser, Reply, call_parser, numbered
@@ -68,63 +65,39 @@ class ContextFullError(InputError):
     """The prompt leaves no room for an answer."""
 
 
-def check_sampling(sampling: Sampling, max_new_tokens: int) -> None:
-    if max_new_tokens < 1 or not 0 <= sampling.temperature <= 1:
-        message = f"cannot generate {max_new_tokens} tokens at {sampling.temperature}"
-        raise refuse(message, "ask for at least one token, at a temperature from 0 to 1")
-    if not 0 < sampling.top_p <= 1:
-        raise refuse(f"top-p is {sampling.top_p}", "give a share above 0, up to 1")
-    if sampling.top_p < 1 and not sampling.temperature:
-        message = "top-p has no effect at temperature 0, which is greedy"
-        raise refuse(message, "give a temperature too, such as 0.7")
-    if (sampling.seed or 0) < 0:
-        raise refuse(f"the seed is {sampling.seed}", "give one from 0 up")
-
-
 class Conversation:
     """Keeps the model's cache from call to call, and prefills only what a prompt adds to it.
 
     `say`, `reply` and `stream` yield text in whole characters. When they end, `last` describes
     the call. One that is resumed after a later one has begun raises InputError. `messages` is the
-    conversation so far, which the caller may change between calls. `tools` are JSON schemas of
-    functions, or a file of them.
+    conversation so far, which the caller may change between calls.
     """
 
     def __init__(
         self,
-        artifact: str | Path,
-        *,
-        system: str | None = None,
-        max_new_tokens: int = 128,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        template_args: Mapping[str, Any] | None = None,
-        tokenizer: str | Path | None = None,
-        tools: Tools | str | Path | None = None,
+        model: Path,
+        manifest: Mapping[str, Any],
+        tokenizer: str | Path | None,
+        sampling: Sampling,
+        max_new_tokens: int,
+        arguments: Mapping[str, Any],
     ) -> None:
-        check_sampling(sampling := Sampling(temperature, top_p, seed), max_new_tokens)
-        folder = find_artifact(artifact)
-        described, named = read_manifest(folder), Path(artifact)
-        if named.is_file():
-            described = of_file(described, named.name) or described
-        self._manifest = described
-        if not (tokenizer or described["tokenizer_file"]):
-            raise refuse(f"{folder} has no tokenizer", "give one with --tokenizer")
-        self._model = folder / described["model_file"]
-        tokenizer_path = Path(tokenizer or folder / described["tokenizer_file"])
-        for path in (self._model, tokenizer_path):
-            if not path.is_file():
-                fix = "build or fetch it, or correct the path"
-                raise refuse(f"{path} is not a file", fix)
-        self.tokenizer = load_tokenizer(tokenizer_path)
-        self.context_length: int = described["recipe"]["export"]["context_length"]
-        self.messages: list[Message] = [] if system is None else [_message("system", system)]
+        if not (tokenizer or manifest["tokenizer_file"]):
+            raise refuse(f"{model.parent} has no tokenizer", "give one with --tokenizer")
+        if not (path := Path(tokenizer or model.with_name(manifest["tokenizer_file"]))).is_file():
+            raise refuse(
+                f"there is no tokenizer at {path}", "build or fetch it, or correct the path"
+            )
+        self._model, self._manifest = model, manifest
+        self.tokenizer = load_tokenizer(path)
+        self.context_length: int = manifest["recipe"]["export"]["context_length"]
+        self.messages: list[Message] = []
         self.last: Generated | None = None
         self._limit, self._choose = max_new_tokens, sampling.chooser()
-        self._arguments, self._now = dict(template_args or {}), datetime.now()
-        if tools := tools or self._arguments.get("tools"):
-            self._arguments["tools"] = read_tools(tools)
+        self._arguments, self._now = arguments, datetime.now()
+        self._format = manifest.get("prompt") or {}
+        # The gated examples' arguments belong to the artifact's own chat template.
+        self._gated_arguments = {} if tokenizer else self._format.get("template_args", {})
         self._content = ""  # of the last reply, beside its tool calls
         self._streams = 0
         self._runner: Runner | None = None
@@ -138,7 +111,8 @@ class Conversation:
 
     def _chat(self, prompt: Sequence[Message] | Chat) -> Chat:
         chat = prompt if isinstance(prompt, Chat) else Chat([*prompt])
-        return Chat(read_messages(chat.messages), {**chat.arguments, **self._arguments})
+        arguments = {**self._gated_arguments, **chat.arguments, **self._arguments}
+        return Chat(read_messages(chat.messages), arguments)
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         """A plain text's ids, or a conversation's up to where the assistant answers."""
@@ -157,7 +131,7 @@ class Conversation:
             raise ContextFullError(Problem(message, "shorten it"))
         if text.encode(errors="replace").decode() != text:
             raise refuse("the prompt is not valid UTF-8", "write it in UTF-8")
-        if form := (self._manifest.get("prompt") or {}).get("unicode_form"):
+        if form := self._format.get("unicode_form"):
             text = unicodedata.normalize(form, text)
         ids = self.tokenizer.encode(text)
         return self.tokenizer.opened(ids) if ids and isinstance(prompt, str) else ids
@@ -248,7 +222,7 @@ class Conversation:
             prompt_tokens=len(ids),
             new_tokens=len(new),
             stop="eos" if ended else "length",
-            decode_tokens_per_s=rate(len(new) - 1, seconds),
+            decode_tokens_per_s=(len(new) - 1) / seconds if len(new) > 1 and seconds else None,
             runner=describe_runner(runner),
             prompt_ids=tuple(ids),
             cached_tokens=cached,

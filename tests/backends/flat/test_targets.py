@@ -1,6 +1,7 @@
 """Building .bin files, what is refused, and a .bin as a source."""
 
 import json
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from edgemake.formats.flat.constants import STOCK
 from edgemake.formats.flat.header import read_header
 from edgemake.formats.flat.reader import FlatFile
 from edgemake.runtime.bin_runner import pattern
-from edgemake.runtime.generate import sample
+from edgemake.runtime.generate import Sampling, decode
 from edgemake.runtime.open import open_runner
 from edgemake.tokenizer.load import load_tokenizer
 
@@ -73,7 +74,11 @@ def test_greedy_text_is_what_the_c_runners_print(build, kind, request):
         built = build(request.getfixturevalue(kind), *overrides)
         tokenizer = load_tokenizer(built.out / "tokenizer.bin")
         prompt = tokenizer.encode(PROMPT)
-        assert sample(open_runner(built.model), [1, *prompt], [], max_new_tokens=16)[0] == expected
+        runner = open_runner(built.model)
+        new = decode(
+            runner, runner.feed([1, *prompt], 0)[-1], 1 + len(prompt), Sampling().chooser()
+        )
+        assert list(islice(new, 16)) == expected
         text = generation.run(built.out, PROMPT, max_new_tokens=7).text
         assert PROMPT + text == tokenizer.decode(prompt + expected[:7])
 

@@ -8,10 +8,9 @@ from typing import Any
 
 from edgemake.commands.release import registry
 from edgemake.commands.release.changes import Change, changes
-from edgemake.engine.digests import digest_file
 from edgemake.errors import refuse
 from edgemake.evaluate.metrics import is_standard_error, metric_named
-from edgemake.formats.manifest import find_artifact, read_manifest, read_targets
+from edgemake.formats.manifest import AGAIN, file_entry, find_artifact, read_manifest, read_targets
 from edgemake.sources.records import read_record
 
 Side = tuple[dict[str, Any], dict[str, Any]]  # a manifest and its metrics
@@ -53,16 +52,9 @@ def _folder_side(folder: Path) -> Side:
     """The files are read, so that one changed since its build is not reported as equal."""
     manifest, metrics = read_manifest(folder), read_record(folder / "metrics.json")
     if not metrics:
-        fix = "build or fetch the artifact again"
-        raise refuse("metrics.json is missing or damaged", fix, where=folder)
-    manifest["outputs"] = {
-        name: {
-            "sha256": digest_file(folder / name),
-            "bytes": (folder / name).stat().st_size,
-        }
-        for name in manifest["outputs"]
-        if (folder / name).is_file()
-    }
+        raise refuse("metrics.json is missing or damaged", AGAIN, where=folder)
+    present = (name for name in manifest["outputs"] if (folder / name).is_file())
+    manifest["outputs"] = {name: file_entry(folder / name) for name in present}
     return manifest, metrics
 
 

@@ -17,6 +17,7 @@ from edgemake.errors import EdgemakeError, Problem, refuse
 from edgemake.evaluate.metrics import is_standard_error
 from edgemake.formats.faults import some
 from edgemake.formats.manifest import FILE_NAME as MANIFEST
+from edgemake.formats.manifest import file_entry
 from edgemake.tasks import task_in
 
 _REPOSITORY = re.compile(r"hf://(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
@@ -108,10 +109,6 @@ def _licence(api: Any, record: Mapping[str, Any]) -> str | None:
             found = api.model_info(base, revision=_source(record)["revision"]).card_data.license
             return str(found) if isinstance(found, str) and found != "other" else None
     return None
-
-
-def _described(path: Path) -> dict[str, Any]:
-    return {"sha256": digest_file(path), "bytes": path.stat().st_size}
 
 
 class _Contents:
@@ -229,11 +226,11 @@ def publish(
         licence = license or (None if dry_run else _licence(api, record))
         text = local_paths.public_text(registry.read_text(root, found, registry.CARD) or "")
         for name, file in small.items():  # the card's table of files
-            text = text.replace(card.file_cells(file), card.file_cells(_described(local / name)))
+            text = text.replace(card.file_cells(file), card.file_cells(file_entry(local / name)))
         (local / _README).write_bytes(_readme(record, text, licence))
-        files = data | {name: _described(local / name) for name in (*small, _README)}
+        files = data | {name: file_entry(local / name) for name in (*small, _README)}
         (local / registry.CHECKSUMS).write_bytes(card.checksums({"files": files}).encode())
-        files[registry.CHECKSUMS] = _described(local / registry.CHECKSUMS)
+        files[registry.CHECKSUMS] = file_entry(local / registry.CHECKSUMS)
         folder = named["folder"] or ""
         tag = "-".join(filter(None, (folder, f"v{found.version}")))
         sizes = {Path(folder, name).as_posix(): file["bytes"] for name, file in files.items()}

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-from edgemake.engine.digests import digest_file
 from edgemake.formats import manifest
 from edgemake.formats.json_file import read_json
 from edgemake.recipe.schema.source import without_secrets
@@ -48,6 +47,5 @@ def clean(folder: Path) -> None:
     for path in folder.rglob(manifest.FILE_NAME):
         described = manifest.parse(public_text(path.read_text("utf-8")))
         for name in described.get("outputs", {}).keys() & {*CONFIGS}:
-            file = path.with_name(name)
-            described["outputs"][name] = {"sha256": digest_file(file), "bytes": file.stat().st_size}
+            described["outputs"][name] = manifest.file_entry(path.with_name(name))
         path.write_bytes(manifest.dump(described).encode())

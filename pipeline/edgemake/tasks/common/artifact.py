@@ -37,8 +37,6 @@ from edgemake.tokenizer.text import check_text
 if TYPE_CHECKING:
     from edgemake.tasks.common.task import Task
 
-_AGAIN = "build it again, or `dvc pull`"
-
 
 @dataclass(frozen=True)
 class Artifact:
@@ -58,13 +56,13 @@ class Artifact:
             raise damaged(manifest.FILE_NAME, "it lacks the limit or the settings") from None
         files = {name: self.path.with_name(name) for name in found["outputs"]}
         if missing := [name for name, path in files.items() if not path.is_file()]:
-            raise refuse(f"{self.path.parent} has no {missing[0]}", _AGAIN)
+            raise refuse(f"{self.path.parent} has no {missing[0]}", manifest.AGAIN)
         return setup, files
 
     def load(self, task: "Task") -> LoadedModel:
         setup, files = self.described(task)
         if task_of(read_outline(self.path)) not in (None, task.NAME, task.BUILT_AS):
-            raise refuse(f"{self.path} is not the file that its manifest describes", _AGAIN)
+            raise refuse(f"{self.path} is not the file that its manifest describes", manifest.AGAIN)
         tokenizer = {name: path for name, path in files.items() if is_tokenizer_file(name)}
         return LoadedModel(setup, open_methods(self.path), {"tokenizer": tokenizer})
 
@@ -140,7 +138,7 @@ def evaluate(task: "Task", found: Artifact, request: EvalRequest, engine: Engine
     files = {name: store.file(path) for name, path in paths.items()}
     for name, file in files.items():  # a manifest speaks only for the bytes that it came with
         if found.manifest and file.digest != found.manifest["outputs"][name]["sha256"]:
-            raise refuse(f"{name} is not the file that its manifest describes", _AGAIN)
+            raise refuse(f"{name} is not the file that its manifest describes", manifest.AGAIN)
     text, examples = (Path(each) if each else None for each in (settings.text, settings.examples))
     if text:
         check_text(text)
