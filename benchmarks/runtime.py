@@ -90,5 +90,8 @@ def run(bench: Bench) -> None:
 
 if __name__ == "__main__":
     from edgemake.evaluate.speed import measure_speed
+    from edgemake.runtime.open import running
 
-    print(json.dumps(asdict(measure_speed(Path(sys.argv[1]), None))))
+    with running(path := Path(sys.argv[1])):
+        speed = measure_speed(path, None)
+    print(json.dumps(asdict(speed)))

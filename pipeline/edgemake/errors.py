@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NoReturn
+
+REPORT = "report this as a fault in edgemake, with the recipe"
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,10 @@ def refuse(
 ) -> InputError:
     """The error for one problem with the user's input."""
     return InputError(Problem(message, fix, detail, key, str(where) if where else None))
+
+
+def fail(message: str, fix: str = REPORT, detail: str | None = None) -> NoReturn:
+    raise VerificationError(Problem(f"verification failed: {message}", fix, detail))
 
 
 @contextmanager

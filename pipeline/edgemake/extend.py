@@ -7,6 +7,7 @@ from edgemake.engine.step import Job, Stage, Step
 from edgemake.errors import InputError, Problem, VerificationError
 from edgemake.evaluate.examples import Example, read_examples
 from edgemake.evaluate.metrics import Metric
+from edgemake.evaluate.statistics import share
 from edgemake.families.common.decoder import Decoder
 from edgemake.families.common.encoder import Encoder
 from edgemake.families.common.family import FULL, SLIDING, Family, Tensors, setting
@@ -35,7 +36,7 @@ from edgemake.quant.methods import Method
 from edgemake.quant.rounding import round_scale
 from edgemake.recipe.schema.backend import CpuOptions, PluginOptions
 from edgemake.results import Result
-from edgemake.tasks.common.figures import figure, share, share_right
+from edgemake.tasks.common.figures import figure, share_right
 from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Request, Started
 from edgemake.tasks.common.samples import PictureTask
 from edgemake.tasks.common.task import Task

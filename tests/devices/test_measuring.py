@@ -183,11 +183,12 @@ def test_what_a_device_cannot_do_is_refused_before_any_work(sshd, adb, models, t
 
 
 @pytest.mark.slow
-def test_a_core_ml_file_is_sent_to_the_device_to_be_run(sshd, models, tmp_path):
+@pytest.mark.parametrize("kind", ["text", "embedding"])
+def test_a_core_ml_file_is_sent_to_the_device_to_be_run(sshd, models, tmp_path, kind):
     """This one is no Mac, so the runtime there must refuse it."""
     with pytest.raises(api.VerificationError, match=r"(?s)cannot run the file.*CoreMLBackend"):
         api.build(
-            None, [*models["text"][:2], "backend=coreml", on(sshd.address)], out=tmp_path / "out"
+            None, [*models[kind][:2], "backend=coreml", on(sshd.address)], out=tmp_path / "out"
         )
 
 

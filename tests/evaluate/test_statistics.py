@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from edgemake.evaluate.metrics import RECALL, WER
-from edgemake.evaluate.statistics import mean_and_error
-from edgemake.tasks.common.figures import figure, share
+from edgemake.evaluate.statistics import mean_and_error, share
+from edgemake.tasks.common.figures import figure
 
 
 @pytest.mark.parametrize("run", [1, 8])

@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from edgemake.errors import Problem, VerificationError
 from edgemake.formats.pte.program import Tree, read_program
 
 
@@ -26,11 +25,6 @@ def link_result(
     )
     verified = {"ran_on": ran_on, "checks": [check], "not_checked": not_checked}
     return {"runtime": runtime | {"delegation": report}, "verified": verified}
-
-
-def fail(message: str) -> NoReturn:
-    fix = "report this as a fault in edgemake, with the recipe"
-    raise VerificationError(Problem(f"verification failed: {message}", fix))
 
 
 def unrun_result(check: str, *not_checked: str) -> dict[str, Any]:

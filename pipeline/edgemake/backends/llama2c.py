@@ -2,30 +2,19 @@
 
 from collections.abc import Iterator
 
-from edgemake.backends.flat import limits, steps
-from edgemake.backends.protocol import Estimate, Steps
+from edgemake.backends.flat import limits
+from edgemake.backends.flat.steps import FlatBackend
 from edgemake.errors import Problem
 from edgemake.formats.flat.constants import STOCK
 from edgemake.formats.flat.layout import V0, V1, V2, Header
 from edgemake.graph.layout import Format
-from edgemake.linker.target import Target, Upstream
+from edgemake.linker.target import Target
 from edgemake.recipe.schema.backend import Llama2cOptions
 
 
 def _options(target: Target) -> Llama2cOptions:
     assert isinstance(target.options, Llama2cOptions)
     return target.options
-
-
-def _header(target: Target) -> Header:
-    quantized = target.scheme == "q8_0"
-    return Header(
-        V2 if quantized else V1 if _options(target).version == 1 else V0,
-        *limits.header_sizes(target),
-        seq_len=target.export.context_length,
-        tied=target.spec.tied,
-        group_size=limits.blocks_group(target) if quantized else 0,
-    )
 
 
 def _check_version(target: Target, header: Header) -> Iterator[Problem]:
@@ -53,34 +42,24 @@ def _check_indices(header: Header) -> Iterator[Problem]:
         yield Problem(message, "choose a .pte backend", key="backend.name")
 
 
-class Llama2c:
-    file_name = steps.FILE_NAME
+class Llama2c(FlatBackend):
+    SCHEME, BINDING = "q8_0", STOCK
 
-    def check(self, target: Target) -> list[Problem]:
-        if refused := limits.check_kind(target):
-            return refused
-        header = _header(target)
-        problems = [
-            *limits.check_model(target, header),
-            *limits.check_constants(target, header, _options(target).allow_constants, STOCK),
-            *limits.check_settings(target),
-            *_check_indices(header),
-        ]
-        if target.scheme not in ("none", "q8_0"):
-            return [limits.wrong_scheme(target, "llama2c", "quant=none or quant=q8_0"), *problems]
+    def header(self, target: Target) -> Header:
+        quantized = target.scheme == self.SCHEME
+        return Header(
+            V2 if quantized else V1 if _options(target).version == 1 else V0,
+            *limits.header_sizes(target),
+            seq_len=target.export.context_length,
+            tied=target.spec.tied,
+            group_size=limits.blocks_group(target) if quantized else 0,
+        )
+
+    def check_own(self, target: Target, header: Header) -> Iterator[Problem]:
+        yield from _check_indices(header)
+        yield from _check_version(target, header)
         # `plan_layout` has refused a group that does not divide every row, as runq.c needs.
-        form = Format(8, header.group_size)
-        return [
-            *problems,
-            *_check_version(target, header),
-            *limits.check_formats(target, header, form),
-        ]
-
-    def estimate(self, target: Target) -> Estimate:
-        return steps.estimate(_header(target))
-
-    def plan(self, target: Target, upstream: Upstream) -> Steps:
-        return steps.plan_steps(target, _header(target), upstream)
+        yield from limits.check_formats(target, header, Format(8, header.group_size))
 
 
 BACKEND = Llama2c()

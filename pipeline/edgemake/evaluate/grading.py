@@ -10,7 +10,8 @@ import regex
 
 from edgemake.engine.step import File, Job
 from edgemake.evaluate.examples import Encoded, canonical_json, read_encoded
-from edgemake.evaluate.statistics import ratio_and_error, rounded, share_error
+from edgemake.evaluate.metrics import AGREEMENT, ANSWER_KL, EXACT_MATCH
+from edgemake.evaluate.statistics import share
 from edgemake.formats.discover import KEPT_IDS
 from edgemake.formats.kept_ids import read_kept
 from edgemake.tokenizer.load import Tokenizer, load_tokenizer
@@ -109,24 +110,18 @@ def grade(job: Job[Grading]) -> dict[str, Any]:
         right = [_marked_right(match, *pair) for pair in zip(found, examples, strict=True)]
         return rows, [each.text for each in found], right
 
-    figures: dict[str, Any] = {}
-
-    def add(name: str, sums: Sequence[float], counts: Sequence[int] | None = None) -> None:
-        mean, error = ratio_and_error(sums, counts or [1] * len(sums))
-        if counts is None:
-            error = share_error(mean, error, len(sums))
-        figures.update({name: rounded(mean), f"{name}_error": rounded(error, 3)})
-
     rows, texts, right = read("answers")
     cut = [row["ids"][-1] not in eos_ids for row in rows]
     columns: list[Sequence[Any]] = [texts, right, cut]
-    add("exact_match", right)
+    ones = [1] * len(examples)
+    figures = share(EXACT_MATCH, right, ones)
     if "float" in job.files:
         _, float_texts, float_right = read("float")
         columns += [float_texts, float_right]
-        add("float_exact_match", float_right)
-        add("agreement", list(map(agrees, texts, float_texts)))
-        add("answer_kl", [row["kl"] for row in rows], [len(each.answer) + 1 for each in examples])
+        figures |= share(EXACT_MATCH.of_float, float_right, ones)
+        figures |= share(AGREEMENT, list(map(agrees, texts, float_texts)), ones)
+        lengths = [len(each.answer) + 1 for each in examples]
+        figures |= share(ANSWER_KL, [row["kl"] for row in rows], lengths)
     marked = [
         Answer(example.line, example.question, example.wanted, *marks)
         for example, *marks in zip(examples, *columns, strict=True)

@@ -6,15 +6,16 @@ import gc
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from edgemake.engine.step import Job
+from edgemake.evaluate.metrics import LATENCY, PREFILL, SPEED
 from edgemake.evaluate.statistics import rounded
 from edgemake.runtime.native import runtime_for
 from edgemake.runtime.open import (
@@ -109,10 +110,32 @@ def _timed(runner: Runner, tokens: list[int], position: int) -> tuple[int, float
     return int(logits[-1].argmax()), time.perf_counter() - start
 
 
-def rate_and_error(tokens: int, seconds: list[float]) -> tuple[float, float]:
+def _rate_and_error(tokens: int, seconds: Sequence[float]) -> tuple[float, float]:
     mean = statistics.fmean(seconds)
     relative = statistics.stdev(seconds) / mean / len(seconds) ** 0.5
     return rounded(tokens / mean, 4), rounded(tokens / mean * relative, 2)
+
+
+def speed_from(
+    label: str,
+    load: float,
+    memory: float | None,
+    read: int,
+    readings: Sequence[float],
+    steps: Sequence[float],
+    *,
+    latency: bool,
+) -> Speed:
+    """From bytes, and the seconds to load, to read `read` tokens, and to decode one."""
+    figures: dict[str, Any] = {"peak_memory_mb": memory and rounded(memory / 1e6, 4)}
+    if latency:
+        rate, error = _rate_and_error(1, readings)
+        figures[LATENCY.name] = rounded(1e3 / rate, 4)
+        figures[LATENCY.error] = rounded(1e3 * error / rate**2, 2)
+    for metric, count, runs in ((PREFILL, read, readings), (SPEED, 1, steps)):
+        if count and runs[1:]:
+            figures[metric.name], figures[metric.error] = _rate_and_error(count, runs)
+    return Speed(label, rounded(load, 3), **figures)
 
 
 def measure_speed(
@@ -124,18 +147,8 @@ def measure_speed(
     """Times a 128-token prefill, and 64 greedy steps after a short prompt."""
     if reason := why_untimed(path):
         return Speed(f"not measured: {reason}")
-    with running(path):
-        if is_pte(path):
-            runtime_for(path)  # or its libraries would count as the model's memory and load time
-        return _measure(path, tokenizer, constants, threads)
-
-
-def _measure(
-    path: Path,
-    tokenizer: Tokenizer | None,
-    constants: Mapping[str, Any] | None,
-    threads: int | None,
-) -> Speed:
+    if is_pte(path):
+        runtime_for(path)  # or its libraries would count as the model's memory and load time
     prompt = tokenizer.encode(PROMPT) if tokenizer else [0]
     with memory_growth() as memory:
         start = time.perf_counter()
@@ -155,17 +168,12 @@ def _measure(
         steps.append(seconds)
     if len(steps) < 2:  # a context of two has room for one step
         steps.append(_timed(runner, prompt[:1], 0)[1])
-    opening = tokenizer.decode(prompt) if tokenizer else ""
-    known = [token for token in tokens if tokenizer and token < tokenizer.size]
-    return Speed(
-        describe_runner(runner),
-        rounded(load, 3),
-        *rate_and_error(len(long), prefills),
-        *rate_and_error(1, steps),
-        rounded(max(memory) / 1e6, 4),
-        opening if tokenizer else None,
-        tokenizer.decode(known).removeprefix(opening) if tokenizer else None,
-    )
+    label = describe_runner(runner)
+    found = speed_from(label, load, max(memory), len(long), prefills, steps, latency=False)
+    if not tokenizer:
+        return found
+    opening = tokenizer.decode(prompt)
+    return replace(found, prompt=opening, sample=tokenizer.decode(tokens).removeprefix(opening))
 
 
 @watching_load
@@ -174,4 +182,5 @@ def speed(job: Job[Any]) -> dict[str, Any]:
     tokenizer = load_tokenizer(job.files["tokenizer"]) if "tokenizer" in job.files else None
     built = job.results.get("model", {}).get("runtime", {})
     constants = built.get("constants") or getattr(job.params, "constants", None)
-    return asdict(measure_speed(find_model(job.files["model"]), tokenizer, constants, job.threads))
+    with running(path := find_model(job.files["model"])):
+        return asdict(measure_speed(path, tokenizer, constants, job.threads))

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgemake.evaluate.metrics import Metric
+
 _RUN = 32  # neighbouring tokens share a topic, so runs of them count as one observation
 _FEWEST_RUNS = 8
 _Z = 1.96  # standard errors to each side of a 95% interval
@@ -45,3 +47,14 @@ def share_error(share: float, error: float, count: int) -> float:
     shift = weight * abs(share - 0.5)
     half = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
     return max(error, (shift + half) / (1 + weight) / _Z)
+
+
+def share(metric: Metric, sums: Sequence[float], counts: Sequence[int]) -> dict[str, float]:
+    """A mean over the words or tokens of some examples, each of which is one observation."""
+    if not sums:
+        return {}
+    counts = counts if any(counts) else [1] * len(counts)
+    mean, error = ratio_and_error(sums, counts)
+    if metric.is_share:
+        error = share_error(mean, error, sum(counts))
+    return {metric.name: rounded(mean), metric.error: rounded(error, 3)}

@@ -29,10 +29,6 @@ class FlatReport:
     compile_settings: dict[str, Any] | None
     problems: tuple[Problem, ...]
 
-    @property
-    def exit_status(self) -> int:
-        return 2 if any(problem.severity == "error" for problem in self.problems) else 0
-
 
 def inspect_flat(path: Path) -> FlatReport:
     """Raises InputError for a file that is truncated or mislabelled."""

@@ -16,11 +16,22 @@ Arrays = Sequence[NDArray[Any]]
 # A method's name and the inputs of several calls to it, to the outputs of each call. The calls
 # come together so that PyTorch can read a large model's weights once for all of them.
 Methods = Callable[[str, Sequence[Arrays]], list[Arrays]]
+Batch = tuple[str, Sequence[Arrays], list[Arrays]]  # a method, the calls' inputs, their outputs
 
 
 def place_of(model: Path, method: str) -> tuple[Path, str]:
     """The file that has a method, and the method's name in that file."""
     return (model.with_stem(method), "forward") if method == PREPROCESSOR else (model, method)
+
+
+def recorded(methods: Methods, log: list[Batch]) -> Methods:
+    """The same methods, which note each batch of calls in `log`."""
+
+    def recording(method: str, calls: Sequence[Arrays]) -> list[Arrays]:
+        log.append((method, calls, outputs := methods(method, calls)))
+        return outputs
+
+    return recording
 
 
 def open_methods(model: Path) -> Methods:

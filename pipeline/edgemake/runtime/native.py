@@ -110,7 +110,7 @@ def _backend_ids(path: Path) -> list[str]:
     with path.open("rb") as file:
         magic, size = struct.unpack("<8x4s4xQ", file.read(24).ljust(24))
         program = file.read(min(size, path.stat().st_size) if magic == b"eh00" else -1)
-    return [name for name in ("QnnBackend", "OpenvinoBackend") if name.encode() in program]
+    return [name for name in vendor_libraries.EXTRAS if name.encode() in program]
 
 
 def data_file(path: Path) -> str | None:

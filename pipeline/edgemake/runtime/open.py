@@ -10,10 +10,9 @@ from edgemake.formats.pte.outline import HEAD_BYTES, is_program, read_outline
 from edgemake.runtime.native import native_output
 from edgemake.runtime.runner import Runner
 from edgemake.runtime.signature import read_signature
-from edgemake.runtime.vendor_libraries import missing_extra
+from edgemake.runtime.vendor_libraries import EXTRAS, missing_extra
 
 _EMULATED, _IN_EVERY_WHEEL = "QnnBackend", "XnnpackBackend"
-_EXTRAS = {"QnnBackend": "qnn", "OpenvinoBackend": "openvino"}
 
 
 def is_pte(path: Path) -> bool:
@@ -63,7 +62,7 @@ def why_unrunnable(backends: Sequence[str]) -> str | None:
     """Why this machine cannot run a program with these delegates. It may load the runtime."""
     if set(backends) <= {_IN_EVERY_WHEEL}:
         return None
-    for name, extra in _EXTRAS.items():
+    for name, extra in EXTRAS.items():
         if name in backends and (problems := missing_extra(extra)):
             return problems[0].message
     from edgemake.runtime import pte_runner

@@ -13,7 +13,7 @@ from edgemake.errors import Problem, install_extra, raise_errors
 from edgemake.formats.pte.wheel import TEXT_RUNNER, wheel_file
 
 _PACKAGES = {"qnn": "onnxruntime_qnn", "openvino": "openvino"}
-_EXTRAS = {"QnnBackend": "qnn", "OpenvinoBackend": "openvino"}
+EXTRAS = {"QnnBackend": "qnn", "OpenvinoBackend": "openvino"}
 
 
 def _folder(extra: str) -> Path | None:
@@ -56,7 +56,7 @@ def load(extra: str) -> None:
 
 def preload(backend_ids: Iterable[str]) -> None:
     """Call after importing the runtime, and before loading a program that has these delegates."""
-    for extra in sorted({_EXTRAS[name] for name in backend_ids if name in _EXTRAS}):
+    for extra in sorted({EXTRAS[name] for name in backend_ids if name in EXTRAS}):
         if extra == "qnn":
             # Running a program makes Qualcomm's copy of RE2 global. A text runner or tokenizer
             # that is loaded later would call that in place of its own, and crash.

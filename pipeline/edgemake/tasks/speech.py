@@ -9,18 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from edgemake.errors import Problem, refuse
+from edgemake.errors import Problem, fail, refuse
 from edgemake.evaluate.examples import Example, read_examples
 from edgemake.evaluate.metrics import SPEED, WER, WER_TO_FLOAT, Metric
+from edgemake.evaluate.statistics import share
 from edgemake.families.common.media import AudioSettings
 from edgemake.graph.spec import DECODER, PREPROCESSOR, Floats
 from edgemake.results import Result
 from edgemake.runtime.methods import RUNNER
 from edgemake.tasks.common import audio
-from edgemake.tasks.common.figures import share
 from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Request, Started
 from edgemake.tasks.common.usage import TEMPLATES
-from edgemake.tasks.common.verify import fail
 from edgemake.tasks.common.writing import TOO_LONG, WritingTask, follow, longs, stopping_rows, write
 from edgemake.tokenizer.load import Tokenizer
 

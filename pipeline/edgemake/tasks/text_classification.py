@@ -9,8 +9,7 @@ from edgemake.evaluate.examples import Example
 from edgemake.tasks.common.labels import Classified, ClassifyingTask
 from edgemake.tasks.common.model import Attempt, LoadedModel, Request
 from edgemake.tasks.common.tables import Record, Table, label_of, value_of
-from edgemake.tasks.common.usage import TEMPLATES
-from edgemake.tasks.common.whole_text import WholeTextTask, sentences, text_example
+from edgemake.tasks.common.whole_text import SentenceTask, text_example
 from edgemake.text import decode
 
 _TEXT_KEYS = ("text", "sentence", "prompt", "review", "content", "input")
@@ -25,10 +24,9 @@ def _example(line: int, record: Record) -> Example:
 _TABLE = Table(_TEXT_KEYS, _example, lambda path, _: decode(path.read_bytes()).strip())
 
 
-class TextClassification(ClassifyingTask, WholeTextTask):
+class TextClassification(ClassifyingTask, SentenceTask):
     NAME = HUB_TAG = "text-classification"
     TITLE, ARCHITECTURES = "a text classifier", ("ForSequenceClassification",)
-    USAGE = TEMPLATES / "whole_text.jinja"
 
     def run(self, model: LoadedModel, request: Request) -> Classified:
         text = model.encode(request.text)
@@ -36,9 +34,6 @@ class TextClassification(ClassifyingTask, WholeTextTask):
 
     def read_examples(self, path: Path, match: str) -> list[Example]:
         return _TABLE.read(path)
-
-    def own_examples(self, model: LoadedModel) -> list[Example]:
-        return [text_example(line, text) for line, text in enumerate(sentences(model), 1)]
 
     def attempts(self, model: LoadedModel, given: Sequence[Example]) -> Iterator[Attempt]:
         texts = [model.encode(each.question) for each in given]

@@ -11,14 +11,13 @@ import numpy as np
 from edgemake.errors import refuse
 from edgemake.evaluate.examples import Example, read_examples
 from edgemake.evaluate.metrics import AGREEMENT, F1, SCORE_SHIFT
+from edgemake.evaluate.statistics import share
 from edgemake.results import Result
 from edgemake.runtime.methods import RUNNER
-from edgemake.tasks.common.figures import figure, share
 from edgemake.tasks.common.labels import LabellingTask, find_label, softmax
 from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Request
 from edgemake.tasks.common.tables import Record, value_of
-from edgemake.tasks.common.usage import TEMPLATES
-from edgemake.tasks.common.whole_text import WholeTextTask, sentences, text_example
+from edgemake.tasks.common.whole_text import SentenceTask, text_example
 
 _FORM = (
     'write one JSON object a line: "tokens" with their "ner_tags", or a "text" with "entities" '
@@ -96,12 +95,11 @@ def _listed(entities: Sequence[Entity]) -> list[str]:
     return [f"{e.label} {e.text!r} at {e.start}" for e in sorted(entities, key=lambda e: e.start)]
 
 
-class TokenClassification(LabellingTask, WholeTextTask):
+class TokenClassification(LabellingTask, SentenceTask):
     NAME = HUB_TAG = "token-classification"
     TITLE, ARCHITECTURES = "a token classifier", ("ForTokenClassification",)
     AUTO_CLASS = "AutoModelForTokenClassification"
     METRICS = (AGREEMENT, F1, SCORE_SHIFT)
-    USAGE = TEMPLATES / "whole_text.jinja"
 
     def run(self, model: LoadedModel, request: Request) -> Tagged:
         text = model.encode(request.text)
@@ -113,9 +111,6 @@ class TokenClassification(LabellingTask, WholeTextTask):
 
     def check_example(self, model: LoadedModel, example: Example) -> str:
         return "; ".join(_listed(_wanted(model, example)))
-
-    def own_examples(self, model: LoadedModel) -> list[Example]:
-        return [text_example(line, text) for line, text in enumerate(sentences(model), 1)]
 
     def attempts(self, model: LoadedModel, given: Sequence[Example]) -> Iterator[Attempt]:
         texts = [model.encode(each.question) for each in given]
@@ -133,9 +128,7 @@ class TokenClassification(LabellingTask, WholeTextTask):
             sets = [(set(_listed(_found(model, e.question, a.values))), w) for e, a, w in each]
             hits, counts = [2 * len(a & b) for a, b in sets], [len(a) + len(b) for a, b in sets]
             figures |= share(metric, hits, counts)
-        shifts = [np.abs(got.values - exact.values).max() for got, exact in done.pairs]
-        agreement = figure(AGREEMENT, [got.text == exact.text for got, exact in done.pairs])
-        return figures | agreement | figure(SCORE_SHIFT, shifts)
+        return figures | super().measure(model, done)
 
     def usage_facts(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
         returns = f"float32 [1, T, {len(manifest['model']['labels'])}]: each token's logits"

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from edgemake.errors import refuse
+from edgemake.errors import fail, refuse
 from edgemake.evaluate.examples import Example, chat_example, read_examples
 from edgemake.evaluate.grading import MATCHES, is_right
 from edgemake.evaluate.metrics import AGREEMENT, ANSWER_KL, EXACT_MATCH, SPEED
+from edgemake.evaluate.statistics import share
 from edgemake.families.common.media import TileSettings
 from edgemake.formats.picture import opened, read_picture
 from edgemake.graph.spec import DECODER, Floats
@@ -21,12 +22,11 @@ from edgemake.routes.protocol import Checked
 from edgemake.runtime.generate import multimodal_text
 from edgemake.runtime.methods import RUNNER
 from edgemake.tasks.common import pictures
-from edgemake.tasks.common.figures import figure, share, share_right
+from edgemake.tasks.common.figures import figure, share_right
 from edgemake.tasks.common.model import Attempt, Attempts, LoadedModel, Request, Started
 from edgemake.tasks.common.pictures import Piece
 from edgemake.tasks.common.prompting import Gated, prompt_facts, shared_by
 from edgemake.tasks.common.usage import TEMPLATES
-from edgemake.tasks.common.verify import fail
 from edgemake.tasks.common.writing import TOO_LONG, WritingTask, follow, longs, stopping_rows, write
 from edgemake.tokenizer.conversations import conversation
 

@@ -8,9 +8,10 @@ from coremltools.converters.mil.mil import types
 
 from edgemake.backends.coreml import METADATA
 from edgemake.backends.coreml.packages import matrix_of, packages, read_function
-from edgemake.backends.delegation import fail, unrun_result
+from edgemake.backends.delegation import unrun_result
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job
+from edgemake.errors import fail
 from edgemake.formats.pte.program import Tree, read_program
 from edgemake.graph.spec import ModelSpec
 

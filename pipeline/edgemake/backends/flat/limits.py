@@ -145,11 +145,6 @@ def check_settings(target: Target) -> Iterator[Problem]:
         yield Problem(message, key="metadata.extra", severity="warning")
 
 
-def wrong_scheme(target: Target, backend: str, schemes: str) -> Problem:
-    message = f"backend {backend} has no format for the scheme {target.scheme}"
-    return Problem(message, f"choose {schemes}", key="quant.scheme")
-
-
 def header_sizes(target: Target) -> tuple[int, int, int, int, int, int]:
     s = _decoder(target)
     return s.dim, s.hidden_dim, s.n_layers, s.n_heads, s.n_kv_heads, s.vocab_size

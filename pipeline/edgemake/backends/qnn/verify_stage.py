@@ -7,7 +7,7 @@ import numpy as np
 
 from edgemake.backends.qnn import OUT_OF_RANGE
 from edgemake.engine.step import Job
-from edgemake.errors import Problem, VerificationError
+from edgemake.errors import fail
 from edgemake.graph.spec import Floats
 from edgemake.runtime.open import running
 from edgemake.runtime.pte_runner import PteRunner
@@ -42,14 +42,12 @@ def run(job: Job[Verification]) -> dict[str, Any]:
     errors = relative_errors(np.stack(list(got.values())), expected[np.array(list(got)) - first])
     typical, worst = float(np.median(errors)), float(errors.max())
     if not (typical <= limit and worst <= _WORST * limit):  # true of NaN too
-        raise VerificationError(
-            Problem(
-                "verification failed: the NPU's logits are not those of its weights in PyTorch",
-                detail=f"The relative error is typically {typical:.3g} and at worst {worst:.3g}; "
-                f"the limits are {limit:.3g} and {_WORST * limit:.3g}. Activations may have "
-                "left the range of fp16, or the ranges that calibration found.",
-                fix=OUT_OF_RANGE,
-            )
+        fail(
+            "the NPU's logits are not those of its weights in PyTorch",
+            OUT_OF_RANGE,
+            f"The relative error is typically {typical:.3g} and at worst {worst:.3g}; the limits "
+            f"are {limit:.3g} and {_WORST * limit:.3g}. Activations may have left the range of "
+            "fp16, or the ranges that calibration found.",
         )
     shared.check_contents(path, job.params)
     checks = [

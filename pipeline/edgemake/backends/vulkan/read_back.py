@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from edgemake.backends.delegation import fail, link_result, unrun_result
+from edgemake.backends.delegation import link_result, unrun_result
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job
+from edgemake.errors import fail
 from edgemake.formats.pte.program import Blob, Program, Tree, from_flatbuffer, read_program
 from edgemake.formats.quantized import Quantized, unpack4
 from edgemake.graph.spec import Floats, ModelSpec

@@ -8,6 +8,7 @@ from typing import Any
 from edgemake.commands.importer.draft import Draft
 from edgemake.errors import InputError, Problem
 from edgemake.families import FAMILIES
+from edgemake.recipe.keys import map_values
 from edgemake.recipe.references import escape
 from edgemake.recipe.yaml_file import load_yaml
 
@@ -94,12 +95,6 @@ def translate_export(draft: Draft) -> None:
         draft.differs(message, "call forward with the new tokens and their first position")
 
 
-def _literal(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_literal(item) for item in value]
-    return escape(value) if isinstance(value, str) else value
-
-
 def translate_metadata(draft: Draft) -> None:
     text = draft.take(_METADATA)
     try:
@@ -115,4 +110,5 @@ def translate_metadata(draft: Draft) -> None:
         elif name in _IDS:
             draft.put(f"metadata.{_IDS[name]}", value, _METADATA)
         else:
-            draft.put(("metadata", "extra", name), _literal(value), _METADATA)
+            literal = map_values(value, lambda _, v: escape(v) if isinstance(v, str) else v)
+            draft.put(("metadata", "extra", name), literal, _METADATA)

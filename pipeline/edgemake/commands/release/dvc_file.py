@@ -2,17 +2,17 @@
 
 import io
 import re
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from edgemake.build.checking import located, read_source
+from edgemake.commands.release.changes import flat
 from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem, refuse
 from edgemake.evaluate.task_files import task_paths
 from edgemake.quant.auto import files_read
 from edgemake.recipe.composed import OUTSIDE_THE_ARTIFACT, Composed
-from edgemake.recipe.keys import entry_at, plain
+from edgemake.recipe.keys import entry_at, plain, split_key
 from edgemake.recipe.schema import Recipe
 from edgemake.recipe.yaml_file import load_yaml
 from edgemake.sources import Fetched, pins
@@ -46,21 +46,14 @@ def check_name(name: str) -> None:
 
 def other_files(composed: Composed) -> dict[str, Path]:
     """Recipe key -> the local file that it names, for the keys outside `source`."""
-
-    def walk(values: Mapping[str, Any], above: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
-        for name, value in values.items():
-            key = (*above, name)
-            if isinstance(value, dict):
-                yield from walk(value, key)
-            elif isinstance(value, str) and (entry := entry_at(key)) and entry.path:
-                path = Path(value)
-                if path.is_absolute() and path.exists():  # else it is a name, as of a runtime
-                    yield ".".join(key), path
-
-    sections = plain(composed.recipe)
-    return dict(
-        walk({n: s for n, s in sections.items() if n not in ("source", *OUTSIDE_THE_ARTIFACT)}, ())
-    )
+    found = {}
+    for name, value in flat(plain(composed.recipe)):
+        key = split_key(name)
+        names_a_file = isinstance(value, str) and (entry := entry_at(key)) and entry.path
+        if names_a_file and key[0] not in ("source", *OUTSIDE_THE_ARTIFACT):
+            found[name] = Path(value)
+    # Any other value is a name, as of a runtime.
+    return {name: path for name, path in found.items() if path.is_absolute() and path.exists()}
 
 
 def local_sources(composed: Composed, fetched: Fetched) -> list[Path]:

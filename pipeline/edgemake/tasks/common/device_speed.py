@@ -13,12 +13,10 @@ from edgemake.devices.android import require_runner
 from edgemake.devices.shell import Shell, connected
 from edgemake.engine.step import Input, Job, Stage, Step
 from edgemake.errors import EdgemakeError, Problem, refuse
-from edgemake.evaluate.metrics import LATENCY, PREFILL, SPEED
-from edgemake.evaluate.speed import DECODE_TOKENS, PREFILL_TOKENS, PROMPT, Speed, rate_and_error
-from edgemake.evaluate.statistics import rounded
+from edgemake.evaluate.speed import DECODE_TOKENS, PREFILL_TOKENS, PROMPT, speed_from
 from edgemake.formats.pte.outline import read_outline
 from edgemake.routes.protocol import Checked, Program
-from edgemake.runtime.methods import Arrays, Methods, open_methods, place_of
+from edgemake.runtime.methods import Arrays, Batch, Methods, open_methods, place_of, recorded
 from edgemake.runtime.native import do_without_torch
 from edgemake.runtime.open import running
 from edgemake.runtime.signature import Signature, read_signature
@@ -30,7 +28,6 @@ if TYPE_CHECKING:
     from edgemake.tasks.common.task import Task
 
 _STAGE = Stage("speed", f"{__name__}:measure", ("executorch",), exclusive=True, local=True)
-_STEPS = 32
 _MEMORY = 700 << 20
 
 
@@ -92,22 +89,19 @@ def _zeros(model: Path) -> Methods:
 
 def _of_task(setup: Setup, path: Path, files: Mapping[str, Mapping[str, Path]]) -> timing.Workload:
     runs_here = set(read_outline(path).backends) <= {"XnnpackBackend"}
-    methods, made = open_methods(path) if runs_here else _zeros(path), list[timing.Call]()
+    methods, log = open_methods(path) if runs_here else _zeros(path), list[Batch]()
 
-    def recording(method: str, calls: Sequence[Arrays]) -> list[Arrays]:
-        made.extend((method, inputs) for inputs in calls)
-        return methods(method, calls)
+    def taken() -> list[timing.Call]:
+        """The calls since this was last asked."""
+        batches, log[:] = log.copy(), []
+        return [(method, inputs) for method, calls, _ in batches for inputs in calls]
 
     with running(path):
         do_without_torch()
-        started = setup.task.workload(LoadedModel(setup, recording, files))
-        reading, steps, logits = made.copy(), [], started.logits
-        for position in range(started.position, min(started.position + _STEPS, setup.context)):
-            if started.feed:
-                made.clear()
-                logits = started.feed(int(logits.argmax()), position)
-                steps.append(made.copy())
-    return timing.Workload(reading, started.read, steps)
+        started = setup.task.workload(LoadedModel(setup, recorded(methods, log), files))
+        return timing.Workload(
+            taken(), started.read, [taken() for _ in started.steps(setup.context)]
+        )
 
 
 def _timings(job: Job[DeviceTiming], shell: Shell) -> timing.Timings:
@@ -134,21 +128,10 @@ def measure(job: Job[DeviceTiming]) -> dict[str, Any]:
             found = _timings(job, shell)
         except RuntimeError as error:
             fix = "check that ExecuTorch there has the file's backend, and memory enough"
-            raise EdgemakeError(
-                Problem(f"{shell.device} cannot run the file", fix, str(error))
-            ) from None
+            problem = Problem(f"{shell.device} cannot run the file", fix, str(error))
+            raise EdgemakeError(problem) from None
         label, temperature = f"{found.runner} on {shell.facts()}", shell.temperature()
-    figures = {
-        "load_seconds": rounded(found.load, 3),
-        "peak_memory_mb": found.memory and rounded(found.memory / 1e6, 4),
-        "busy_cores": found.busy and round(max(found.busy, 0), 1),
-        "temperature_c": temperature,
-    }
-    if job.params.setup:
-        rate, spread = rate_and_error(1, [*found.readings])
-        figures[LATENCY.name] = rounded(1e3 / rate, 4)
-        figures[LATENCY.error] = rounded(1e3 * spread / rate**2, 2)
-    for metric, count, runs in ((PREFILL, found.read, found.readings), (SPEED, 1, found.steps)):
-        if count and runs[1:]:
-            figures[metric.name], figures[metric.error] = rate_and_error(count, [*runs])
-    return asdict(Speed(label)) | figures
+    measured = found.load, found.memory, found.read, found.readings, found.steps
+    speed = speed_from(label, *measured, latency=bool(job.params.setup))
+    busy = found.busy and round(max(found.busy, 0), 1)
+    return asdict(speed) | {"busy_cores": busy, "temperature_c": temperature}

@@ -14,7 +14,7 @@ import numpy as np
 
 from edgemake.errors import InputError
 from edgemake.graph.spec import DECODER, Floats
-from edgemake.runtime.methods import Arrays
+from edgemake.runtime.methods import Arrays, Batch, recorded
 from edgemake.tasks.common.model import LoadedModel, Request
 from edgemake.tasks.common.usage import DOCUMENT, QUESTION
 
@@ -110,14 +110,9 @@ def misses(case: Mapping[str, Any] | None, model: LoadedModel) -> list[str]:
     """A warning if the numbers of the file that `model` calls are not within the tolerance."""
     if not (case and "output" in case):
         return []
-    outputs = list[Arrays]()
-
-    def watched(method: str, calls: Sequence[Arrays]) -> list[Arrays]:
-        outputs.extend(found := model.methods(method, calls))
-        return found
-
-    request = Request(**_asked(model, None)[0])
-    model.setup.task.run(LoadedModel(model.setup, watched, model.files), request)
+    setup, log, request = model.setup, list[Batch](), Request(**_asked(model, None)[0])
+    setup.task.run(LoadedModel(setup, recorded(model.methods, log), model.files), request)
+    _, _, outputs = log[0]
     error = np.abs(outputs[0][0].astype(np.float64).ravel()[:_NUMBERS] - case["output"]).max()
     said = "rounding moves the file's output past the tolerance in expected.json"
     return [] if error <= case["tolerance"] else [f"{said}; a scheme with more bits would not"]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from edgemake.evaluate.metrics import COSINE, NEIGHBOURS, RECALL, Metric
-from edgemake.evaluate.statistics import ratio_and_error, rounded, share_error
+from edgemake.evaluate.statistics import rounded, share_error
 from edgemake.graph.spec import Floats
 from edgemake.tasks.common.model import Attempts
 
@@ -24,17 +24,6 @@ def figure(metric: Metric, values: ArrayLike) -> dict[str, float]:
     if metric.is_share and np.isin(found, (0, 1)).all():
         error = share_error(float(found.mean()), error, found.size)
     return {metric.name: rounded(found.mean(), 7), metric.error: rounded(error, 2)}
-
-
-def share(metric: Metric, sums: Sequence[float], counts: Sequence[int]) -> dict[str, float]:
-    """A mean over the words or tokens of some examples, each of which is one observation."""
-    if not sums:
-        return {}
-    counts = counts if any(counts) else [1] * len(counts)
-    mean, error = ratio_and_error(sums, counts)
-    if metric.is_share:
-        error = share_error(mean, error, sum(counts))
-    return {metric.name: rounded(mean), metric.error: rounded(error, 3)}
 
 
 def share_right(metric: Metric, done: Attempts) -> dict[str, float]:

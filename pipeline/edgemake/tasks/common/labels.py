@@ -105,6 +105,11 @@ class LabellingTask(Task):
             problems.append(Problem(message, "set task=tensors, with source.inputs", key="task"))
         return wanted, problems
 
+    def measure(self, model: LoadedModel, done: Attempts) -> dict[str, float]:
+        shifts = [np.abs(got.values - exact.values).max() for got, exact in done.pairs]
+        agreement = figure(AGREEMENT, [got.text == exact.text for got, exact in done.pairs])
+        return agreement | figure(SCORE_SHIFT, shifts)
+
     def app_files(self, checked: Checked) -> dict[str, str]:
         return {"labels.json": dump(list(checked.settings["labels"]))}
 
@@ -151,9 +156,7 @@ class ClassifyingTask(LabellingTask):
         return Attempt(scores, text, text == example.wanted, cut)
 
     def measure(self, model: LoadedModel, done: Attempts) -> dict[str, float]:
-        shifts = [np.abs(got.values - exact.values).max() for got, exact in done.pairs]
-        agreement = figure(AGREEMENT, [got.text == exact.text for got, exact in done.pairs])
-        return share_right(ACCURACY, done) | agreement | figure(SCORE_SHIFT, shifts)
+        return share_right(ACCURACY, done) | super().measure(model, done)
 
     def label_values(self, manifest: Mapping[str, Any]) -> dict[str, Any]:
         """For the examples of USAGE.md."""

@@ -16,9 +16,7 @@ from edgemake.engine.step import Job
 from edgemake.errors import Problem, VerificationError
 from edgemake.evaluate.examples import Example
 from edgemake.evaluate.grading import Answer, write_answers
-from edgemake.evaluate.metrics import LATENCY, PREFILL, SPEED
-from edgemake.evaluate.speed import Speed, memory_growth, rate_and_error, watching_load
-from edgemake.evaluate.statistics import rounded
+from edgemake.evaluate.speed import Speed, memory_growth, speed_from, watching_load
 from edgemake.formats.pte.outline import read_outline
 from edgemake.runtime.methods import RUNNER, Arrays, open_methods
 from edgemake.runtime.native import do_without_torch, runtime_for
@@ -29,7 +27,7 @@ from edgemake.tasks.common.planning import ScoreParams
 
 _INDEX, _VALUES = "attempts.json", "values.bin"
 _IN_PYTORCH = "the file's weights in PyTorch on the CPU; the file itself was not run"
-_MOST_RUNS, _SECONDS, _STEPS = 20, 1.0, 32
+_MOST_RUNS, _SECONDS = 20, 1.0
 
 
 def _save(folder: Path, attempts: Iterable[Attempt]) -> None:
@@ -152,19 +150,10 @@ def speed(job: Job[tuple[Setup, Any, int]]) -> dict[str, Any]:
         while len(seconds) < 3 or (len(seconds) <= _MOST_RUNS and sum(seconds[1:]) < _SECONDS):
             seconds.append(0)
             started = setup.task.workload(model)
-        (load, *readings), logits = seconds, started.logits
-        for position in range(started.position, min(started.position + _STEPS, setup.context)):
-            if started.feed:
-                seconds.append(0)
-                logits = started.feed(int(logits.argmax()), position)
-    steps, (rate, error) = seconds[1 + len(readings) :], rate_and_error(1, readings)
-    found = {
-        "load_seconds": rounded(load, 3),
-        "peak_memory_mb": rounded(max(memory) / 1e6, 4),
-        LATENCY.name: rounded(1e3 / rate, 4),
-        LATENCY.error: rounded(1e3 * error / rate**2, 2),
-    }
-    for metric, count, runs in ((PREFILL, started.read, readings), (SPEED, 1, steps)):
-        if count and runs[1:]:
-            found[metric.name], found[metric.error] = rate_and_error(count, runs)
-    return asdict(Speed(RUNNER)) | found
+        load, *readings = seconds
+        seconds[:] = [0]
+        for _ in started.steps(setup.context):
+            seconds.append(0)
+    return asdict(
+        speed_from(RUNNER, load, max(memory), started.read, readings, seconds[:-1], latency=True)
+    )

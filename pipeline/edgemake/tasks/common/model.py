@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from edgemake.tasks.common.task import Task
 
 _TOGETHER = 128  # calls that share one reading of the weights
+_TIMED_STEPS = 32
 
 
 @dataclass(frozen=True)
@@ -184,3 +185,10 @@ class Started:
     logits: Any = None
     position: int = 0
     feed: Any = None
+
+    def steps(self, context: int) -> Iterator[None]:
+        """Writes a few likeliest tokens, for timing. It pauses after each."""
+        logits, end = self.logits, min(self.position + _TIMED_STEPS, context)
+        for position in range(self.position, end) if self.feed else ():
+            logits = self.feed(int(logits.argmax()), position)
+            yield

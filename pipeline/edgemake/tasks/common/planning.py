@@ -114,8 +114,6 @@ def _record_step(setup: Setup, checked: Checked, program: Program) -> Step:
 
 
 def _verify_step(setup: Setup, checked: Checked, program: Program, calls: Step) -> Step:
-    if program.unrun:
-        return program.unrun
     own = own_inputs(setup.task, program.tokenizer, checked.model.samples)
     reference = program.reference
     precision = max(setup.task.PRECISION, program.precision)
@@ -170,11 +168,8 @@ def score_step(
         reads["media"] = {numbers[name]: file for name, file in wanted.media.items()}
     uncut = {"tokenizer": exact.tokenizer} if exact and exact.tokenizer else {}
     if isinstance(model, Reference):
-        scored, memory, inputs = (
-            replace(params, exact=model.exact),
-            model.memory,
-            {"weights": model.files, **reads},
-        )
+        scored, memory = replace(params, exact=model.exact), model.memory
+        inputs = {"weights": model.files, **reads}
     else:
         scored, memory, inputs = params, _LIBRARIES + 2 * _size(model), {"model": model, **reads}
     if exact:
@@ -191,14 +186,10 @@ def plan(task: "Task", checked: Checked, program: Program) -> TaskSteps:
     verify = with_checks(task, _verify_step(setup, checked, program, calls), checked, program)
     # Another tool's file is its own reference, so only running it tells what to expect.
     expected = None if program.unrun and program.reference.files is program.link else calls
-    own, exact = (
-        own_inputs(task, program.tokenizer, model.samples),
-        model.float_reference(setup.context),
-    )
-    exact, whole = (
-        exact and replace(exact, tokenizer=program.uncut_tokenizer),
-        program.uncut_tokenizer or program.tokenizer,
-    )
+    own = own_inputs(task, program.tokenizer, model.samples)
+    exact = model.float_reference(setup.context)
+    exact = exact and replace(exact, tokenizer=program.uncut_tokenizer)
+    whole = program.uncut_tokenizer or program.tokenizer
     read = whole and whole.inputs.get("tokenizer")
     source = {"tokenizer": whole, "source": read} if whole and read else {}
     if exact and (judge := model.judge(recipe, _JUDGE, (setup, exact.exact), own | source)):

@@ -9,18 +9,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgemake.devices.wheel import RemoteBuild
 from edgemake.engine.step import Job
-from edgemake.errors import Problem, VerificationError
+from edgemake.errors import REPORT, fail
 from edgemake.formats.pte.data_file import data_beside
 from edgemake.formats.pte.outline import read_outline
 from edgemake.runtime import other_builds, releases
-from edgemake.runtime.methods import Arrays, open_methods, place_of
+from edgemake.runtime.methods import Arrays, Batch, open_methods, place_of, recorded
 from edgemake.runtime.native import do_without_torch, native_output
 from edgemake.tasks.common.expected import case_of, misses
 from edgemake.tasks.common.model import LoadedModel
@@ -28,7 +28,6 @@ from edgemake.tasks.common.planning import RecordParams, VerifyParams
 from edgemake.verify import on_device as device
 from edgemake.verify.app_runtime import ARM_CPUS
 
-_REPORT = "report this as a fault in edgemake, with the recipe"
 _ARRAYS, _CALLS = "arrays.npz", "calls.json"
 _WORST = 4.0
 
@@ -43,21 +42,17 @@ class Call:
     rounded: Arrays
 
 
-def fail(message: str, fix: str = _REPORT, detail: str | None = None) -> NoReturn:
-    raise VerificationError(Problem(f"verification failed: {message}", fix, detail))
-
-
 def rms(values: Any) -> float:
     return float(np.sqrt(np.square(values, dtype=np.float64).mean())) if np.size(values) else 0.0
 
 
-def _probed(job: Job[RecordParams]) -> tuple[list[tuple[str, Sequence[Arrays], list[Arrays]]], Any]:
+def _probed(job: Job[RecordParams]) -> tuple[list[Batch], Any]:
     """The task's calls on the reference, batch by batch, with their outputs; and expected.json."""
-    exact, batches = job.params.exact.open(job.files["weights"]), []
-
-    def recording(method: str, calls: Sequence[Arrays]) -> list[Arrays]:
-        batches.append((method, calls, outputs := exact(method, calls)))
-        return outputs
+    setup, exact, batches = (
+        job.params.setup,
+        job.params.exact.open(job.files["weights"]),
+        list[Batch](),
+    )
 
     def recalling(method: str, calls: Sequence[Arrays]) -> list[Arrays]:
         """An encoder takes seconds, and the probe has given it the same clip or picture."""
@@ -66,11 +61,9 @@ def _probed(job: Job[RecordParams]) -> tuple[list[tuple[str, Sequence[Arrays], l
                 return outputs
         return exact(method, calls)
 
-    job.params.setup.task.probe(LoadedModel(job.params.setup, recording, job.files))
+    setup.task.probe(LoadedModel(setup, recorded(exact, batches), job.files))
     usual = rms([rms(each[0]) for _, _, outputs in batches for each in outputs])
-    return batches, case_of(
-        LoadedModel(job.params.setup, recalling, job.files), job.params.system, usual
-    )
+    return batches, case_of(LoadedModel(setup, recalling, job.files), job.params.system, usual)
 
 
 def record(job: Job[RecordParams]) -> dict[str, Any]:
@@ -115,7 +108,7 @@ def _compare(
 ) -> dict[str, float]:
     """Each output's relative error in the runtime is held to what rounding makes it in PyTorch."""
     task, precision, title = params.setup.task, params.precision, params.reference_title
-    fix = _REPORT if precision == task.PRECISION else "use export.dtype=fp32"
+    fix = REPORT if precision == task.PRECISION else "use export.dtype=fp32"
     fix = params.precision_fix or fix
     measured: dict[tuple[str, int], list[list[float]]] = {}
     for call, got in zip(calls, outputs, strict=True):

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from edgemake.errors import refuse
+from edgemake.errors import fail, refuse
 from edgemake.evaluate.examples import Example, read_examples
 from edgemake.graph.spec import Floats
 from edgemake.tasks.common.model import Attempt, Attempts, Encoded, LoadedModel, Started
 from edgemake.tasks.common.task import Task
 from edgemake.tasks.common.usage import TEMPLATES, code
-from edgemake.tasks.common.verify import fail, rms
+from edgemake.tasks.common.verify import rms
 from edgemake.tokenizer.text import read_start
 
 if TYPE_CHECKING:
@@ -157,6 +157,15 @@ class WholeTextTask(Task):
             "Tokens": "from `tokenizer.json`, special ones included; it cuts a longer text itself. "
             "No padding is needed. Any padding goes after the text, with 0 in the mask",
         }
+
+
+class SentenceTask(WholeTextTask):
+    """Without the user's examples, it is measured on the sentences of `eval.text`."""
+
+    USAGE = TEMPLATES / "whole_text.jinja"
+
+    def own_examples(self, model: LoadedModel) -> list[Example]:
+        return [text_example(line, text) for line, text in enumerate(sentences(model), 1)]
 
 
 @dataclass(frozen=True)

@@ -96,13 +96,9 @@ class TextGeneration(Task):
         recipe, target, steps = checked.composed.recipe, program.target, program.steps
         upstream, context = program.upstream, target.export.context_length
         verify = with_app_checks(with_checks(self, steps.verify, checked, program), recipe)
-        model, shipped, memory = (
-            checked.model,
-            program.uncut_tokenizer or program.tokenizer,
-            target.memory,
-        )
+        model, shipped = checked.model, program.uncut_tokenizer or program.tokenizer
         judge = text_judge_step(
-            model.checkpoint, model.fetched.files, recipe.params, shipped, memory
+            model.checkpoint, model.fetched.files, recipe.params, shipped, target.memory
         )
         checks = {
             JUDGE: judge,
