@@ -14,7 +14,7 @@ from edgemake.errors import EdgemakeError, InputError, Problem, VerificationErro
 from edgemake.evaluate.gates import limits, size_warning
 from edgemake.evaluate.steps import check_eval, wants_score
 from edgemake.formats.discover import Files
-from edgemake.inspection.gate import check_profile, gate_bound_to_fail
+from edgemake.inspection.verdict import check_profile, gate_bound_to_fail
 from edgemake.plugins.registry import using
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.schema import Recipe

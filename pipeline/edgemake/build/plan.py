@@ -10,8 +10,7 @@ from edgemake.engine.graph import in_order
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import File, Stage, Step, after
 from edgemake.errors import Problem
-from edgemake.evaluate.gates import check_gates, size_mb
-from edgemake.evaluate.large_loss import large_loss
+from edgemake.evaluate.gates import check_gates, large_loss, size_mb
 from edgemake.evaluate.own_task import warnings_of
 from edgemake.formats import manifest
 from edgemake.routes.family.adapter_checks import about

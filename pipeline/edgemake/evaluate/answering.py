@@ -15,8 +15,7 @@ from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job
 from edgemake.errors import Problem, VerificationError, refuse
 from edgemake.evaluate.examples import Encoded, read_encoded
-from edgemake.evaluate.prefix import PrefixCache
-from edgemake.evaluate.scoring import compare, open_scored
+from edgemake.evaluate.scoring import PrefixCache, compare, open_scored
 from edgemake.evaluate.scoring_params import Answering, FloatModel
 from edgemake.graph.spec import Floats, Weights
 from edgemake.interpreter import reference

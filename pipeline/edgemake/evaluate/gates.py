@@ -1,6 +1,6 @@
-"""The limits that a recipe sets on its artifact."""
+"""The limits that a recipe sets on its artifact, and the warning of a large loss."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,26 @@ from edgemake.evaluate.metrics import (
     parse_constraint,
 )
 from edgemake.formats.pte.data_file import data_beside
-from edgemake.inspection.gate import run_gate
+from edgemake.inspection.verdict import run_gate
 from edgemake.recipe.keys import suggest
+from edgemake.recipe.schema import Recipe
 from edgemake.recipe.schema.evaluation import Eval, Gates
 
 _WIDER = "give the model more bits, with quant=8da8w or quant=none"
 _MORE_BITS = "give the model more bits, or a calibrated method such as quant=best"
 _SUBJECTS = {"size_mb": "the model's size", "kl": "KL from the float model"}
+# Each lies between what 8-bit and 4-bit weights cost the small bundled models.
+_FINE = (
+    Constraint("kl", "<=", 0.1),
+    Constraint("answer_kl", "<=", 0.1),
+    Constraint("cosine", ">=", 0.98),
+    Constraint("score_shift", "<=", 0.1),
+    Constraint("wer_to_float", "<=", 0.1),
+    Constraint("relative_error", "<=", 0.1),
+    Constraint("agreement", ">=", 0.9),
+)
+_MOST_DROPPED = 0.1
+_WIDER_SCHEME = {"8da4w": "8da8w", "8a8w": "8da8w", "4w": "8w", "16a4w": "16a8w"}
 
 
 def limits(gates: Gates) -> list[tuple[str, Constraint]]:
@@ -131,3 +144,37 @@ def check_gates(gates: Gates, model_path: Path, metrics: Mapping[str, Any]) -> l
         _failure(key, each, figures) for key, each in limits(gates) if not each.holds(figures)
     ]
     return failed + run_gate(gates.runtime, model_path)
+
+
+def _next_to_try(recipe: Recipe) -> tuple[str, str]:
+    """The key at fault, and the fix."""
+    scheme, backend = recipe.quant.scheme, recipe.backend
+    if getattr(backend, "kv_cache_bits", None) == 8:
+        return "backend.kv_cache_bits", "try backend.kv_cache_bits=16"
+    if scheme != "none":
+        wider = "none" if backend.name == "vulkan" else _WIDER_SCHEME.get(scheme, "none")
+        same_size = scheme == "8da4w" and recipe.quant.method != "guided"
+        return "quant", f"try quant={wider}" + ", or for a text model quant=best" * same_size
+    if recipe.export.dtype != "fp32":
+        return "export.dtype", "try export.dtype=fp32"
+    return "export.context_length", "try a shorter export.context_length"
+
+
+def large_loss(metrics: Mapping[str, Any], names: Iterable[str], recipe: Recipe) -> list[Problem]:
+    """`names` are the task's metrics. The first that compares with the float model decides."""
+    vocabulary, more = recipe.export.vocabulary, "keep more tokens in export.vocabulary"
+    found = []
+    if (dropped := metrics.get("dropped_mass", 0)) > _MOST_DROPPED:
+        message = f"the float model puts {dropped:.0%} of its probability on dropped tokens"
+        fix = f"{more}, or set eval.text to text of your app's kind"
+        found.append(Problem(message, fix, key="export.vocabulary", severity="warning"))
+    limits = (each for name in names for each in _FINE if each.metric == name and name in metrics)
+    if (limit := next(limits, None)) is None or limit.holds(metrics):
+        return found
+    name = limit.metric
+    key, fix = _next_to_try(recipe)
+    if (vocabulary.scripts or vocabulary.text) and "dropped_mass" not in metrics:
+        key, fix = "export.vocabulary", f"{more}, or else {fix}"
+    figure = metric_named(name).text(metrics)
+    message = f"the file's loss from the float model is large: {name} is {figure}"
+    return [*found, Problem(message, fix, key=key, severity="warning")]

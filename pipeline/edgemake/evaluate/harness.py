@@ -16,10 +16,9 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from tqdm import tqdm
 
 from edgemake.errors import refuse
-from edgemake.evaluate.prefix import PrefixCache
+from edgemake.evaluate.scoring import PrefixCache
 from edgemake.evaluate.subject import Subject, find_subject, tokenizer_files
-from edgemake.runtime.open import open_runner, running
-from edgemake.runtime.runner import Runner
+from edgemake.runtime.open import Runner, open_runner, running
 from edgemake.tokenizer.load import Tokenizer, load_tokenizer
 
 _NEW_TOKENS = 256  # lm-eval's usual limit, for a task that states none

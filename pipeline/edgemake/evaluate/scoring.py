@@ -1,7 +1,7 @@
 """The stages that score a model on windows of text, against the float model where there is one."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,16 @@ from edgemake.errors import Problem, VerificationError, refuse
 from edgemake.evaluate.scoring_params import FloatModel, Scoring
 from edgemake.evaluate.statistics import mean_and_error, rounded, share_error
 from edgemake.families.common.family import Family
+from edgemake.graph.spec import Floats
 from edgemake.interpreter import reference
-from edgemake.runtime.open import describe_runner, find_model, open_runner, running
-from edgemake.runtime.runner import Runner
+from edgemake.interpreter.reference import ReferenceRunner
+from edgemake.runtime.open import Runner, describe_runner, find_model, open_runner, running
 
 _STATES_AT_ONCE = 1 << 26  # elements
 _LOGITS_AT_ONCE = 1 << 25
 _LOGITS_IN_CACHE = 1 << 19
 _LARGEST_LOSS = 700  # exp() of more overflows
+_ROWS_AT_ONCE = 128  # of logits
 
 
 def _windows(job: Job[Any], vocab_size: int) -> Tensor:
@@ -157,3 +159,35 @@ def _score(job: Job[Scoring]) -> dict[str, Any]:
     table = torch.cat(rows)
     method = {"scored_tokens": len(table), "window": length, "scored_on": label}
     return _summarize(table, job.out) | method
+
+
+class PrefixCache:
+    """What a text shares with the one before it is not fed again."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._held: list[int] = []
+
+    def _feed(self, tokens: Sequence[int], first: int, every: bool) -> Floats:
+        """Logits for `tokens`, from position `first` if `every`, and else for the last."""
+        shared = 0
+        while shared < min(first, len(self._held)) and self._held[shared] == tokens[shared]:
+            shared += 1
+        if shared < len(self._held) and isinstance(self._runner, ReferenceRunner):
+            shared = 0  # its cache only grows
+        self._held = []  # a call that fails leaves the state unknown
+        if every and shared < first:
+            self._runner.feed(tokens[shared:first], shared)
+            shared = first
+        logits = self._runner.feed(tokens[shared:], shared, every=every)
+        self._held = list(tokens)
+        return logits
+
+    def after(self, tokens: Sequence[int]) -> Floats:
+        """The next token's logits, [1, vocab], by the calls that an app would make."""
+        return self._feed(tokens, len(tokens) - 1, every=False)
+
+    def last_rows(self, tokens: Sequence[int], rows: int) -> Iterator[Floats]:
+        """The logits after each of the last `rows` tokens, in blocks."""
+        for first in range(len(tokens) - rows, len(tokens), _ROWS_AT_ONCE):
+            yield self._feed(tokens[: first + _ROWS_AT_ONCE], first, every=True)

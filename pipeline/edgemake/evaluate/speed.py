@@ -19,6 +19,7 @@ from edgemake.evaluate.metrics import LATENCY, PREFILL, SPEED
 from edgemake.evaluate.statistics import rounded
 from edgemake.runtime.native import runtime_for
 from edgemake.runtime.open import (
+    Runner,
     describe_runner,
     find_model,
     is_pte,
@@ -26,7 +27,6 @@ from edgemake.runtime.open import (
     running,
     why_untimed,
 )
-from edgemake.runtime.runner import Runner
 from edgemake.tokenizer.load import Tokenizer, load_tokenizer
 
 PROMPT = "Once upon a time"

@@ -11,7 +11,7 @@ from edgemake.formats.discover import TOKENIZER_EXTRAS, TOKENIZERS
 from edgemake.formats.flat.header import looks_flat, read_header, title
 from edgemake.formats.pte.data_file import data_beside
 from edgemake.formats.pte.outline import read_outline
-from edgemake.inspection.kinds import describe_other
+from edgemake.inspection.package import describe_other
 from edgemake.runtime.open import is_pte
 from edgemake.runtime.signature import read_signature
 

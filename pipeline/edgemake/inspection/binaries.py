@@ -17,8 +17,8 @@ from typing import IO
 from edgemake.errors import refuse
 from edgemake.formats.pte import wheel
 from edgemake.inspection.delegates import QNN_VERSION
-from edgemake.inspection.kinds import NATIVE_CODE
 from edgemake.inspection.libraries import BACKENDS
+from edgemake.inspection.package import NATIVE_CODE
 from edgemake.inspection.profile import Profile
 from edgemake.runtime.vendor_libraries import missing_extra
 

@@ -1,21 +1,30 @@
-"""What ExecuTorch's text runner, which the phone apps use, makes of a program and a tokenizer."""
+"""What ExecuTorch's text runner, and React Native above it, make of a program and a tokenizer."""
 
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from edgemake.errors import InputError, Problem, refuse
 from edgemake.formats.discover import TOKENIZERS
+from edgemake.formats.pte.outline import Outline
 from edgemake.inspection.codes import Code, Failure
 from edgemake.inspection.loading import Finding
 from edgemake.inspection.package import Package
+from edgemake.runtime.pte_runner import can_rewind
+from edgemake.runtime.releases import newer_than, operator_needs
 from edgemake.runtime.signature import Signature, read_signature
+from edgemake.sources.records import read_record
 from edgemake.tokenizer import vocabularies
+from edgemake.tokenizer.for_apps import session_fault
 from edgemake.tokenizer.info import read_tokenizer
+from edgemake.tokenizer.load import load_tokenizer
 
 _OWN = "give the app this model's own tokenizer, from the artifact's folder"
 _NOT_CREATED = "the text runner is not created"
+_CONFIG = "tokenizer_config.json"
+_BUNDLED = "1.2"  # at least: its npm package does not say which ExecuTorch it downloads
 
 
 @dataclass(frozen=True)
@@ -134,3 +143,46 @@ def _fit(vocabulary: _Vocabulary, name: str, rows: int, package: Package) -> Ite
     if ends and vocabulary.special and vocabulary.special.isdisjoint(ends):
         message = f"get_eos_ids is {ends}, no special token of {name}, so a reply may never stop"
         yield Problem(message, "set metadata.eos_ids to the tokenizer's", severity="warning")
+
+
+def _fits_a_pipeline(outline: Outline) -> bool:
+    """Its pipelines go by a file's methods: a row for a text or for a picture, or a chat's."""
+    if not (forward := outline.method("forward")):
+        return outline.method("vision_encoder") is not None
+    takes = [(each.dtype, len(each.shape)) for each in forward.inputs]
+    gives_a_row = [len(each.shape) for each in forward.outputs] == [2]
+    return gives_a_row and takes in ([("int64", 2)] * 2, [("float32", 4)])
+
+
+def react_native_findings(
+    package: Package, tokenizer: Path | None, task: str | None
+) -> Iterator[Finding]:
+    """What React Native ExecuTorch 0.10 asks of a model, beyond ExecuTorch's own text runner."""
+    if package.external:
+        cause = "React Native's runner takes no .ptd, and the program's weights are in one"
+        yield Failure(Code.NotFound, cause, "build with export.external_weights=false")
+    if task and not _fits_a_pipeline(package.outline):
+        message = f"no pipeline of React Native reads this file for {task}, so the app must call it"
+        yield Problem(message, "use its loadModel and execute", severity="warning")
+    if task:
+        return
+    if not package.outline.method("get_eos_ids"):
+        message = "the program has no get_eos_ids, so React Native's legacy API will refuse it"
+        yield Problem(message, "set metadata.eos_ids", severity="warning")
+    used = {name for method in package.outline.methods for name in method.operators}
+    for what, since in newer_than(_BUNDLED, operator_needs(used)).items():
+        message = f"{what} needs ExecuTorch {since}, and React Native's may be as old as {_BUNDLED}"
+        yield Problem(message, "name the app's own .apk as the runtime", severity="warning")
+    if tokenizer is None:
+        message = f"React Native's chat also needs {_CONFIG}, which was not checked"
+        yield Problem(message, "inspect the artifact's folder", severity="note")
+        return
+    config = read_record(tokenizer.with_name(_CONFIG))
+    if missing := [key for key in ("chat_template", "eos_token") if not config.get(key)]:
+        cause = f"React Native's chat session is not created: {_CONFIG} has no {missing[0]}"
+        yield Failure(None, cause, "build it with edgemake, from a tokenizer with a chat template")
+        return
+    with suppress(InputError):  # the text runner's findings name a tokenizer that cannot be read
+        if fault := session_fault(load_tokenizer(tokenizer), can_rewind(package.outline)):
+            fix = "feed the whole conversation at each turn, as the example in USAGE.md does"
+            yield Problem(f"React Native's chat session {fault}", fix, severity="warning")

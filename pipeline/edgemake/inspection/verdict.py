@@ -1,18 +1,21 @@
-"""Whether a program will load on a runtime, and all that stands in its way."""
+"""Whether a program will load on a runtime, for `inspect` and for a recipe's `gates.runtime`."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from edgemake.errors import Problem
+from edgemake.errors import InputError, Problem
 from edgemake.formats.pte.outline import BadProgram
-from edgemake.inspection import react_native
 from edgemake.inspection.codes import Code, Failure
-from edgemake.inspection.loading import Finding, load_findings
+from edgemake.inspection.libraries import BACKEND_IDS
+from edgemake.inspection.loading import Finding, load_findings, missing_backend
 from edgemake.inspection.package import Package, read_package
 from edgemake.inspection.profile import Profile
-from edgemake.inspection.text_runner import runner_findings
+from edgemake.inspection.profile_file import find_profile
+from edgemake.inspection.text_runner import react_native_findings, runner_findings
 from edgemake.runtime.signature import task_of
+
+_KEY = "gates.runtime"
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ def judge(
     tokenizer = None if task else tokenizer  # the text runner does not drive such a file
     findings = [*(runner_findings(package, tokenizer) if tokenizer else ())]
     if profile.react_native:
-        findings += react_native.findings(package, tokenizer, task)
+        findings += react_native_findings(package, tokenizer, task)
     return package, _verdict(profile, tokenizer, [*findings, *load_findings(package, profile)])
 
 
@@ -58,3 +61,41 @@ def _verdict(profile: Profile, tokenizer: Path | None, findings: Iterable[Findin
         failures=tuple(failures),
         warnings=tuple(finding for finding in unique if isinstance(finding, Problem)),
     )
+
+
+def check_profile(runtime: str | None, file_name: str) -> list[Problem]:
+    """Mistakes in the gate itself. `file_name` is the backend's."""
+    if runtime is None:
+        return []
+    if not file_name.endswith(".pte"):
+        message = f"{_KEY} is about ExecuTorch, and this backend writes {file_name}"
+        return [Problem(message, f"set {_KEY}=null", key=_KEY)]
+    try:
+        find_profile(runtime)
+    except InputError as error:
+        return [replace(problem, key=_KEY) for problem in error.problems]
+    return []
+
+
+def gate_bound_to_fail(runtime: str | None, backend: str) -> list[Problem]:
+    """The failure that is certain before a build: the runtime lacks the recipe's backend."""
+    if runtime is None or backend not in BACKEND_IDS:
+        return []
+    profile = find_profile(runtime)
+    if profile.has_backend(BACKEND_IDS[backend]):
+        return []
+    return [_problem(profile.name, missing_backend(BACKEND_IDS[backend], profile))]
+
+
+def run_gate(runtime: str | None, model: Path) -> list[Problem]:
+    """Errors if the runtime would refuse the model, and warnings for what cannot be ruled out."""
+    if runtime is None:
+        return []
+    _, verdict = judge(model, find_profile(runtime))
+    failures = [_problem(verdict.runtime, failure) for failure in verdict.failures]
+    return [*failures, *(replace(warning, key=_KEY) for warning in verdict.warnings)]
+
+
+def _problem(runtime: str, failure: Failure) -> Problem:
+    message = f"the model would not load on {runtime}, which {_KEY} names"
+    return Problem(message, failure.fix, str(failure), _KEY)

@@ -14,7 +14,7 @@ from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import Failure, File, Input, Output, Step
 from edgemake.engine.store import Store
 from edgemake.errors import Problem
-from edgemake.evaluate.own_task_checks import EvalInputs
+from edgemake.evaluate.own_task import EvalInputs
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.schema import Recipe, Vocabulary
 from edgemake.runtime.methods import Methods

@@ -11,8 +11,7 @@ from edgemake.formats.flat.layout import STOCK_THETA, Header
 from edgemake.formats.flat.reader import FlatFile
 from edgemake.graph.rope import Rope
 from edgemake.graph.spec import Floats, ModelSpec
-from edgemake.runtime.bin_arithmetic import Blas, Runq
-from edgemake.runtime.bin_decoder import Decoder
+from edgemake.runtime.bin_decoder import Blas, Decoder, Runq
 
 # Decoding reads every weight for every token, so it keeps this many bytes of them.
 _KEPT_BYTES = 2**30

@@ -11,7 +11,7 @@ import numpy as np
 from edgemake.errors import refuse
 from edgemake.graph.spec import Floats
 from edgemake.runtime.native import data_file, native_output, runtime_for, text_runner_module
-from edgemake.runtime.runner import Runner
+from edgemake.runtime.open import Runner
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,36 @@
-"""Picks the runner for a model file by what the file holds."""
+"""The one way to drive a language model, whatever file it is in, and the runner for each file."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from edgemake.errors import EdgemakeError, Problem
 from edgemake.formats.pte.outline import HEAD_BYTES, is_program, read_outline
+from edgemake.graph.spec import Floats
 from edgemake.runtime.native import native_output
-from edgemake.runtime.runner import Runner
 from edgemake.runtime.signature import read_signature
 from edgemake.runtime.vendor_libraries import EXTRAS, missing_extra
 
 _EMULATED, _IN_EVERY_WHEEL = "QnnBackend", "XnnpackBackend"
+
+
+class Runner(Protocol):
+    @property
+    def context_length(self) -> int: ...
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether its state can go back. If not, `feed` at an earlier position starts from 0."""
+        ...
+
+    def feed(self, tokens: Sequence[int], position: int, *, every: bool = False) -> Floats:
+        """Logits after `tokens`, which start at `position`: [1, vocab], or [len, vocab] if `every`.
+
+        Any number of tokens may be given. Position 0 starts a new text; any other must follow
+        tokens fed before.
+        """
+        ...
 
 
 def is_pte(path: Path) -> bool:

@@ -15,8 +15,7 @@ from typing import Any
 from edgemake.errors import InputError, Problem, refuse
 from edgemake.results import Result
 from edgemake.runtime.generate import Sampling, decode
-from edgemake.runtime.open import describe_runner, open_runner, running
-from edgemake.runtime.runner import Runner
+from edgemake.runtime.open import Runner, describe_runner, open_runner, running
 from edgemake.tokenizer.conversations import (
     LONGEST_EXAMPLE,
     Chat,

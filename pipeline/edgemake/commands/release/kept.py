@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from edgemake.commands.release.dvc_file import other_files
-from edgemake.commands.release.relink import restore_step
-from edgemake.commands.release.trace import Trace
+from edgemake.commands.release.trace import Trace, restore_step
 from edgemake.engine import disk
 from edgemake.engine.step import File, Step
 from edgemake.engine.store import Store

@@ -19,8 +19,7 @@ from edgemake.build.targets import check_targets
 from edgemake.commands.release import kept, objects, registry, toolchain
 from edgemake.commands.release.changes import changes
 from edgemake.commands.release.create import machine
-from edgemake.commands.release.relink import Relinker
-from edgemake.commands.release.trace import trace
+from edgemake.commands.release.trace import Relinker, trace
 from edgemake.engine import keys
 from edgemake.engine.digests import digest_text
 from edgemake.engine.store import Store

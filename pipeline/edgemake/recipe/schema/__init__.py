@@ -7,13 +7,37 @@ from edgemake.recipe.schema.accelerators import AcceleratorOptions
 from edgemake.recipe.schema.backend import CpuOptions, FlatFileOptions
 from edgemake.recipe.schema.evaluation import Eval, Gates
 from edgemake.recipe.schema.fields import doc
-from edgemake.recipe.schema.launcher import Launcher, Store
 from edgemake.recipe.schema.quant import Quant
 from edgemake.recipe.schema.source import Source
-from edgemake.recipe.schema.sweep import Sweep
 
 # Told apart by `name`.
 BackendOptions = CpuOptions | FlatFileOptions | AcceleratorOptions
+
+
+@dataclass(frozen=True)
+class Launcher:
+    name: Literal["local", "ray"] = doc("Local processes, or a Ray cluster.", "local")
+    workers: int | None = doc("Stages at once; null follows the cores.", None, minimum=1)
+    memory_gb: float | None = doc("Memory for stages; null takes what is free.", None, minimum=0)
+    address: str | None = doc("The Ray cluster's address; null finds a running one.", None)
+
+
+@dataclass(frozen=True)
+class Store:
+    shared: str | None = doc("A folder or s3:// URL.", None, path=True)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    over: dict[str, Any] = doc("Keys or groups, each with a list or a sweep expression.", dict)
+    where: tuple[str, ...] = doc("What the chosen point must meet, such as size_mb<=100.", ())
+    best: str = doc("The metric to choose by.", "kl")
+    speed_runs: int = doc(
+        "How many times to time each point. On a device the default is 3.", 1, minimum=0
+    )
+    device: str | None = doc("Time the points on this device: ssh://HOST or adb://SERIAL.", None)
+    sensitivity: int = doc("How many points to measure layer by layer.", 1, minimum=0)
+    max_points: int = doc("A larger sweep is refused.", 2000, minimum=1)
 
 
 @dataclass(frozen=True)

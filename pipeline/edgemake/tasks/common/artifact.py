@@ -13,8 +13,7 @@ from edgemake.errors import Problem, refuse
 from edgemake.evaluate.gates import size_mb
 from edgemake.evaluate.grading import Answer, read_answers
 from edgemake.evaluate.metrics import figure_rows
-from edgemake.evaluate.own_task import warnings_of
-from edgemake.evaluate.own_task_checks import EvalInputs
+from edgemake.evaluate.own_task import EvalInputs, warnings_of
 from edgemake.evaluate.speed import Speed
 from edgemake.evaluate.steps import fresh_speed_step
 from edgemake.formats import manifest

@@ -10,7 +10,7 @@ from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem, placed
 from edgemake.evaluate.examples import Example
 from edgemake.evaluate.gates import check_limits
-from edgemake.evaluate.own_task_checks import EvalInputs
+from edgemake.evaluate.own_task import EvalInputs
 from edgemake.formats.faults import collect, reading
 from edgemake.routes.protocol import Checked
 from edgemake.tasks.common.model import LoadedModel, Setup

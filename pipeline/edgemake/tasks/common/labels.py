@@ -11,7 +11,7 @@ import numpy as np
 from edgemake.errors import Problem, refuse
 from edgemake.evaluate.examples import Example
 from edgemake.evaluate.metrics import ACCURACY, AGREEMENT, SCORE_SHIFT, Metric
-from edgemake.evaluate.own_task_checks import EvalInputs
+from edgemake.evaluate.own_task import EvalInputs
 from edgemake.formats.faults import some
 from edgemake.formats.manifest import dump
 from edgemake.graph.spec import Floats

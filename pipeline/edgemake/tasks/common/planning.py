@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 from edgemake.engine.step import File, Input, Stage, Step
 from edgemake.evaluate.examples import Example
 from edgemake.evaluate.gates import limits
-from edgemake.evaluate.own_task import ExampleSteps
-from edgemake.evaluate.own_task_checks import EvalInputs
+from edgemake.evaluate.own_task import EvalInputs, ExampleSteps
 from edgemake.evaluate.steps import default_text, speed_step
 from edgemake.recipe.schema.evaluation import Eval
 from edgemake.routes.protocol import Checked, Opener, Program, Reference

@@ -10,7 +10,7 @@ from edgemake.engine.step import Step
 from edgemake.errors import Problem, placed
 from edgemake.evaluate.examples import Example
 from edgemake.evaluate.metrics import LATENCY, MEMORY, PREFILL, SIZE, Metric, register
-from edgemake.evaluate.own_task_checks import EvalInputs
+from edgemake.evaluate.own_task import EvalInputs
 from edgemake.recipe.schema.evaluation import Eval
 from edgemake.results import Result
 from edgemake.routes.protocol import Checked, Program

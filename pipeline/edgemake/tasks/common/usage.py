@@ -21,6 +21,7 @@ Facts = tuple[dict[str, str], dict[str, Any]]
 
 TEMPLATES = Path(__file__).with_name("templates")
 QUESTION, DOCUMENT = "Why is the sky blue?", "Air scatters blue light the most."
+OPENING = "Once upon a time"  # in place of a question, for a model that has no chat template
 _TRIMMED = {
     "kotlin": "{}.trim()",
     "swift": "{}.trimmingCharacters(in: .whitespacesAndNewlines)",

@@ -1,6 +1,5 @@
 """Text generation. A backend verifies its logits, position by position, and eval scores a text."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,10 +18,11 @@ from edgemake.evaluate.metrics import (
     is_task_metric,
     metric_named,
 )
-from edgemake.evaluate.own_task import ExampleSteps, plan_own_task
-from edgemake.evaluate.own_task_checks import EvalInputs, check_own_task
+from edgemake.evaluate.own_task import EvalInputs, ExampleSteps, check_own_task, plan_own_task
 from edgemake.evaluate.steps import score_step, speed_step, wants_score
 from edgemake.graph.spec import TEXT_TASK
+from edgemake.linker.contract import most_tokens
+from edgemake.recipe.schema import Export
 from edgemake.recipe.schema.evaluation import Eval
 from edgemake.routes.family.plan import FamilyChecked, FamilyProgram
 from edgemake.routes.protocol import Checked, Program
@@ -30,10 +30,9 @@ from edgemake.runtime.session import Generated
 from edgemake.tasks.common.artifact import Artifact, EvalRequest
 from edgemake.tasks.common.model import Request
 from edgemake.tasks.common.planning import TaskSteps, with_checks
-from edgemake.tasks.common.prompting import Gated, shared_by
+from edgemake.tasks.common.prompting import Gated, prompt_facts, shared_by
 from edgemake.tasks.common.task import Task
-from edgemake.tasks.common.usage import TEMPLATES, Facts
-from edgemake.tasks.text import usage
+from edgemake.tasks.common.usage import OPENING, QUESTION, TEMPLATES, Facts, Manifest, code
 from edgemake.tasks.text.evaluate import Evaluated, evaluate_text
 from edgemake.tasks.text.expected import ReplyParams, expected_step
 from edgemake.tokenizer.conversations import conversation
@@ -43,6 +42,7 @@ from edgemake.verify.on_device import text_device_check
 from edgemake.verify.steps import split_by_inputs
 
 _SENSITIVITY = Stage("sensitivity", f"{__name__}.sensitivity:measure", ("torch", "numpy"))
+_SESSION = "works, and keeps its cache between turns; give it `temperature: 0` and `echo: false`"
 
 
 class TextGeneration(Task):
@@ -135,5 +135,36 @@ class TextGeneration(Task):
     def gated(self, checked: Checked) -> Gated:
         return shared_by(checked.wanted.listed, checked.composed.recipe.eval.template)
 
-    def usage_facts(self, manifest: Mapping[str, Any]) -> Facts:
-        return usage.facts(manifest)
+    def usage_facts(self, manifest: Manifest) -> Facts:
+        prompt, ids, export = manifest["prompt"], manifest["metadata"], manifest["recipe"]["export"]
+        rows = {
+            f"Adapter {name}": f"{code(each['model_file'])} in place of `model.pte`, with the same "
+            "`model.ptd`"
+            for name, each in manifest.get("adapters", {}).items()
+        }
+        rows["Context"] = f"{export['context_length']} tokens, the reply included"
+        rows["Stop ids"] = code(list(ids["eos_ids"]))
+        if not prompt:
+            return rows, {"no_examples": True}
+        for kind, count in prompt["num_bos"].items():
+            if count is not None:
+                which = f" (id {ids['bos_id']})" if count else ""
+                rows[f"BOS tokens to add to a {kind} prompt"] = f"{count}{which}"
+        rows |= {f"Chat format, {kind}": code(text) for kind, text in prompt["formats"].items()}
+        gated, values = prompt_facts(manifest)
+        if prompt["chat"] and manifest["model_file"].endswith(".pte"):
+            gated["React Native's `createLLMChatSession`"] = (
+                prompt["react_native_session"] or _SESSION
+            )
+        sizes = {
+            name: export[name] for name in ("context_length", "prefill_chunk", "dynamic_shape")
+        }
+        chunk = most_tokens(Export(**sizes))
+        has_own_chunk = bool({*manifest["runtime"].get("backends", ())} - {"XnnpackBackend"})
+        return rows | gated, values | {
+            "bos": 0 if prompt["chat"] else prompt["num_bos"]["plain"],
+            "question": QUESTION if prompt["chat"] else OPENING,
+            "chunk": chunk,
+            # From 1.3 on, the runner takes such a file for one whose cache never fills.
+            "overruns": 1 < chunk < export["context_length"] or has_own_chunk,
+        }

@@ -16,8 +16,7 @@ from edgemake.evaluate.examples import read_examples
 from edgemake.evaluate.gates import size_mb
 from edgemake.evaluate.grading import Answer, read_answers
 from edgemake.evaluate.metrics import Metric, figure_rows
-from edgemake.evaluate.own_task import plan_own_task, warnings_of
-from edgemake.evaluate.own_task_checks import EvalInputs
+from edgemake.evaluate.own_task import EvalInputs, plan_own_task, warnings_of
 from edgemake.evaluate.scoring_params import FloatModel, Scoring
 from edgemake.evaluate.speed import Speed
 from edgemake.evaluate.subject import Subject, find_subject, tokenizer_files

@@ -10,8 +10,7 @@ from edgemake.graph.spec import ModelSpec
 from edgemake.linker.target import Upstream
 from edgemake.tasks.common.expected import is_sure
 from edgemake.tasks.common.prompting import Gated
-from edgemake.tasks.common.usage import QUESTION
-from edgemake.tasks.text.usage import OPENING
+from edgemake.tasks.common.usage import OPENING, QUESTION
 from edgemake.tokenizer.for_apps import OTHER_DAY
 from edgemake.tokenizer.load import load_tokenizer
 
