@@ -225,7 +225,7 @@ def test_a_file_that_cannot_run_here_is_scored_on_the_cpu_and_says_so(
     assert "the file itself was not run" in done.quality.scored_on
     assert done.quality.kl == pytest.approx(real.kl, rel=0.03)
     assert done.tasks["choosing"]["examples"] == 3
-    monkeypatch.setattr(measure.provenance, "FILE_NAME", "as if the store had lost it")
+    monkeypatch.setattr(measure, "FILE_NAME", "as if the store had lost it")
     assert evaluate(built.out).quality == done.quality
     with pytest.raises(InputError, match="cannot run here: no such backend"):
         evaluate(shutil.copy(built.model, tmp_path), tokenizer=built.out)
@@ -248,7 +248,7 @@ def test_the_command_prints_quality_speed_and_method(build, project, engine, mon
     ("options", "cause"),
     [
         ({"tokens": 1}, "--tokens is 1"),
-        ({"limit": 3}, "none is named"),
+        ({"limit": 3}, "no effect without an lm-eval task"),
         ({"text": "gone.txt"}, "cannot read the text"),
         ({"tokenizer": "gone.json"}, "no tokenizer at gone.json"),
         ({"reference": "gone"}, "does not exist"),

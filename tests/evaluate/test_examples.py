@@ -221,7 +221,7 @@ def test_the_figures_reach_metrics_gates_diff_and_the_card(build, settings, exam
     with pytest.raises(VerificationError, match="under gates.min_exact_match of 0.9") as caught:
         build(*FLOAT, *settings, "gates.min_exact_match=0.9")
     assert "0.667 ± 0.211 (float 0.667 ± 0.211), over 6 examples" in str(caught.value)
-    assert "the float model misses it too" in str(caught.value)
+    assert "the float model misses the limit too" in str(caught.value)
     with pytest.raises(VerificationError, match="over gates.max_answer_kl"):
         build(*ROUNDED, *settings, "gates.max_answer_kl=1e-7")
 

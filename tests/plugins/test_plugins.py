@@ -207,7 +207,7 @@ def test_a_method_and_a_backend_are_chosen_by_name(project, tiny_llama):
         ("", "", ["quant.method=flor"], "did you mean floor", "command line: quant.method=flor"),
         ("", "", ["backend=dumb"], "did you mean dump", "command line: backend=dumb"),
         ("", "", ["backend.rows=many"], "not a whole number", "command line: backend.rows=many"),
-        ("", "", ["task=absent"], "lacks the task", "command line: task=absent"),
+        ("", "", ["task=absent"], "has no task", "command line: task=absent"),
         ("", "", ["task=speech"], "but the checkpoint is", "command line: task=speech"),
         ("", "", ["plugins=absent"], "no installed package", "command line: plugins=absent"),
         ("NAME", "TITLE", [], "defines no family", "the recipe's dict"),

@@ -233,7 +233,7 @@ def test_a_tools_reply_continues_the_conversation(caller):
     folder, _, out = caller
     session = api.Session(out, tools=[WEATHER])
     list(session.say("Why?"))
-    with pytest.raises(api.InputError, match="open: 1; replies to them: 2"):
+    with pytest.raises(api.InputError, match="results is 2, and of open tool calls 1"):
         session.reply("a", "b")
     list(session.reply({"rain": True}))
     called = {"role": "assistant", "content": "", "tool_calls": [OSLO]}

@@ -118,9 +118,9 @@ def test_what_is_for_text_models_is_refused(built, tmp_path):
         (lambda: api.run(built.out, 5), "prompt cannot be of type int"),
         (lambda: api.run(built.out, "a", colour="red"), "run has no argument colour"),
         (lambda: api.run(built.out, "a", role="title"), "no prompt for the role title"),
-        (lambda: api.Session(built.out).generate("a"), "is no text model"),
+        (lambda: api.Session(built.out).generate("a"), "not a text model"),
         (lambda: api.evaluate(built.out, tasks=["arc_easy"]), "--tasks does not apply"),
-        (lambda: api.evaluate(alone), "is no language model"),
+        (lambda: api.evaluate(alone), "not a language model"),
     ]:
         with pytest.raises(api.InputError, match=said):
             call()

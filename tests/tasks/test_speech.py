@@ -321,7 +321,7 @@ def test_eval_and_the_gates_agree(whisper, build, tmp_path):
     assert {"size_mb": done.size_mb, **done.quality} == built.metrics
     assert done.answers[1].answer == api.run(built.out, audio=tmp_path / "1.wav").text
     assert done.quality["wer"] > 0.5 and done.speed.decode_tokens_per_s > 0
-    with pytest.raises(api.VerificationError, match="the float model misses it too"):
+    with pytest.raises(api.VerificationError, match="the float model misses the limit too"):
         build(whisper[0], *words, "gates.max_wer=0.5")
 
 

@@ -150,7 +150,7 @@ def test_what_cannot_be_asked_is_refused(exact, tmp_path):
     for prompt, options, said in [
         ("a", {"images": tmp_path / "absent.png"}, "cannot read"),
         ("a", {"images": tmp_path / "cut.png"}, "cannot be decoded as a picture"),
-        ("a", {"images": tmp_path / "a.eps"}, "no picture of a known kind"),
+        ("a", {"images": tmp_path / "a.eps"}, "not a picture in a known format"),
         ("a", {"images": tmp_path / "huge.png"}, "million pixels"),
         (None, {"images": good}, "give --prompt"),
         ("<image> or <image>", {"images": good}, "has 2 of <image>, for 1"),

@@ -240,7 +240,7 @@ def test_ids_are_checked_against_the_model_and_the_tokenizer(tiny_llama, copy, c
     assert bos.detail == "128000 is Llama 3's id; this tokenizer's <s> is 1."
     assert eos.fix == "remove metadata.eos_ids to use the checkpoint's, or set it to [2]"
     (warning,) = check(tiny_llama, "metadata.eos_ids=[100]").problems
-    assert "which is no special token" in warning.message
+    assert "which is not a special token" in warning.message
     edit(copy / "generation_config.json", eos_token_id=[2, 999])
     with pytest.raises(InputError, match=r"the checkpoint's eos_ids is \[2, 999\]"):
         check(copy)

@@ -27,7 +27,7 @@ def check_operations(
         return []
     kind = "operations" if missing[1:] else "operation"
     message = f"this model needs the {kind} {', '.join(missing)}, which {builder} lacks"
-    fix = "use backend=xnnpack with export.link=true, which has the most"
+    fix = "use backend=xnnpack with export.link=true, which has the most operations"
     return [Problem(message, fix, key=key)]
 
 
@@ -54,7 +54,7 @@ class Support:
         parts = [target.spec.parts[index] for index in on_device(target.spec)]
         problems += check_operations(parts, self.operations, f"the {self.name} backend")
         if not problems and (len(target.spec.methods) > 1 or any(p.outputs[1:] for p in parts)):
-            message = f"the {self.name} backend takes one method, whose blocks give one value each"
+            message = f"the {self.name} backend needs one method, and one output for each block"
             problems.append(Problem(message, "use backend=xnnpack", key="backend.name"))
 
         def refuse(key: str, value: object, allowed: str, fix: str) -> None:
@@ -70,7 +70,7 @@ class Support:
             takes = f"takes {' or '.join(self.dtypes)}"
             refuse("export.dtype", export.dtype, takes, f"export.dtype={self.dtypes[0]}")
         if not export.link:
-            refuse("export.link", "false", "always compiles in parts", "export.link=true")
+            refuse("export.link", "false", "always compiles a model in parts", "export.link=true")
         if export.external_weights:
             key = "export.external_weights"
             refuse(key, "true", "keeps the weights in the program", f"{key}=false")

@@ -64,7 +64,7 @@ def find_adapter(files: Files, assembly: Assembly, problems: list[Problem]) -> A
         message = "the recipe names its adapters, so the one beside the weights is not merged"
     else:
         message, severity = (
-            f"{_CONFIG} lies beside the weights, but no adapter's tensors",
+            f"{_CONFIG} lies beside the weights, but the adapter's tensors do not",
             "warning",
         )
         fix = "if these are the base model's weights, name the adapter in source.adapter"

@@ -71,7 +71,7 @@ def _check(
 
     own, of_tokenizer = choices(checkpoint), choices(tokenizer)
     right = (own if stated else []) or of_tokenizer
-    fix = f"set {key} to {shown(right)}" if right else f"set {key} to this model's own"
+    fix = f"set {key} to {shown(right)}" if right else f"set {key} to this model's own ids"
     if stated and own:
         fix = f"remove {key} to use the checkpoint's, or set it to {shown(own)}"
     elif not right and size == 32000:
@@ -90,7 +90,7 @@ def _check(
         message = f"{subject} is {shown(ids)}, but this model has {size} tokens"
         yield Problem(message, fix, "; ".join(hints) + "." if hints else None, key)
     elif tokenizer and of_tokenizer and not set(ids) & tokenizer.special.keys() and ids:
-        message = f"{subject} is {shown(ids)}, which is no special token of the tokenizer"
+        message = f"{subject} is {shown(ids)}, which is not a special token of the tokenizer"
         yield Problem(message, fix, f"T{hints[0][1:]}.", key, severity="warning")
 
 

@@ -156,7 +156,9 @@ def _infer(
     family, adapter = assembly.family, None
     if assembly.packing:
         if after or issubclass(family, Media):
-            message = f"the checkpoint is {assembly.packing}, and only a text generator's may be"
+            message = (
+                f"the checkpoint is {assembly.packing}, but only text generators may be quantized"
+            )
             raise refuse(message, "use the model that it was quantized from")
         weight_files += tuple(config_names(files))
     with _about("adapter", files, problems):
@@ -263,7 +265,7 @@ def _with_media_text(
     """No recipe states the ids or the template of a model that listens or looks."""
     if not tokenizer or tokenizer.kind != "huggingface":
         message = f"{spec.NAME} needs a tokenizer.json, and there is none"
-        raise refuse(message, "name the model's own", key="source.tokenizer")
+        raise refuse(message, "set source.tokenizer to the model's own", key="source.tokenizer")
     problems += spec.notes(stated)
     bos_id, eos_ids = spec.ids(stated)
     bos_id = tokenizer.bos_id if bos_id is None else bos_id
@@ -286,7 +288,7 @@ def check_tokenizer(tokenizer: TokenizerInfo | None, spec: ModelSpec) -> list[Pr
     fix = "set source.tokenizer to the tokenizer that the model was trained with"
     problems = list(tokenizer.problems)
     if tokenizer.plain_size > spec.vocab_size:
-        problems.append(Problem(sizes, fix, "Ordinary text would give ids that it lacks.", key))
+        problems.append(Problem(sizes, fix, "Text would give ids that the model lacks.", key))
     elif tokenizer.size > spec.vocab_size and tokenizer.kind == "tiktoken":
         detail = "ExecuTorch's runner adds 256 special tokens, and would sample past the logits."
         problems.append(Problem(sizes, fix, detail, key))

@@ -29,14 +29,16 @@ def _show(report: CacheReport) -> None:
 @click.option(
     "--trim-to",
     metavar="SIZE",
-    help="Keep only the most recently used entries, up to a size such as 10GB.",
+    help="Remove the least recently used entries until the cache fits this size, such as 10GB.",
 )
 @click.option(
-    "--older-than", metavar="AGE", help="Remove what was not used for a time such as 30d or 12h."
+    "--older-than",
+    metavar="AGE",
+    help="Remove the entries that were not used for this long, such as 30d or 12h.",
 )
-@click.option("--clear", is_flag=True, help="Remove all that no running build uses.")
+@click.option("--clear", is_flag=True, help="Remove every entry that is not in use.")
 @click.option("--dry-run", is_flag=True, help="Say what would be removed, and remove nothing.")
 @prints(_show)
 def command(trim_to: str | None, older_than: str | None, clear: bool, dry_run: bool) -> CacheReport:
-    """Show and trim the store of built stages."""
+    """Show the size of the build cache, or remove entries from it."""
     return cache(trim_to=trim_to, older_than=older_than, clear=clear, dry_run=dry_run)

@@ -72,7 +72,12 @@ def _answer(session: Session, pieces: Iterator[str]) -> list[Generated]:
 @generation_options(max_new_tokens=512)
 @prints(lambda done: None)
 def command(artifact: str, system: str | None, messages: Path | None, **options: Any) -> Chatted:
-    """Hold a conversation with an artifact: one turn a line, from the terminal or a pipe."""
+    """Chat with a built model, in the terminal or through a pipe.
+
+    ARTIFACT is the folder that a build wrote, its model file, or the name of its recipe. Each
+    line is one turn. The line /reset starts a new conversation, and /tool RESULT answers the
+    model's tool call.
+    """
     start, turns, results = conversation(system, messages), [], list[str]()
     do_without_torch()
     options["template_args"] = {**start.arguments, **options["template_args"]}
@@ -89,7 +94,9 @@ def command(artifact: str, system: str | None, messages: Path | None, **options:
         elif word == _TOOL and session.open_calls:
             turns += _answer(session, session.reply(*results))
         elif results:
-            message = f"{len(session.open_calls)} tool calls are open, and {len(results)} answered"
+            message = (
+                f"{len(session.open_calls)} tool calls need a result, and you gave {len(results)}"
+            )
             _complain(Problem(message, f"give one {_TOOL} line for each call that the model makes"))
         else:
             turns += _answer(session, session.say(line))

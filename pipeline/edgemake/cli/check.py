@@ -11,7 +11,7 @@ def _show(report: stages.CheckReport) -> None:
     click.echo(f"{report.name} can be built\n  model   {report.summary}")
     if adapters := report.recipe["source"]["adapters"]:
         files = ", ".join(f"{name}.pte" for name in adapters)
-        click.echo(f"  beside  {files}; the sizes below leave out their LoRA")
+        click.echo(f"  also    {files}, whose LoRA weights are not in the sizes below")
     for name, target in (report.targets or {"": report}).items():
         _show_target(f"{name}: " if name else "", target)
 
@@ -35,5 +35,9 @@ def _show_target(title: str, report: stages.CheckReport) -> None:
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...", shell_complete=complete_override)
 @prints(_show)
 def command(recipe: str | None, overrides: tuple[str, ...]) -> stages.CheckReport:
-    """Find every mistake that can be found without building."""
+    """Check a recipe without building it, and estimate the model's size and memory.
+
+    RECIPE is a name from `edgemake list`, or the path of a YAML file. Each KEY=VALUE overrides one
+    of its keys, as in quant=8da4w.
+    """
     return stages.check(recipe, overrides)

@@ -1,6 +1,6 @@
 import click
 
-from edgemake.cli.output import prints
+from edgemake.cli.output import prints, repo_option
 from edgemake.commands.release.changes import Change
 from edgemake.commands.release.diff import Diff, diff
 from edgemake.evaluate.metrics import is_standard_error
@@ -12,7 +12,7 @@ def _ratio(change: Change) -> str:
 
 
 def _show(result: Diff) -> None:
-    verdict = "the same bytes" if result.same_bytes else "other bytes"
+    verdict = "the same bytes" if result.same_bytes else "different bytes"
     click.echo(f"{result.before} -> {result.after}: {verdict}")
     for section in ("recipe", "inputs", "toolchain", "outputs", "size"):
         found = getattr(result, section)
@@ -32,8 +32,11 @@ def _show(result: Diff) -> None:
 @click.command()
 @click.argument("before", metavar="A")
 @click.argument("after", metavar="B")
-@click.option("--repo", metavar="URL", help="The git repository; by default, the one here.")
+@repo_option
 @prints(_show)
 def command(before: str, after: str, repo: str | None) -> Diff:
-    """Compare two releases (NAME@VERSION) or artifact folders."""
+    """Show how two models differ in their recipes, files and metrics.
+
+    A and B are each a release, written as NAME@VERSION, or an artifact's folder.
+    """
     return diff(before, after, repo=repo)

@@ -34,19 +34,21 @@ def _show(done: Report) -> None:
 
 @click.command("eval")
 @click.argument("artifact")
-@click.option("--examples", type=Path, metavar="FILE", help="Inputs with their wanted answers.")
+@click.option(
+    "--examples", type=Path, metavar="FILE", help="Your own inputs, with the right answers."
+)
 @click.option(
     "--match",
     type=click.Choice(list(MATCHES)),
     default=Eval.match,
-    help="How an answer must match the wanted one. [default: exact]",
+    help="How the model's answer must match the right answer. [default: exact]",
 )
 @click.option(
     "--template/--no-template",
     default=True,
-    help="Whether an example's bare prompt goes through the chat template. [default: template]",
+    help="Whether to put an example's plain prompt through the chat template. [default: template]",
 )
-@click.option("--max-new-tokens", type=int, metavar="N", help="The most tokens of an answer.")
+@click.option("--max-new-tokens", type=int, metavar="N", help="Cut each answer after N tokens.")
 @click.option(
     "--text",
     type=Path,
@@ -56,22 +58,41 @@ def _show(done: Report) -> None:
 @click.option(
     "--tokens", default=Eval.tokens, show_default=True, help="How many tokens of the text to score."
 )
-@click.option("--window", default=Eval.window, show_default=True, help="Tokens in each window.")
-@click.option("--tokenizer", type=Path, metavar="PATH", help="A tokenizer's file or folder.")
 @click.option(
-    "--reference", metavar="SOURCE", help="The float checkpoint to compare with, or its recipe."
+    "--window",
+    default=Eval.window,
+    show_default=True,
+    help="Score the text in separate windows of this many tokens.",
+)
+@click.option(
+    "--tokenizer",
+    type=Path,
+    metavar="PATH",
+    help="The tokenizer's file or folder, for a model that comes without one.",
+)
+@click.option(
+    "--reference",
+    metavar="SOURCE",
+    help="The float checkpoint to compare with, or its recipe. [default: the artifact's source]",
 )
 @click.option("--speed/--no-speed", default=True, help="Whether to time the file. [default: speed]")
 @click.option(
     "--device", metavar="ADDRESS", help="Time the file on this device: ssh://HOST or adb://SERIAL."
 )
 @click.option(
-    "--tasks", multiple=True, metavar="A,B", help="lm-eval tasks: names, task files or folders."
+    "--tasks",
+    multiple=True,
+    metavar="A,B",
+    help="Also run these lm-eval tasks, given as names, task files or folders.",
 )
-@click.option("--limit", type=int, metavar="N", help="The most examples of each lm-eval task.")
+@click.option("--limit", type=int, metavar="N", help="Use at most N examples of each lm-eval task.")
 @trust_code
 @prints(_show)
 def command(artifact: str, tasks: tuple[str, ...], **options: Any) -> Report:
-    """Measure the quality and speed of an artifact, or of any language model's .pte or .bin."""
+    """Measure the quality and the speed of a built model.
+
+    ARTIFACT is the folder that a build wrote, its model file, or the name of its recipe. It
+    may also be a language model's .pte or .bin file that another tool made.
+    """
     parts = ([each] if Path(each).exists() else each.split(",") for each in tasks)
     return evaluate(artifact, tasks=[n.strip() for p in parts for n in p if n.strip()], **options)

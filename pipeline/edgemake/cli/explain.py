@@ -53,8 +53,8 @@ def _read_log(word: str) -> str:
 def command(words: tuple[str, ...], **app: str | None) -> Explanation:
     """Give the likely causes of an ExecuTorch error code.
 
-    CODE is 32, 0x20, NotFound, a pasted log, a log file, or - for standard input. FILE, the
-    model, narrows the causes. Without CODE, every code is listed.
+    CODE is a code such as 32, 0x20 or NotFound, or a log: pasted, in a file, or - for standard
+    input. Give the model as FILE to narrow down the causes. Without CODE, all codes are listed.
     """
     file, text = None, words
     if words and words[0].endswith(".pte") and " " not in words[0]:

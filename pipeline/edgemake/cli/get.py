@@ -1,6 +1,6 @@
 import click
 
-from edgemake.cli.output import prints
+from edgemake.cli.output import prints, repo_option
 from edgemake.commands.release.get import Got, get
 from edgemake.recipe.project import shown
 
@@ -12,10 +12,13 @@ def _show(result: Got) -> None:
 
 @click.command()
 @click.argument("release", metavar="NAME@VERSION")
-@click.option("--repo", metavar="URL", help="The git repository; by default, the one here.")
-@click.option("--out", metavar="DIR", help="The output folder; by default, artifacts/NAME@VERSION.")
+@repo_option
+@click.option("--out", metavar="DIR", help="The output folder. [default: artifacts/NAME@VERSION]")
 @click.option("--target", metavar="NAME", help="Fetch only this target's files.")
 @prints(_show)
 def command(release: str, repo: str | None, out: str | None, target: str | None) -> Got:
-    """Fetch a release and check its files."""
+    """Download a release, and check its files against their checksums.
+
+    VERSION may be `latest`.
+    """
     return get(release, repo=repo, out=out, target=target)

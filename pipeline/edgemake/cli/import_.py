@@ -16,10 +16,16 @@ def _show(imported: Imported) -> None:
 
 @click.command("import")
 @click.argument("arguments", nargs=-1, metavar="-- ARGS...")
-@click.option("--name", help="The recipe's name. [default: the output's or the checkpoint's]")
-@click.option("--force", is_flag=True, help="Replace a recipe of that name.")
+@click.option(
+    "--name",
+    help="The recipe's name. [default: the name of the exporter's output, or of the checkpoint]",
+)
+@click.option("--force", is_flag=True, help="Replace an existing recipe of the same name.")
 @click.option("--dry-run", is_flag=True, help="Print the recipe, and write nothing.")
 @prints(_show)
 def command(arguments: tuple[str, ...], name: str | None, force: bool, dry_run: bool) -> Imported:
-    """Turn an export_llama command line or an export_llm config into a recipe."""
+    """Write a recipe from the options of ExecuTorch's own exporter.
+
+    ARGS are the arguments that you gave export_llama, or the path of a config for export_llm.
+    """
     return import_recipe(arguments, name=name, force=force, dry_run=dry_run)

@@ -19,9 +19,17 @@ def _show(result: Initialized) -> None:
 
 @click.command()
 @click.argument("folder", default=".")
-@click.option("--remote", metavar="URL", help="DVC's default remote: a folder, s3://BUCKET, ...")
-@click.option("--repair", is_flag=True, help="Turn links to DVC's cache into copies.")
+@click.option(
+    "--remote",
+    metavar="URL",
+    help="Where DVC stores the models' files, such as a folder or s3://BUCKET.",
+)
+@click.option("--repair", is_flag=True, help="Replace links to DVC's cache with copies.")
 @prints(_show)
 def command(folder: str, remote: str | None, repair: bool) -> Initialized:
-    """Make a folder a project, with git, DVC, conf/ and recipes/. Nothing is overwritten."""
+    """Set up a folder as a project that can make releases.
+
+    This adds git, DVC, conf/, recipes/ and edgemake.lock to FOLDER, which is the current folder by
+    default. It overwrites nothing.
+    """
     return init(folder, remote=remote, repair=repair)

@@ -114,9 +114,13 @@ def _show(found: report.Inspection) -> None:
 
 def runtime_options(function: Callable[..., None]) -> Callable[..., None]:
     """What the app has beside the model."""
-    profiles = f"{', '.join(NAMES)}; or a YAML profile, an .aar, an .apk or a .so."
+    profiles = f"{', '.join(NAMES)}, or the path of a YAML profile, an .aar, an .apk or a .so."
     for name, metavar, text in (
-        ("--data", "FILE", "The .ptd with its weights. [default: the one of the same name]"),
+        (
+            "--data",
+            "FILE",
+            "The .ptd file with the model's weights. [default: the .ptd beside the model]",
+        ),
         ("--tokenizer", "FILE", "The tokenizer that the app gives to the text runner."),
         ("--runtime", "PROFILE", f"Check that the file loads in this runtime: {profiles}"),
     ):
@@ -129,7 +133,7 @@ def runtime_options(function: Callable[..., None]) -> Callable[..., None]:
 @runtime_options
 @prints(_show)
 def command(file: str, **app: str | None) -> report.Inspection:
-    """Say what a model file is, what it needs, and whether it will load.
+    """Show what a model file holds, what an app must link for it, and whether it will load.
 
     FILE is a .pte, a .ptd, a .bin, or an artifact's folder or name.
     """

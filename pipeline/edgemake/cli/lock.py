@@ -7,7 +7,7 @@ from edgemake.recipe.project import shown
 
 
 def _show(result: Locked) -> None:
-    click.echo(f"{shown(result.path)} {'moved' if result.changes else 'is up to date'}")
+    click.echo(f"{shown(result.path)} {'is updated' if result.changes else 'is up to date'}")
     for change in result.changes:
         click.echo(f"  {change}")
 
@@ -23,5 +23,5 @@ def _show(result: Locked) -> None:
 def command(source: bool, words: tuple[str, ...]) -> Locked:
     """Write the installed versions of edgemake and its libraries into edgemake.lock."""
     if source != bool(words):
-        raise click.UsageError("--source and RECIPE go together")
+        raise click.UsageError("give both --source and a RECIPE, or neither")
     return move_pins(words[0], words[1:]) if source else lock()

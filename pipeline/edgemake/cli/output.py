@@ -17,7 +17,12 @@ from edgemake.recipe.project import shown
 
 R = TypeVar("R")
 trust_code = click.option(
-    "--trust-code", is_flag=True, help="Allow code that came from another project to run."
+    "--trust-code",
+    is_flag=True,
+    help="Let Python code from another project, such as a plugin, run.",
+)
+repo_option = click.option(
+    "--repo", metavar="URL", help="The git repository that has the release. [default: this project]"
 )
 
 

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from edgemake.cli.output import print_problems, prints
+from edgemake.cli.output import print_problems, prints, repo_option
 from edgemake.commands.release.hub import Published, publish
 from edgemake.engine.disk import format_size
 
@@ -18,8 +18,12 @@ def _show(result: Published) -> None:
 @click.command()
 @click.argument("release", metavar="NAME@VERSION")
 @click.argument("destination", metavar="hf://ORG/REPO[/FOLDER]")
-@click.option("--repo", metavar="URL", help="The git repository; by default, the one here.")
-@click.option("--license", metavar="ID", help="Such as apache-2.0; by default, the base model's.")
+@repo_option
+@click.option(
+    "--license",
+    metavar="ID",
+    help="The licence for the model card, such as apache-2.0. [default: the base model's]",
+)
 @click.option("--private", is_flag=True, help="Create the repository as a private one.")
 @click.option("--dry-run", is_flag=True, help="List the files, and upload nothing.")
 @prints(_show)

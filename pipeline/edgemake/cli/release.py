@@ -28,7 +28,7 @@ def _show(result: Result) -> None:
         if result.pushed:
             _show_pushed(result.pushed)
         else:
-            click.echo("`edgemake release --push` shares it")
+            click.echo("to share the release, run `edgemake release --push`")
     elif not result:
         click.echo("no releases")
     else:
@@ -47,7 +47,11 @@ def _show(result: Result) -> None:
 @click.command()
 @click.argument("name", required=False, shell_complete=complete_recipe)
 @click.argument("version", required=False)
-@click.option("--push", is_flag=True, help="Push the data, then the commit and the tag.")
+@click.option(
+    "--push",
+    is_flag=True,
+    help="Push the files to the DVC remote, then the commit and the tag to git.",
+)
 @click.option(
     "--list",
     "listing",
@@ -55,9 +59,15 @@ def _show(result: Result) -> None:
     help="List the releases. This is the default without VERSION.",
 )
 @click.option(
-    "--verify", is_flag=True, help="Check the remote's data. With --push, also repair it."
+    "--verify",
+    is_flag=True,
+    help="Check the files in the DVC remote. With --push, also repair them.",
 )
-@click.option("--allow-unrun", is_flag=True, help="Accept a file that cannot be run here.")
+@click.option(
+    "--allow-unrun",
+    is_flag=True,
+    help="Release a file that this machine could not run, such as a Core ML file on Linux.",
+)
 @click.option("--repo", metavar="URL", help="List the releases of another repository.")
 @prints(_show)
 def command(
@@ -69,16 +79,19 @@ def command(
     allow_unrun: bool,
     repo: str | None,
 ) -> Result:
-    """Tag a tracked recipe's artifact as the release VERSION.
+    """Give a built model a version, or list and push the releases.
 
-    Without VERSION, list the releases, or with --push or --verify act on all of them.
+    NAME is a recipe that `edgemake track` has put under DVC, and VERSION is a version such as
+    1.0.0. Without VERSION, the command lists the releases, or pushes or verifies all of them.
     """
     if name and "@" in name and not version:
-        raise click.UsageError(f"write the name and the version apart: {name.replace('@', ' ')}")
+        raise click.UsageError(
+            f"put a space between the name and the version: {name.replace('@', ' ')}"
+        )
     if (listing or repo) and (version or push or verify):
-        raise click.UsageError("--list and --repo take no VERSION, --push or --verify")
+        raise click.UsageError("--list and --repo cannot be used with VERSION, --push or --verify")
     if (version and verify) or (allow_unrun and not version):
-        raise click.UsageError("--allow-unrun needs a VERSION, and --verify takes none")
+        raise click.UsageError("give a VERSION with --allow-unrun, and no VERSION with --verify")
     if name and version:
         return release(name, version, push=push, allow_unrun=allow_unrun)
     if push:

@@ -1,6 +1,6 @@
 import click
 
-from edgemake.cli.output import prints, trust_code
+from edgemake.cli.output import prints, repo_option, trust_code
 from edgemake.commands.release.reproduce import Reproduced, reproduce
 
 
@@ -9,14 +9,16 @@ def _show(result: Reproduced) -> None:
     for name, digest in result.files.items():
         click.echo(f"  {digest}  {name}")
     if result.kept:
-        click.echo(f"calibrated, so taken from the release: {', '.join(result.kept)}")
+        click.echo(
+            f"taken from the release, as calibration differs between CPUs: {', '.join(result.kept)}"
+        )
 
 
 @click.command()
 @click.argument("release", metavar="NAME@VERSION")
-@click.option("--repo", metavar="URL", help="The git repository; by default, the one here.")
+@repo_option
 @trust_code
 @prints(_show)
 def command(release: str, repo: str | None, trust_code: bool) -> Reproduced:
-    """Rebuild a release from an empty cache, and compare the bytes."""
+    """Build a release again from an empty cache, and check that the bytes are the same."""
     return reproduce(release, repo=repo, trust_code=trust_code)

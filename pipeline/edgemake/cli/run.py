@@ -15,7 +15,9 @@ def _template_args(_: click.Context, __: click.Parameter, given: tuple[str, ...]
     found = {}
     for key, equals, text in (item.partition("=") for item in given):
         if not equals:
-            raise click.BadParameter(f"{key!r} is not KEY=VALUE, as enable_thinking=false is")
+            raise click.BadParameter(
+                f"{key!r} has no value; write KEY=VALUE, such as enable_thinking=false"
+            )
         try:
             found[key] = json.loads(text.lower() if text in ("True", "False") else text)
         except (ValueError, RecursionError):
@@ -26,7 +28,11 @@ def _template_args(_: click.Context, __: click.Parameter, given: tuple[str, ...]
 def generation_options(max_new_tokens: int) -> Callable[[Any], Any]:
     """What `run` and `chat` share."""
     options = [
-        click.option("--system", metavar="TEXT", help="A system prompt."),
+        click.option(
+            "--system",
+            metavar="TEXT",
+            help="The system prompt of a chat. [default: the one that the gated examples share]",
+        ),
         click.option(
             "--messages", type=Path, metavar="FILE", help="The conversation so far, as JSON."
         ),
@@ -40,19 +46,19 @@ def generation_options(max_new_tokens: int) -> Callable[[Any], Any]:
             metavar="KEY=VALUE",
             callback=_template_args,
             help="Set a variable of the chat template, such as enable_thinking=false. "
-            "VALUE is JSON or text.",
+            "VALUE is JSON or text. May be repeated.",
         ),
         click.option(
             "--max-new-tokens",
             default=max_new_tokens,
             show_default=True,
-            help="The most tokens to write.",
+            help="Stop after this many tokens.",
         ),
         click.option(
             "--temperature",
             default=0.0,
             show_default=True,
-            help="From 0 to 1. At 0, the likeliest token is always taken.",
+            help="How randomly to sample, from 0 to 1. At 0, the likeliest token is always taken.",
         ),
         click.option(
             "--top-p",
@@ -93,13 +99,20 @@ def _show(done: Result) -> None:
 @click.command("run")
 @click.argument("artifact")
 @click.option(
-    "--prompt", help="The text to continue, answer, classify or embed; a reranker's query."
+    "--prompt", help="The text to continue, answer, classify or embed, or the query for a reranker."
 )
-@click.option("--document", "documents", multiple=True, help="A text for a reranker to score.")
-@click.option("--role", metavar="NAME", help="An embedding model's prompt to use, such as query.")
 @click.option(
-    "--audio", type=Path, metavar="FILE", help="A sound for a speech model to write down."
+    "--document",
+    "documents",
+    multiple=True,
+    help="A text for a reranker to score. May be repeated.",
 )
+@click.option(
+    "--role",
+    metavar="NAME",
+    help="Which of an embedding model's prompts to put before the text, such as query.",
+)
+@click.option("--audio", type=Path, metavar="FILE", help="An audio file to transcribe.")
 @click.option(
     "--image",
     "images",
@@ -108,14 +121,21 @@ def _show(done: Result) -> None:
     metavar="FILE",
     help="A picture to classify, embed or ask about.",
 )
-@click.option("--inputs", type=Path, metavar="FILE", help="An .npz with an array for each input.")
-@click.option("--chat", is_flag=True, help="Treat the prompt as a user's turn in a chat.")
+@click.option(
+    "--inputs",
+    type=Path,
+    metavar="FILE",
+    help="For a model of plain tensors: an .npz file with an array for each input.",
+)
+@click.option(
+    "--chat", is_flag=True, help="Answer the prompt as a chat message, rather than continue it."
+)
 @generation_options(max_new_tokens=128)
 @prints(_show)
 def command(artifact: str, prompt: str | None, **options: Any) -> Any:
     """Run a built model on one input.
 
-    ARTIFACT is the built folder, the model's file, or the recipe's name.
+    ARTIFACT is the folder that a build wrote, its model file, or the name of its recipe.
     """
     do_without_torch()
     return run(artifact, prompt, on_text=streaming(), **options)

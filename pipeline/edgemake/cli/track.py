@@ -25,9 +25,13 @@ def _show(result: Tracked | Built) -> None:
     "--build",
     "run",
     is_flag=True,
-    help="Build as the DVC stage does, with the versions in edgemake.lock.",
+    help="Build the recipe as `dvc repro` does, which requires the versions in edgemake.lock.",
 )
 @prints(_show)
 def command(name: str, run: bool) -> Tracked | Built:
-    """Add a recipe's stage to dvc.yaml, and its local checkpoint to DVC."""
+    """Put a recipe under DVC, so that its model can be released.
+
+    This adds a stage for the recipe NAME to dvc.yaml, and adds a local checkpoint to DVC. After
+    that, `dvc repro` builds the model.
+    """
     return build_tracked(name) if run else track(name)

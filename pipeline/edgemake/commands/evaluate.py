@@ -138,11 +138,11 @@ def _check_arguments(settings: Eval) -> None:
         problems.append(Problem(f"--match is {settings.match}", f"give {', '.join(MATCHES)}"))
     asking = settings.match, settings.template, settings.max_new_tokens
     if not settings.examples and asking != (Eval.match, Eval.template, None):
-        message = "--match, --no-template and --max-new-tokens are for examples, and none are named"
-        problems.append(Problem(message, "name them with --examples"))
+        message = "--match, --no-template and --max-new-tokens have no effect without examples"
+        problems.append(Problem(message, "add --examples FILE"))
     if settings.limit is not None and not settings.tasks:
         fix = "name tasks with --tasks; to score less of a text, use --tokens"
-        problems.append(Problem("--limit counts the examples of a task, and none is named", fix))
+        problems.append(Problem("--limit has no effect without an lm-eval task", fix))
     if problems:
         raise InputError(*problems)
 
@@ -190,7 +190,7 @@ def evaluate(
     )
     _check_arguments(settings)
     if device is not None and not speed:
-        raise refuse("--device times the file, and --no-speed says not to", "give one")
+        raise refuse("--device times the file, and --no-speed says not to", "remove one of the two")
     there = None if device is None else parse_device(device, Path.cwd())
     path, described = locate(artifact)
     found, store = Artifact(path.absolute(), described), engine.store if engine else Store()

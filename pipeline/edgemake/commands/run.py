@@ -98,7 +98,7 @@ class Session(Conversation):
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         if not self._task.CONVERSES:
-            message = f"{self._path.parent} is {self._task.TITLE}, and is no text model"
+            message = f"{self._path.parent} is {self._task.TITLE}, not a text model"
             raise refuse(message, "use `edgemake run`, or the session's `run`")
         return super().prompt_ids(prompt)
 

@@ -47,7 +47,7 @@ def _write(
             message = (
                 f"the model's logits are NaN or infinite for the example on line {example.line}"
             )
-            raise VerificationError(Problem(message, "build it with wider activations"))
+            raise VerificationError(Problem(message, "use fp32, or a scheme with more bits"))
         if new == example.answer[: len(new)]:
             yield logits
         new.append(int(logits.argmax()))

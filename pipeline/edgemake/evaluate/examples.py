@@ -111,7 +111,7 @@ def canonical_json(text: str) -> str | None:
 def _record(text: str, form: str) -> dict[str, Any]:
     record = parse_record(text, form)
     if _HALF_A_CHARACTER.search(json.dumps(record, ensure_ascii=False)):
-        raise refuse("this line is not JSON: it has half a character", form)
+        raise refuse("this line is not JSON: it has half of a Unicode surrogate pair", form)
     return record if isinstance(record, dict) else {"messages": record}
 
 
@@ -126,7 +126,7 @@ def read_examples(
     examples, problems = [], list[Problem]()
     with collect(problems), placed(path, _KEY):
         if path.is_file() and path.stat().st_size > _LARGEST:
-            raise refuse(f"the examples are over {_LARGEST >> 20} MiB", "give a sample of them")
+            raise refuse(f"the examples are over {_LARGEST >> 20} MiB", "use fewer of them")
         for line, text in records(path, "examples", form, LONGEST_EXAMPLE):
             with collect(problems), placed(f"{path}:{line}", _KEY):
                 examples.append(parse(line, _record(text, form)))

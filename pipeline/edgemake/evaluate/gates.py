@@ -131,7 +131,7 @@ def _failure(key: str, limit: Constraint, metrics: Mapping[str, Any]) -> Problem
     if metric == DROPPED_MASS:
         fix = "keep more tokens in export.vocabulary"
     if (exact := metrics.get(metric.of_float.name)) is not None and not limit.holds({name: exact}):
-        fix = "the float model misses it too, so train that further"
+        fix = "the float model misses the limit too, so train the model further"
     return Problem(
         message, f"{fix}; or {'raise' if is_ceiling else 'lower'} the limit", detail, key
     )

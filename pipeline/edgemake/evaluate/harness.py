@@ -44,8 +44,8 @@ def _check_generation(settings: dict[str, Any]) -> None:
         for name, value in settings.items()
         if name not in passed and value not in (None, _OFF.get(name))
     ]:
-        message = f"the task generates with {', '.join(lacking)}, which edgemake cannot"
-        raise refuse(message, "remove that from the task's generation_kwargs")
+        message = f"the task generates with {', '.join(lacking)}, which edgemake does not support"
+        raise refuse(message, "remove those settings from the task's generation_kwargs")
 
 
 class RunnerLM(TemplateLM):

@@ -77,7 +77,7 @@ def check_own_task(
     for key, needed in (*dict.fromkeys(_OF_EXAMPLES, "examples").items(), ("limit", "tasks")):
         if getattr(settings, key) != getattr(Eval, key) and not getattr(settings, needed):
             message = f"eval.{key} has no effect, as eval.{needed} is not set"
-            problems.append(Problem(message, "set that, or remove this", key=f"eval.{key}"))
+            problems.append(Problem(message, "set that key, or remove this one", key=f"eval.{key}"))
     for key in filter(lambda key: getattr(settings, key), ("examples", "tasks")):
         with collect(problems), placed(key=f"eval.{key}"):
             if tokenizer is None:
@@ -105,7 +105,7 @@ def _foresee_overlap(examples: list[Example], text: Path, tokens: int) -> list[P
     if not seen:
         return []
     message = f"the calibration text holds {len(seen)} of the {len(examples)} examples"
-    detail = f"The first is on line {seen[0]} of eval.examples. Their scores will flatter the file."
+    detail = f"The first is on line {seen[0]} of eval.examples. They will score too well."
     fix = "calibrate on other data, such as the training set"
     return [Problem(message, fix, detail, "quant.calibration.text", severity="warning")]
 
@@ -149,7 +149,7 @@ def warnings_of(metrics: Mapping[str, Any]) -> list[Problem]:
     """What a user should know of how these figures came about."""
     found = [Problem(text, severity="warning") for text in metrics.get("warnings", ())]
     if cut := metrics.get("cut_answers"):
-        message = f"{cut} of {metrics['examples']} answers had not ended when cut"
+        message = f"{cut} of {metrics['examples']} answers were cut off before they ended"
         fix = "check the model's eos ids; for longer answers, raise eval.max_new_tokens"
         found.append(Problem(message, fix, severity="note"))
     return found

@@ -154,7 +154,7 @@ def _score(job: Job[Scoring]) -> dict[str, Any]:
             rows.append(compare(torch.from_numpy(logits), expected, window[start + 1 : end + 1]))
             if not rows[-1].isfinite().all():
                 message = f"the model's logits are NaN or infinite in window {index + 1}"
-                raise VerificationError(Problem(message, "build it with wider activations"))
+                raise VerificationError(Problem(message, "use fp32, or a scheme with more bits"))
             job.progress(index * length + end + 1, count)
     table = torch.cat(rows)
     method = {"scored_tokens": len(table), "window": length, "scored_on": label}

@@ -78,7 +78,7 @@ def _samples(array: NDArray[Any], spec: TensorSpec, where: str) -> NDArray[Any]:
     with np.errstate(all="ignore"):
         cast = samples.astype(spec.dtype, order="C")
     if not (np.isfinite(cast).all() if cast.dtype.kind == "f" else (cast == samples).all()):
-        raise refuse(f"{where} has values that are no {spec.dtype}", f"save it as {spec.dtype}")
+        raise refuse(f"{where} has values that do not fit {spec.dtype}", f"save it as {spec.dtype}")
     return cast
 
 

@@ -127,7 +127,7 @@ def opened(path: Path) -> Iterator[Any]:
             most = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
             raise refuse(f"{path} has over {most} million pixels", "make it smaller") from None
         except UnidentifiedImageError:
-            raise refuse(f"{path} is no picture of a known kind", _FIX) from None
+            raise refuse(f"{path} is not a picture in a known format", _FIX) from None
         except (OSError, ValueError, SyntaxError) as error:
             raise refuse(f"{path} cannot be decoded as a picture: {error}", _FIX) from None
 

@@ -69,7 +69,7 @@ class Cause:
     trait: str | None = None
 
 
-_SAME_VERSION = "export with the ExecuTorch version that the app uses, or upgrade the app's"
+_SAME_VERSION = "export with the ExecuTorch version that the app uses, or upgrade that one"
 _GIVE_DATA = "give the app the .ptd that was exported with this .pte, as its data path"
 _LESS_MEMORY = "lower export.context_length or export.prefill_chunk, or quantize more"
 _STATIC = "send as many tokens a call as it was exported for, or set export.dynamic_shape=true"
@@ -287,7 +287,8 @@ CAUSES = (
     ),
     Cause(
         Code.InvalidProgram,
-        "the file is no .pte: a checkpoint, a tokenizer, a Git LFS pointer or a web page",
+        "the file is not a .pte, but perhaps a checkpoint, a tokenizer, a Git LFS pointer or a "
+        "web page",
         "check the path, and that the model's and the tokenizer's are not swapped",
         r"Program identifier '.{0,16}' != expected",
         "damaged",
@@ -315,7 +316,7 @@ CAUSES = (
     ),
     Cause(
         Code.InvalidExternalData,
-        "the app passed something that is no .ptd as the data path, such as the tokenizer",
+        "the app passed something that is not a .ptd as the data path, such as the tokenizer",
         "pass a data path only for a program that needs one",
     ),
     Cause(

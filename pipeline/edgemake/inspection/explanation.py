@@ -117,7 +117,7 @@ def explain(
     reading = Reading(tuple(Code), {}) if code is None else read_codes(str(code))
     if file is None:
         if runtime or tokenizer or data:
-            message = "a runtime, a tokenizer or a .ptd says nothing without the model"
+            message = "--runtime, --tokenizer and --data need the model file"
             raise refuse(message, "name the model file after the code")
         return Explanation(
             tuple(_meaning(c, reading, None, ()) for c in reading.codes), reading.notes

@@ -65,7 +65,7 @@ def _how_to_link(library: Library, profile: Profile) -> str:
         return f"depend on org.pytorch:{library.android}, or link {library.cmake} yourself"
     if profile.platform == "ios" and library.ios:
         return f"add the Swift package's {library.ios}, with -force_load"
-    return f"link {library.cmake or library.name} into the app, whole"
+    return f"link {library.cmake or library.name} into the app, as a whole archive"
 
 
 def missing_backend(backend: str, profile: Profile) -> Failure:
@@ -125,9 +125,9 @@ def _operators(method: Method, profile: Profile) -> Iterator[Failure]:
             missing.setdefault(kernel_library(operator), []).append(operator)
     for library, names in missing.items():
         if library is None:
-            fix = "upgrade the app's ExecuTorch, link your own kernels, or export without these"
+            fix = "upgrade the app's ExecuTorch, link your own kernels, or avoid these operators"
         elif any(kernel_library(operator) == library for operator in profile.operators):
-            fix = f"its {library} kernels are older or a selection: upgrade them, or add these"
+            fix = f"upgrade its {library} kernels, or add these operators to its selective build"
         else:
             fix = _how_to_link(KERNELS[library], profile)
         cause = f"{profile.name} has no kernel for {some(names)}"

@@ -20,9 +20,9 @@ from edgemake.inspection.codes import Code
 from edgemake.inspection.delegates import Contents, read_contents
 
 NATIVE_CODE = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe", b"!<arch>\n")
-_BUILD = "build it into one: edgemake build source.uri=PATH"
-_PROFILE = "name the model first, and this as --runtime"
-_TOKENIZER = "name the model first, and this as --tokenizer"
+_BUILD = "build a program from it: edgemake build source.uri=PATH"
+_PROFILE = "name the model file first, and give this file with --runtime"
+_TOKENIZER = "name the model file first, and give this file with --tokenizer"
 
 
 @dataclass(frozen=True)

@@ -48,14 +48,14 @@ def _backend(text: str) -> str:
     if re.fullmatch(r"\w+Backend", text) and not nearest(stem, BACKEND_IDS, cutoff=0.8):
         return text
     fix = f"{suggest(stem, BACKEND_IDS)}, or your own backend's id, such as MyBackend"
-    raise _Unfit("which is no backend", fix)
+    raise _Unfit("which is not a backend", fix)
 
 
 def _kernels(text: str) -> str:
     for name, library in KERNELS.items():
         if text.lower() in (name, library.cmake, f"kernels_{name}", f"{name}_kernels"):
             return name
-    raise _Unfit("which is no kernel library", suggest(text, KERNELS))
+    raise _Unfit("which is not a kernel library", suggest(text, KERNELS))
 
 
 def _matching(pattern: str, what: str, example: str) -> Callable[[str], str]:
@@ -71,7 +71,7 @@ def _soc(text: str) -> str:
     chip = find_chip(text)
     if isinstance(chip, Problem):
         fix = "give the chip's own name, such as SM8550: `adb shell getprop ro.soc.model` prints it"
-        raise _Unfit("which names no one Qualcomm chip", fix)
+        raise _Unfit("which does not name a single Qualcomm chip", fix)
     return chip
 
 
@@ -148,7 +148,7 @@ def _read_yaml(path: Path, seen: tuple[Path, ...]) -> Profile:
         raise refuse(f"{path.name} extends itself", "remove one `extends`")
     if path.suffix in (".pte", ".ptd", ".bin"):
         message = f"{path.name} is a model, not a runtime profile"
-        raise refuse(message, "name the model first, and the app as --runtime")
+        raise refuse(message, "name the model file first, and give the app with --runtime")
     document = read_document(path)
     values = _read_values(document) if isinstance(document.data, dict) else {}
     if not values.keys() & {"extends", "backends", "kernels", "operators"}:

@@ -141,7 +141,7 @@ def _fit(vocabulary: _Vocabulary, name: str, rows: int, package: Package) -> Ite
     stated = package.outline.metadata.get("get_eos_ids")
     ends = [n for n in (stated if isinstance(stated, list) else [stated]) if isinstance(n, int)]
     if ends and vocabulary.special and vocabulary.special.isdisjoint(ends):
-        message = f"get_eos_ids is {ends}, no special token of {name}, so a reply may never stop"
+        message = f"get_eos_ids is {ends}, not a special token of {name}, so a reply may never stop"
         yield Problem(message, "set metadata.eos_ids to the tokenizer's", severity="warning")
 
 

@@ -267,7 +267,7 @@ class Composer:
             if not self.files.interpolates or self.files.known == selection.options:
                 return selection
             self.files.known = selection.options
-        message = "the references of the defaults lists never come to a value"
+        message = "the references in the defaults lists depend on each other in a circle"
         where = shown(self.file) if self.file else "conf/"
         raise refuse(message, "state one of the options", where=where)
 

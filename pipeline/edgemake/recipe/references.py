@@ -49,7 +49,7 @@ class _Resolver:
     def _spend(self, key: Key, work: int) -> None:
         self.work += work
         if self.work > _WORK:
-            raise _ResolveError(key, "grows past what references may read", "state a value")
+            raise _ResolveError(key, "needs too much work to resolve", "write its value out")
 
     def _evaluate(self, key: Key, text: str, *rule: str) -> Any:
         from omegaconf.errors import OmegaConfBaseException
@@ -109,7 +109,7 @@ class _Resolver:
             self._spend(next(reversed(self.open), key), 50 + len(str(text)) if self.open else 0)
             return text
         if key in self.open:
-            raise _ResolveError(key, "refers to itself, so never comes to a value", "state one")
+            raise _ResolveError(key, "refers to itself, so never comes to a value", "write it out")
         if key not in self.done:
             variables = self.open[key] = []
             try:
@@ -123,7 +123,7 @@ class _Resolver:
             finally:
                 del self.open[key]
             if len(str(value)) > MAX_LENGTH:
-                raise _ResolveError(key, f"grows past {MAX_LENGTH:,} characters", "state a value")
+                raise _ResolveError(key, f"grows past {MAX_LENGTH:,} characters", "write it out")
             self.done[key] = Reference(text, value, variables)
         for variables in self.open.values():
             variables += set(self.done[key].variables) - set(variables)
@@ -146,7 +146,7 @@ def resolve_references(merged: Merged) -> tuple[dict[str, Any], dict[Key, Refere
         nonlocal count
         count += text.count("${") if isinstance(text, str) else 0
         if count > MAX_REFERENCES:
-            merged.report(key, f"makes more than {MAX_REFERENCES} references", "state some values")
+            merged.report(key, f"makes more than {MAX_REFERENCES} references", "write some out")
         if count > MAX_REFERENCES or resolver.work > _WORK:
             raise InputError(*dict.fromkeys(merged.problems))
         try:

@@ -66,7 +66,7 @@ class Merged:
         self.data = _without_deleted(self.data)
         for key, origin in self._strays.items():
             if self.origins.get(key) is origin:  # else a later setting has replaced the list
-                self.report(key, "is no item of its list", "count from 0, or set the whole list")
+                self.report(key, "is not in its list", "count from 0, or set the whole list")
 
     def _set(self, setting: Setting) -> None:
         key = setting.key

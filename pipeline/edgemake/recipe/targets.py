@@ -44,7 +44,7 @@ def mistakes(targets: Mapping[str, object], settings: Iterable[Setting]) -> Iter
     for name, keys in targets.items():
         key = f"targets.{name}"
         if not TARGET_NAME.fullmatch(name) or folded.count(name.lower()) > 1:
-            fix = "use up to 64 letters, digits, - and _, and differ by more than case"
+            fix = "use up to 64 letters, digits, - and _, in names that differ by more than case"
             yield Problem(f"{name!r} cannot name a target's folder", fix, key=key)
         elif not isinstance(keys, dict | None):
             fix = "give the keys in which it differs, such as {backend: coreml}, or {}"

@@ -116,7 +116,7 @@ def running(path: Path) -> Iterator[None]:
         raise EdgemakeError(
             Problem(
                 f"ExecuTorch cannot run {path.name}",
-                "give this text and the file to `edgemake explain`",
+                "run `edgemake explain` with this error's text and the file",
                 "\n".join([*printed, str(error)]),
                 where=str(path),
             )

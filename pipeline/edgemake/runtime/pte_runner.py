@@ -64,7 +64,8 @@ class PteRunner:
             )
         if not 0 <= min(tokens) <= max(tokens) < self.signature.vocab_size:
             raise refuse(
-                f"token {max(tokens)} is outside the model's {self.signature.vocab_size}",
+                f"the text has token {max(tokens)}, outside the model's "
+                f"{self.signature.vocab_size} tokens",
                 "use the tokenizer that the model was trained with",
                 where=self.path,
             )

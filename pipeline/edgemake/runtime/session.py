@@ -82,7 +82,7 @@ class Conversation:
         arguments: Mapping[str, Any],
     ) -> None:
         if not (tokenizer or manifest["tokenizer_file"]):
-            raise refuse(f"{model.parent} has no tokenizer", "give one with --tokenizer")
+            raise refuse(f"{model.parent} has no tokenizer", "name a tokenizer with --tokenizer")
         if not (path := Path(tokenizer or model.with_name(manifest["tokenizer_file"]))).is_file():
             raise refuse(
                 f"there is no tokenizer at {path}", "build or fetch it, or correct the path"
@@ -148,7 +148,9 @@ class Conversation:
         """As `say`, after the result of each of `open_calls`: a text, or a value to put as JSON."""
         calls = numbered([read_call(each) for each in self.open_calls])
         if not calls or len(results) != len(calls):
-            message = f"tool calls that are open: {len(calls)}; replies to them: {len(results)}"
+            message = (
+                f"the number of results is {len(results)}, and of open tool calls {len(calls)}"
+            )
             raise refuse(message, "give one reply to each call, in their order")
         heads = ({"name": each["function"]["name"], "tool_call_id": each["id"]} for each in calls)
         pairs = zip(heads, results, strict=True)
@@ -209,7 +211,7 @@ class Conversation:
             text += piece
             yield piece
             if self._streams != own:
-                message = "this stream is stale: a later call of its session has used the cache"
+                message = "this stream is stale: its session has started another call since"
                 raise refuse(message, "finish each stream first, or use two sessions")
         ended, reply = new[-1] in eos_ids, Reply(text, [])
         tools = None if isinstance(prompt, str) else self._chat(prompt).arguments.get("tools")

@@ -60,13 +60,13 @@ def task_of(outline: Outline) -> str | None:
 def read_signature(outline: Outline, path: Path) -> Signature:
     """Raises InputError unless `forward` takes tokens, perhaps a position, and returns logits."""
     if (task := task_of(outline)) is not None:
-        message = f"{path.name} is for {task}, and is no language model"
+        message = f"{path.name} is a model for {task}, not a language model"
         fix = "name the artifact's folder, with the manifest.json that `edgemake build` wrote"
         raise refuse(message, fix, where=path)
     forward = outline.method("forward")
     if forward is None:
         names = ", ".join(m.name for m in outline.methods if m.constant is None) or "none"
-        raise _unusable(path, f"It has no method named forward. Its methods: {names}.")
+        raise _unusable(path, f"It has no method named forward. Its methods are: {names}.")
     inputs, outputs = forward.inputs, forward.outputs
     if not (
         len(inputs) in (1, 2)

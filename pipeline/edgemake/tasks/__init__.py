@@ -14,7 +14,7 @@ TASKS = Registry[Task]("task", Task, __name__)
 def get_task(name: str) -> Task:
     if name not in TASKS:
         fix = f"use one of {', '.join(TASKS)}; or add its plugin, or upgrade edgemake"
-        raise refuse(f"this edgemake lacks the task {name!r}", fix, key="task")
+        raise refuse(f"this version of edgemake has no task {name!r}", fix, key="task")
     return TASKS[name]
 
 

@@ -57,5 +57,5 @@ class ImageEmbedding(PictureTask):
         return kept_close(got, exact)
 
     def usage_facts(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
-        returns = f"{manifest['runtime']['outputs'][0]}: the embedding; compare two by their cosine"
+        returns = f"{manifest['runtime']['outputs'][0]}: the embedding; compare by cosine"
         return self.picture_rows(manifest) | {"`forward` returns": returns}, {"gives": "embedding"}

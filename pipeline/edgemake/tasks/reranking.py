@@ -106,5 +106,5 @@ class Reranking(SearchTask):
 
     def usage_facts(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
         inputs, kind = "ids, attention_mask, type_ids", manifest["model"]["score"]
-        returns = f"float32 [1, 1]: the pair's score, as a {kind}; more is better"
+        returns = f"float32 [1, 1]: the document's score, as a {kind}. Higher is better"
         return self.signature(manifest, inputs, returns), {"gives": "score"}

@@ -44,7 +44,7 @@ def _calls(model: LoadedModel, given: Any, name: str) -> list[Any]:
         if len({len(each) for each in arrays.values()}) > 1:
             raise refuse("the inputs differ in their number of samples", "count them along axis 0")
     else:
-        raise refuse("there are no arrays to compute on", "give --inputs FILE.npz")
+        raise refuse("there are no input arrays", "give --inputs FILE.npz")
     return calls_of(arrays, input_specs(model.settings), name)
 
 
@@ -77,7 +77,7 @@ class Tensors(SampledTask):
     def check_file(
         self, model: LoadedModel, path: Path, limit: float
     ) -> tuple[list[str], list[str]]:
-        return [], [] if "samples" in model.files else ["real inputs, as source.inputs names none"]
+        return [], [] if "samples" in model.files else ["real inputs (source.inputs is not set)"]
 
     def read_examples(self, path: Path, match: str) -> list[Example]:
         return numbered(len(next(iter(read_arrays(path).values()))), path.name)

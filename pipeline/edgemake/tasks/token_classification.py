@@ -80,7 +80,7 @@ def _example(line: int, record: Record) -> Example:
             return replace(text_example(line, text), arguments={"entities": marked})
     except (KeyError, TypeError, ValueError):
         pass
-    raise refuse("this line lacks a tag for each token, or entities that lie in its text", _FORM)
+    raise refuse("this line needs a tag for each token, or entities that lie in its text", _FORM)
 
 
 def _wanted(model: LoadedModel, example: Example) -> list[Entity]:
@@ -133,6 +133,6 @@ class TokenClassification(LabellingTask, SentenceTask):
     def usage_facts(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
         returns = f"float32 [1, T, {len(manifest['model']['labels'])}]: each token's logits"
         rows = self.signature(manifest, "ids, attention_mask", returns) | self.label_rows(manifest)
-        joining = "Join a token to the one before it if it has the same label, or its I- form"
-        rows["Entities"] = f"{joining}; B- always starts a new entity, and O is none"
+        joining = "Take each token's likeliest label, and join neighbours of the same type"
+        rows["Entities"] = f"{joining}. B- always starts a new entity, and O is no entity"
         return rows, {"gives": "entities"}

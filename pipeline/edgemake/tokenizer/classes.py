@@ -109,7 +109,7 @@ def read_loaded(
     name = name or settings.tokenizer_class or known[0]
     if (name := _ALIASES.get(name, name)) not in known:
         raise refuse(
-            f"{main} belongs to a {name}, whose rules it does not hold",
+            f"{main} belongs to a {name}, and does not hold that tokenizer's rules",
             "save a tokenizer.json beside it, with AutoTokenizer's save_pretrained",
         )
     if not is_split(main):

@@ -140,7 +140,7 @@ def read_call(call: Any, what: str = "a tool call") -> dict[str, Any]:
         raise refuse(f"{what} has no name", _CALL_FORM)
     given = function.get("arguments", function.get("parameters")) or {}
     if not isinstance(arguments := _unpacked(given, f'"arguments" of {what}', _CALL_FORM), Mapping):
-        raise refuse(f'"arguments" of {what} is no object', _CALL_FORM)
+        raise refuse(f'"arguments" of {what} is not a JSON object', _CALL_FORM)
     return ({"id": fields["id"]} if "id" in fields else {}) | tool_call(function["name"], arguments)
 
 
@@ -208,7 +208,7 @@ def chat_of(record: Any, form: str = CHAT_FORM) -> Chat:
         raise refuse('this line has neither "messages" nor both "prompt" and "completion"', form)
     key, example = "chat_template_kwargs", 'write {"enable_thinking": false}'
     if not isinstance(arguments := _unpacked(fields.get(key) or {}, f'"{key}"', example), dict):
-        raise refuse(f'"{key}" is no object', example)
+        raise refuse(f'"{key}" is not a JSON object', example)
     arguments = _stated(arguments)
     tools = _tools(fields.get("tools") or arguments.pop("tools", None) or [])
     return Chat(messages, arguments | ({"tools": tools} if tools else {}))

@@ -71,7 +71,7 @@ def session_fault(tokenizer: Tokenizer, rewinds: bool) -> str | None:
                 return 'throws "Chat template is not monotonic" with this template'
             text, ids = said, ids + tokenizer.encode(said[len(text) :])
             if ids + tokenizer.encode(opened[len(said) :]) != tokenizer.encode(opened):
-                return "gives other ids than the whole prompt has, as it encodes that in parts"
+                return "gives wrong token ids, because it encodes the prompt in parts"
     if not rewinds:
         return "is wrong from the second turn on without `resetOnTurn`, as the file cannot rewind"
     return None

@@ -179,11 +179,9 @@ def _tiktoken(name: str, path: Path) -> _Vocabulary:
     ends = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
     notes = []
     if size != _RUNNER_RANKS:
-        message = (
-            f"{name} lacks the {_RUNNER_RANKS:,} ranks that the runner's pattern and tokens are for"
-        )
-        detail = "A tiktoken file states neither, and ExecuTorch's runner assumes these."
-        fix = "if the model has others, set source.tokenizer to its tokenizer.json"
+        message = f"{name} does not have Llama 3's {_RUNNER_RANKS:,} ranks"
+        detail = "ExecuTorch's runner gives any tiktoken file Llama 3's pattern and special tokens."
+        fix = "if the model has its own, set source.tokenizer to its tokenizer.json"
         notes.append(Problem(message, fix, detail, "source.tokenizer", severity="warning"))
     eos = tuple(number for number, text in special.items() if text in ends)
     return _Vocabulary(size, special, size, eos, tuple(notes), size)

@@ -88,7 +88,7 @@ def read_word_pieces(name: str, path: Path, unknown: str) -> dict[str, Any]:
 def _checked(name: str, document: dict[str, Any]) -> dict[str, Any]:
     model, added = document.get("model"), document.get("added_tokens") or []
     if not isinstance(model, dict) or not isinstance(model.get("vocab"), dict | list):
-        raise refuse(f"{name} is JSON, but no tokenizer: it has no model.vocab", USE_ANOTHER)
+        raise refuse(f"{name} is JSON, but not a tokenizer: it has no model.vocab", USE_ANOTHER)
     if not isinstance(added, list) or not all(map(_is_token, added)):
         raise damaged(name, "its added_tokens do not each have an id and a content")
     ids = model["vocab"].values() if isinstance(model["vocab"], dict) else [0]

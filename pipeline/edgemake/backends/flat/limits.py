@@ -29,7 +29,7 @@ def _decoder(target: Target) -> Decoder:
 
 
 def check_kind(target: Target) -> list[Problem]:
-    message = f"the {target.options.name} backend cannot build a model that continues no text"
+    message = f"the {target.options.name} backend cannot build a model that does not generate text"
     problem = Problem(message, "choose a .pte backend, such as backend=xnnpack", key="backend.name")
     return [] if isinstance(target.spec, Decoder) else [problem]
 
@@ -103,8 +103,8 @@ def check_constants(
             yield Problem(
                 f"this model's {name} is {show(constants[name])}, but {runner} fixes it at "
                 f"{show(STOCK[name])}",
-                f"{change}, and say so with 'backend.allow_constants=[{needed}]'",
-                "The file cannot say this, so the stock runner would load it and get it wrong.",
+                f"{change}, and then set 'backend.allow_constants=[{needed}]'",
+                "The file has no place for this value, so the stock runner would compute wrongly.",
                 key=_KEYS[name],
             )
         else:

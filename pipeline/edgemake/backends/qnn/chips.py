@@ -62,4 +62,4 @@ def find_chip(name: str | None) -> str | Problem:
         return Problem(message, fix, _ASK, key)
     close = [known[match][0] for match in difflib.get_close_matches(_plain(name), known)]
     fix = f"use one of {', '.join(close or sorted(HEXAGON))}"
-    return Problem(f"{key} is {name}, which is no known Qualcomm chip or phone", fix, _ASK, key)
+    return Problem(f"{key} is {name}, which is not a known Qualcomm chip or phone", fix, _ASK, key)

@@ -43,7 +43,7 @@ class VulkanBackend:
             )
             key = "quant.classifier.bits" if name == "classifier" else "quant.rules"
             problems.append(
-                Problem(message, f"keep it in float through {key}, as 32 bits", key=key)
+                Problem(message, f"keep it in float: give it 32 bits with {key}", key=key)
             )
         return problems
 

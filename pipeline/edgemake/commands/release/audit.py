@@ -82,7 +82,7 @@ def _audit(checked: Checked, folder: Path, engine: Engine, allow_unrun: bool) ->
     now, contents = stages.finish_plan(traced.plan, traced.outputs, folder)
     before = _comparable(manifest, read_record(folder / METRICS_NAME))
     if found := changes(before, _comparable(now.manifest or {}, now.metrics or {})):
-        _stale(name, "a build describes it differently now", found)
+        _stale(name, "a new build gives another manifest or other metrics", found)
     for file in contents.keys() - {FILE_NAME, METRICS_NAME, *manifest["outputs"]}:
         if read_note(folder / file) != contents[file]:
             _stale(name, f"{file} is not what a build writes")

@@ -30,17 +30,17 @@ def require_clean(root: Path, name: str) -> None:
     folder, resumed = root / registry.release_folder(name), _mark(root, name).exists()
     left = [f":(exclude,literal){path}" for path in _paths(name)] if resumed else []
     if dirty := git.run(root, "status", "--porcelain", "--untracked-files=all", "--", ".", *left):
-        fix = "commit these or ignore them"
+        fix = "commit these files, or add them to .gitignore"
         for mark in _mark(root, "").parent.glob(_mark(root, "*").name):
             if (other := mark.name.removeprefix(_mark(root, "").name)) != name:
                 fix = f"first finish `edgemake release {other} {disk.read_note(mark)}`"
         detail = "\n".join(dirty.split("\n")[:_MOST_LINES])
-        message = "the work tree is dirty: a release must be of a commit"
+        message = "the work tree is dirty, and a release needs everything committed"
         raise refuse(message, fix, detail)
     if not (resumed or {"format", "kept"} <= read_record(folder / registry.RECORD).keys()):
         for path in (folder / each for each in (*_OWN, "kept")):
             if path.is_file() or any(path.glob("*")):
-                raise refuse(f"{path} is in the way of the release", "move it")
+                raise refuse(f"{path} is in the way of the release", "move it elsewhere")
 
 
 @contextmanager

@@ -97,7 +97,7 @@ def _give_to_dvc(
     composed: Composed, fetched: Fetched, shipped: Mapping[str, File], held: Mapping[str, File]
 ) -> dict[str, Any]:
     """Bring dvc.lock and DVC's cache up to date. Returns the record's sections about data."""
-    name, fix = composed.name, "correct that, and release again"
+    name, fix = composed.name, "fix DVC's error, and release again"
     dvc_file.write_stage(composed, fetched)
     write_metrics(composed.root, name)
     with links.opened(composed.root, "DVC could not record the release", fix) as repo:

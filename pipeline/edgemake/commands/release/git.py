@@ -34,7 +34,7 @@ def ask(folder: Path, *arguments: str) -> str | None:
 def run(
     folder: Path,
     *arguments: str,
-    fix: str = "correct that, and run the command again",
+    fix: str = "fix git's error, and run the command again",
     index: Path | None = None,
 ) -> str:
     done = _call(folder, arguments, index)

@@ -211,7 +211,7 @@ def publish(
 
     if not (named := _DESTINATION.fullmatch(destination)):
         fix = "write hf://ORG/REPO, or hf://ORG/REPO/FOLDER with letters, digits, - and _"
-        raise refuse(f"{destination} is no repository of the hub", fix)
+        raise refuse(f"{destination} is not a repository of the hub", fix)
     with registry.repository(repo) as root, (store or Store()).scratch() as scratch:
         found, api, local = registry.find(root, release), HfApi(), scratch / "files"
         record, project = registry.read_record(root, found), registry.project_of(root, found)

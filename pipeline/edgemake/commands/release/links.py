@@ -62,7 +62,9 @@ def _separate(path: Path, mode: int) -> None:
 
 def repair(root: Path) -> Iterator[Problem]:
     """Turn links into copies, and drop the cached objects that were changed through one."""
-    with opened(root, "the project could not be repaired", "correct that, and try again") as repo:
+    with opened(
+        root, "the project could not be repaired", "fix DVC's error, and try again"
+    ) as repo:
         levels = [each for each in ("repo", "local") if _links_set(repo.config.read(each))]
         for level in levels or ["repo"] * _links_set(repo.config):
             with repo.config.edit(level) as config:

@@ -28,7 +28,7 @@ def lock(*, root: str | Path | None = None) -> Locked:
     """Move the toolchain lock to the installed versions."""
     path = Path(root or find_root()) / pins.LOCK_NAME
     if not path.exists():
-        message = f"{path.parent} has no {pins.LOCK_NAME} to move"
+        message = f"{path.parent} has no {pins.LOCK_NAME}"
         raise refuse(message, "run `edgemake init` there")
     before: dict[str, str] = {}
     with suppress(InputError):  # this is also how a damaged lock is mended
@@ -56,7 +56,7 @@ def move_pins(
         if (name := pins.moving_name(address))
     }
     if not moving:
-        message = f"no source of {composed.name} follows a branch or tag, so it has no pin to move"
+        message = f"no source of {composed.name} follows a branch or tag, so nothing is pinned"
         raise refuse(message, "change source.uri or source.revision itself")
     commits = {address: RESOLVERS[address.kind](address, name) for address, name in moving.items()}
     before, after = {}, {}

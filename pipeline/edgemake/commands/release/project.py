@@ -49,7 +49,7 @@ def _under_git(root: Path) -> bool:
 
 
 def _init_dvc(root: Path) -> None:
-    with dvc_client.explained("DVC could not be set up", "correct that, and run init again"):
+    with dvc_client.explained("DVC could not be set up", "fix DVC's error, and run init again"):
         from dvc.repo import Repo
 
         Repo.init(str(root), subdir=not (root / ".git").exists()).close()

@@ -61,7 +61,7 @@ def push_tags(root: Path, tags: Sequence[str]) -> tuple[tuple[str, ...], tuple[P
         return (), (Problem(message, fix, severity="warning"),)
     if tags:
         refs = [*(["HEAD"] if git.branch(root) else []), *(f"refs/tags/{tag}" for tag in tags)]
-        fix = "the data is pushed; correct that (`git pull`?), then run `edgemake release --push`"
+        fix = "the data is pushed; try `git pull`, and then run `edgemake release --push`"
         git.run(root, "push", "--quiet", "--atomic", remote, *refs, fix=fix)
     return tuple(tags), ()
 

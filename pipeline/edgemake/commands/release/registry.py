@@ -163,7 +163,7 @@ def read_record(root: Path, release: Release) -> dict[str, Any]:
         message = f"{release} has release format {version}, and this edgemake reads 1 and 2"
         raise refuse(message, "upgrade edgemake")
     if stated != release.version or not _is_sound(record):
-        message = f"the tag {release.tag} marks no sound {RECORD} of that version"
+        message = f"the tag {release.tag} has no valid {RECORD} for that version"
         fix = "if `edgemake release` did not make it, fetch it with `dvc artifacts get`"
         raise refuse(message, fix)
     return record

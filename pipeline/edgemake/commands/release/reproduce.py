@@ -70,14 +70,14 @@ def first_difference(released: Stages, rebuilt: Stages) -> tuple[str, tuple[str,
 def _mismatch(record: Mapping[str, Any], rebuilt: Stages, files: Sequence[str]) -> Problem:
     title = f"{record['name']}@{record['version']}"
     stage, reasons = first_difference(record["stages"], rebuilt) or (None, ())
-    fix = "install the very edgemake that made the release, from its wheel or its commit"
+    fix = "install the exact edgemake that made the release, from its wheel or its commit"
     if not reasons:
         machines = [f"the machine's {change}" for change in changes(record["machine"], machine())]
         reasons = ("its inputs, settings, code and library versions are the same", *machines)
         fix = "reproduce on the kind of machine that made the release, or use `edgemake get`"
     first = f"The first stage that differs is {stage}:" if stage else "No stage's output differs:"
     detail = "\n".join([first, *(f"- {reason}" for reason in reasons)])
-    return Problem(f"{title} was not reproduced: other bytes in {', '.join(files)}", fix, detail)
+    return Problem(f"{title} was not reproduced: {', '.join(files)} changed", fix, detail)
 
 
 def _environment(record: Mapping[str, Any], store: Store) -> Path:

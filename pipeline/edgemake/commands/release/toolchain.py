@@ -105,7 +105,7 @@ def read_lock(root: Path) -> dict[str, str]:
 def warnings(root: Path) -> tuple[Problem, ...]:
     with suppress(InputError):  # whoever needs the lock says that it is damaged
         if (version := read_lock(root)["edgemake"]) == UNNAMED:
-            message = f"the lock says edgemake {version}, which names no particular code"
+            message = f"the lock says edgemake {version}, which many commits share"
             fix = "run `edgemake lock`, and commit"
             return (Problem(message, fix, where=str(root / LOCK_NAME), severity="warning"),)
     return ()
@@ -176,7 +176,7 @@ def require_locked(root: Path) -> dict[str, str]:
         raise refuse(
             "the installed toolchain is not the locked one",
             f"install the locked versions with `{install}`, "
-            "or move the lock to the installed ones with `edgemake lock`",
+            "or lock the installed versions with `edgemake lock`",
             "\n".join(found),
             where=root / LOCK_NAME,
         )

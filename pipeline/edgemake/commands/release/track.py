@@ -63,7 +63,7 @@ def _add_to_dvc(root: Path, paths: list[Path]) -> list[str]:
     names = [n for n in names if not git.run(root, "ls-files", "--", f":(literal){n}")]
     if not names:
         return []
-    fix = "correct that, or run `dvc add` on the checkpoint yourself"
+    fix = "fix DVC's error, or run `dvc add` on the checkpoint yourself"
     with links.opened(root, "the checkpoint could not be added to DVC", fix) as repo:
         outs = [Path(out.fs_path) for out in repo.index.outs]
         names = [
@@ -88,7 +88,7 @@ def track(name: str, *, root: str | Path | None = None, store: Store | None = No
     if metrics.exists() and not dvc_file.is_tracked(root, name):
         built = root / dvc_file.artifact_path(name) / "metrics.json"
         if not metrics.is_file() or read_note(metrics) != read_note(built):
-            raise refuse(f"{metrics} is in the way of the stage's metrics", "move it")
+            raise refuse(f"{metrics} is in the way of the stage's metrics", "move it elsewhere")
     targets = check_targets(composed, store).values()
     fetched = next(iter(targets)).model.fetched
     if copied := _copy_shipped(composed):

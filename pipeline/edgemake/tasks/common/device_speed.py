@@ -127,7 +127,7 @@ def measure(job: Job[DeviceTiming]) -> dict[str, Any]:
         try:
             found = _timings(job, shell)
         except RuntimeError as error:
-            fix = "check that ExecuTorch there has the file's backend, and memory enough"
+            fix = "check that the device has the file's backend, and enough memory"
             problem = Problem(f"{shell.device} cannot run the file", fix, str(error))
             raise EdgemakeError(problem) from None
         label, temperature = f"{found.runner} on {shell.facts()}", shell.temperature()

@@ -114,5 +114,5 @@ def misses(case: Mapping[str, Any] | None, model: LoadedModel) -> list[str]:
     setup.task.run(LoadedModel(setup, recorded(model.methods, log), model.files), request)
     _, _, outputs = log[0]
     error = np.abs(outputs[0][0].astype(np.float64).ravel()[:_NUMBERS] - case["output"]).max()
-    said = "rounding moves the file's output past the tolerance in expected.json"
-    return [] if error <= case["tolerance"] else [f"{said}; a scheme with more bits would not"]
+    said = "the file's own output is outside the tolerance in expected.json"
+    return [] if error <= case["tolerance"] else [f"{said}; use a scheme with more bits"]

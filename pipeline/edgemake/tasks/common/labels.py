@@ -65,7 +65,8 @@ def find_label(labels: Sequence[str], given: object) -> str:
             return found[0]
         if found:
             raise refuse(
-                f"the label {text!r} could be {some([*map(repr, found)])}", "write one out"
+                f"the label {text!r} could be {some([*map(repr, found)])}",
+                "write the label's full name",
             )
     raise refuse(f"the model has no label {text!r}", f"use one of {some(labels, 12)}")
 
@@ -101,7 +102,7 @@ class LabellingTask(Task):
     def check(self, checked: Checked) -> tuple[EvalInputs, list[Problem]]:
         wanted, problems = super().check(checked)
         if checked.settings.get("problem_type") == "regression":
-            message = "this model predicts numbers, and chooses no label"
+            message = "this is a regression model, so it predicts numbers and not labels"
             problems.append(Problem(message, "set task=tensors, with source.inputs", key="task"))
         return wanted, problems
 
@@ -122,8 +123,8 @@ class LabellingTask(Task):
         labels, is_multi = manifest["model"]["labels"], is_multi_label(manifest["model"])
         listed = f"{code(labels)}, also " if len(labels) <= 20 else ""
         return {
-            "Labels, in the logits' order": f"{listed}in `labels.json`",
-            "Probabilities": "each logit's sigmoid" if is_multi else "the logits' softmax",
+            "Labels, in the order of the logits": f"{listed}in `labels.json`",
+            "Probabilities": "sigmoid of each logit" if is_multi else "softmax of the logits",
         }
 
 

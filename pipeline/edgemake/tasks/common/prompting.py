@@ -128,15 +128,15 @@ def prompt_facts(manifest: Manifest) -> Facts:
     prompt, recipe = manifest["prompt"], manifest["recipe"]
     parts, arguments, rows = prompt["parts"], prompt["template_args"], {}
     if prompt["system"] is not None:
-        rows["System prompt, as in all of the gated examples"] = code(prompt["system"])
+        rows["System prompt that the model was gated with"] = code(prompt["system"])
     if arguments:
-        rows["The template's arguments, as in all of the gated examples"] = code(arguments)
+        rows["Template arguments that the model was gated with"] = code(arguments)
     if prompt["unicode_form"]:
-        rows["Normalize each prompt to"] = prompt["unicode_form"]
+        rows["Unicode form to normalize each prompt to"] = prompt["unicode_form"]
     if dated := any("date" in part for part in parts):
-        rows["`{date:…}`"] = "today's date in English, in that form of `strftime`"
+        rows["`{date:…}`"] = "Replace it with today's date in English, formatted by `strftime`"
     if prompt["has_fixed_date"]:
-        rows["Date"] = "the template computes with today's; write that in place of 26 July 2024"
+        rows["Date"] = "The formats show 26 July 2024. Write today's date in its place"
     arguments = dict.fromkeys(prompt["unset_args"]) | arguments
     settings = (f"{{% set {name} = {_in_jinja(value)} %}}" for name, value in arguments.items())
     return rows, {

@@ -104,7 +104,7 @@ class PictureTask(SampledTask):
         """For the table of USAGE.md."""
         how = PictureSettings(**manifest["model"]["picture"])
         return {
-            "Picture": f"Turn it upright, and put white behind what is transparent. {how}",
-            "`forward` takes": f"float32 [1, 3, {how.height}, {how.width}]: RGB, each byte "
-            "divided by 255. The file normalises the values itself",
+            "Picture": f"Turn the picture upright, and make its transparent parts white. {how}",
+            "`forward` takes": f"float32 [1, 3, {how.height}, {how.width}]: RGB values, each byte "
+            "divided by 255. The model subtracts the mean and divides by the deviation itself",
         }

@@ -57,7 +57,7 @@ class Table:
         kept = (n for n in names if n.name not in litter and all(p[0] != "." for p in n.parts))
         for number, name in enumerate(kept, 1):
             if self.labelled and not name.parent.name:
-                raise refuse("this file is in no class's folder", self.form, where=root / name)
+                raise refuse("this file is not in a class folder", self.form, where=root / name)
             value = self.of_file(root / name, name.as_posix())
             yield number, {self.keys[0]: value, "label": name.parts[0]}
 
@@ -72,7 +72,7 @@ class Table:
     def _rows(self, path: Path) -> Iterator[tuple[int, Record]]:
         """Lines above the header, such as a title, are no examples."""
         if path.stat().st_size > _LARGEST:
-            raise refuse(f"the examples are over {_LARGEST >> 20} MiB", "give a sample", where=path)
+            raise refuse(f"the examples are over {_LARGEST >> 20} MiB", "use fewer", where=path)
         with open_text(path) as file:
             above, rows, header = 0, None, None
             try:

@@ -39,8 +39,9 @@ _TODAY = {
     "python": "time.strftime({})",
 }
 _EXPECTED = (
-    "an input with its result, for the app's own test. `ids` must be equal, a reply must begin "
-    "with `text`, and the first numbers of the first output must lie within `tolerance` of `output`"
+    "One input with its result, for a test in your app. The app's token ids must equal `ids`, and "
+    "its reply must begin with `text`. The first numbers of the model's first output must be "
+    "within `tolerance` of `output`"
 )
 
 
@@ -132,10 +133,10 @@ def _rows(task: "Task", manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield "Files", ", ".join(map(code, manifest["outputs"]))
     if least := runtime.get("min_executorch"):
         reasons = [what for what, since in runtime["needs"].items() if since == least]
-        yield "Oldest ExecuTorch", ", for ".join([least, *reasons])
+        yield "Oldest ExecuTorch that runs it", ", for ".join([least, *reasons])
     yield "Memory to run it", f"about {format_size(manifest['memory_bytes'])}, estimated"
     for backend in sorted(BACKEND_IDS.keys() & runtime.keys()):
-        yield f"For {backend}", code(runtime[backend])
+        yield f"What the {backend} backend needs", code(runtime[backend])
     if name := manifest.get("expected_file"):
         yield f"`{name}`", _EXPECTED
 
@@ -156,8 +157,9 @@ def sections(task: "Task", manifest: Manifest) -> Iterator[str]:
     rows, examples = [("What", "Value"), ("---", "---"), *_rows(task, manifest), *own.items()], ""
     if manifest["model_file"].endswith(".pte"):
         shared = _values(manifest)
-        rows += [("CMake targets", _names(shared["targets"]))] if shared["targets"] else []
+        rows += [("CMake targets to link", _names(shared["targets"]))] if shared["targets"] else []
         if task.USAGE and not values.get("no_examples"):
             examples = _rendered(task.USAGE, shared | values)
+    yield f"This is {task.TITLE}. The table has what an app must know to call it."
     yield "\n".join(f"| {what} | {value} |" for what, value in rows)
-    yield examples or "`runtime` in `manifest.json` says what must load it."
+    yield (examples or "It has no example code. `runtime` in `manifest.json` lists what it needs.")

@@ -52,7 +52,7 @@ def sentences(model: LoadedModel) -> list[str]:
         if (tokens := tokens - len(model.encode(sentence).ids)) <= 0:
             break
     if not found:
-        raise refuse("the text begins with nothing but blanks", "remove them")
+        raise refuse("the text begins with only white space", "remove that white space")
     return found
 
 
@@ -151,11 +151,12 @@ class WholeTextTask(Task):
             "`forward` takes": f"{inputs}: each int64 [1, T], with T from 1 to {longest}",
             "`forward` returns": returns,
             **{
-                f"Prompt, {code(role) if role else 'by default'}": code(text)
+                f"Prompt before the text, {code(role) if role else 'by default'}": code(text)
                 for role, text in prompts["prompts"].items()
             },
-            "Tokens": "from `tokenizer.json`, special ones included; it cuts a longer text itself. "
-            "No padding is needed. Any padding goes after the text, with 0 in the mask",
+            "Token ids": "Encode the text with `tokenizer.json`, which adds the special tokens and "
+            "cuts a text that is too long. No padding is needed. If you do pad, put the padding "
+            "after the text, with 0 in the mask",
         }
 
 

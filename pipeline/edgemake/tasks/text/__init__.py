@@ -42,7 +42,7 @@ from edgemake.verify.on_device import text_device_check
 from edgemake.verify.steps import split_by_inputs
 
 _SENSITIVITY = Stage("sensitivity", f"{__name__}.sensitivity:measure", ("torch", "numpy"))
-_SESSION = "works, and keeps its cache between turns; give it `temperature: 0` and `echo: false`"
+_SESSION = "works, and keeps its cache between turns. Give it `temperature: 0` and `echo: false`"
 
 
 class TextGeneration(Task):
@@ -138,11 +138,11 @@ class TextGeneration(Task):
     def usage_facts(self, manifest: Manifest) -> Facts:
         prompt, ids, export = manifest["prompt"], manifest["metadata"], manifest["recipe"]["export"]
         rows = {
-            f"Adapter {name}": f"{code(each['model_file'])} in place of `model.pte`, with the same "
-            "`model.ptd`"
+            f"Adapter {name}": f"Load {code(each['model_file'])} in place of `model.pte`, "
+            "with the same `model.ptd`"
             for name, each in manifest.get("adapters", {}).items()
         }
-        rows["Context"] = f"{export['context_length']} tokens, the reply included"
+        rows["Context"] = f"{export['context_length']} tokens for the prompt and the reply together"
         rows["Stop ids"] = code(list(ids["eos_ids"]))
         if not prompt:
             return rows, {"no_examples": True}
@@ -150,7 +150,7 @@ class TextGeneration(Task):
             if count is not None:
                 which = f" (id {ids['bos_id']})" if count else ""
                 rows[f"BOS tokens to add to a {kind} prompt"] = f"{count}{which}"
-        rows |= {f"Chat format, {kind}": code(text) for kind, text in prompt["formats"].items()}
+        rows |= {f"Chat format: {kind}": code(text) for kind, text in prompt["formats"].items()}
         gated, values = prompt_facts(manifest)
         if prompt["chat"] and manifest["model_file"].endswith(".pte"):
             gated["React Native's `createLLMChatSession`"] = (

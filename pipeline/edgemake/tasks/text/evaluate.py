@@ -131,7 +131,7 @@ def _float_model(
         problems.append(Problem(message, "name the checkpoint with --reference", severity="note"))
         return None
     if not (isinstance(model, FamilyModel) and model.checkpoint.spec.continues_text):
-        raise refuse("the reference is no text model", "give the file's checkpoint")
+        raise refuse("the reference is not a text model", "give the file's own checkpoint")
     own = read_kept(kept.path).source_size if kept else subject.vocab_size
     if (size := model.checkpoint.spec.vocab_size) != own:
         message = f"the reference has {size} tokens, and {subject.path.name} {own}"
