@@ -242,7 +242,7 @@ def test_react_natives_profile_passes_a_default_build_and_names_what_another_lac
         (TURNS.replace("] ", "]{{ '<think>' if loop.last and loop.index > 1 }}"), "not monotonic"),
         (
             "{{ messages[0].content }} Th{{ 'e' if add_generation_prompt }}",
-            "other ids",
+            "wrong token ids",
         ),
     ],
 )

@@ -63,10 +63,8 @@ def find_adapter(files: Files, assembly: Assembly, problems: list[Problem]) -> A
     elif others:
         message = "the recipe names its adapters, so the one beside the weights is not merged"
     else:
-        message, severity = (
-            f"{_CONFIG} lies beside the weights, but the adapter's tensors do not",
-            "warning",
-        )
+        message = f"{_CONFIG} lies beside the weights, but the adapter's tensors do not"
+        severity = "warning"
         fix = "if these are the base model's weights, name the adapter in source.adapter"
     problems.append(Problem(message, fix, key="source.uri", severity=severity))
     return read_adapter(files, assembly) if applies else None

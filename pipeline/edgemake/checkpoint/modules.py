@@ -86,7 +86,7 @@ class Modules:
 
     def pooled_by(self, problems: list[Problem]) -> str:
         if not self.pooling:
-            message = "no modules.json states the pooling, so edgemake takes the mean"
+            message = "no modules.json states the pooling, so it is taken to be the mean"
             fix = "set params.pooling and params.normalize to confirm or change it"
             problems.append(Problem(message, fix, key="source.uri", severity="warning"))
         return self.pooling or "mean"

@@ -19,7 +19,7 @@ R = TypeVar("R")
 trust_code = click.option(
     "--trust-code",
     is_flag=True,
-    help="Let Python code from another project, such as a plugin, run.",
+    help="Run the Python code, such as plugins, that came from another project.",
 )
 repo_option = click.option(
     "--repo", metavar="URL", help="The git repository that has the release. [default: this project]"

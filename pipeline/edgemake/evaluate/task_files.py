@@ -1,6 +1,5 @@
 """What lm-eval's tasks read on this machine, found without running or importing any of it."""
 
-import difflib
 import glob
 import importlib.util
 import os
@@ -14,6 +13,7 @@ import yaml
 from edgemake.engine.step import File
 from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem, install_extra, refuse
+from edgemake.recipe.keys import nearest
 
 _YAML = (".yaml", ".yml")
 
@@ -80,8 +80,8 @@ def _unknown(names: Sequence[str], own: set[Path], library: Path) -> Iterator[Pr
 
         known = TaskManager(include_path=[*{path.parent for path in own}]).all_tasks
         for name in (name for name in odd if name not in known):
-            near = difflib.get_close_matches(name, known, 1)
-            fix = f"did you mean {near[0]}?" if near else "`lm-eval ls tasks` lists the names"
+            near = nearest(name, known)
+            fix = f"did you mean {near}?" if near else "`lm-eval ls tasks` lists the names"
             yield Problem(f"{name} is neither a task of lm-eval nor a file", fix)
 
 

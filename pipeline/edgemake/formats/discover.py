@@ -34,10 +34,8 @@ SENTENCE_FILES = (
 )
 POOLING_FOLDER, POOLING = "1_Pooling", "pooling_config.json"  # its config.json, in a file set
 # Those of a Dense module keep their folder's name in a file set. One form of its weights is taken.
-DENSE_FOLDER, DENSE_FILES = (
-    r"[0-9]+_Dense",
-    ("config.json", "model.safetensors", "pytorch_model.bin"),
-)
+DENSE_FOLDER = r"[0-9]+_Dense"
+DENSE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 PREPROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _SIDE_FILES = (
     *PREPROCESSORS,

@@ -49,7 +49,7 @@ class _Resolver:
     def _spend(self, key: Key, work: int) -> None:
         self.work += work
         if self.work > _WORK:
-            raise _ResolveError(key, "needs too much work to resolve", "write its value out")
+            raise _ResolveError(key, "grows past the limit for references", "write it out")
 
     def _evaluate(self, key: Key, text: str, *rule: str) -> Any:
         from omegaconf.errors import OmegaConfBaseException

@@ -197,11 +197,9 @@ class Decoder:
 
     def cache(self, node: Node, x: Floats) -> Floats:
         """[heads, tokens so far, width]."""
-        key, end, (heads, width) = (
-            (self._prefix, node.inputs[0]),
-            self._position + len(x),
-            node.shape,
-        )
+        key = (self._prefix, node.inputs[0])
+        end = self._position + len(x)
+        (heads, width) = node.shape
         rows = self._caches.get(key, np.empty((heads, 0, width), np.float32))
         if end > (held := rows.shape[1]):
             rows = self._caches[key] = np.pad(

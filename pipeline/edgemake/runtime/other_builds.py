@@ -58,10 +58,8 @@ class Build:
     def run(self, **request: Any) -> dict[str, Any]:
         """What `guest` answers, with its "logits". Raises RuntimeError with what it printed."""
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "EXECUT"))}
-        command, environment = (
-            [*self.python, "-P", guest.__file__],
-            inherited | {**self.environment},
-        )
+        command = [*self.python, "-P", guest.__file__]
+        environment = inherited | {**self.environment}
         done = subprocess.run(
             command, env=environment, input=request_of(request), capture_output=True
         )

@@ -11,11 +11,11 @@ from edgemake.formats.flat.tokenizer import (
     NEVER,
     FlatTokenizer,
     Piece,
-    looks_like_tokenizer,
     pack_pieces,
     read_pieces,
 )
 from edgemake.text import decode
+from edgemake.tokenizer.files import kind_of
 from edgemake.tokenizer.vocabularies import added_tokens
 
 _PROBES = {
@@ -76,15 +76,15 @@ def _piece(text: str, score: float) -> Piece:
 
 def _read(path: Path) -> _Source | str:
     """The vocabulary, or what the tokenizer is instead."""
-    if looks_like_tokenizer(path):
-        flat = FlatTokenizer(read_pieces(path))
-        return _Source(flat.pieces, flat.encode)
-    data = path.read_bytes()
-    if decode(data, "replace").lstrip().startswith("{"):
-        return _from_json(decode(data))
-    # A SentencePiece model starts with the tag of its first piece; tiktoken's file is text.
-    is_model = data.startswith(b"\n") and not data.isascii()
-    return _from_sentencepiece(data) if is_model else "tiktoken's byte-level BPE"
+    match kind_of(path.name, path):
+        case "llama2c":
+            flat = FlatTokenizer(read_pieces(path))
+            return _Source(flat.pieces, flat.encode)
+        case "huggingface":
+            return _from_json(decode(path.read_bytes()))
+        case "sentencepiece":
+            return _from_sentencepiece(path.read_bytes())
+    return "tiktoken's byte-level BPE"
 
 
 def _from_sentencepiece(data: bytes) -> _Source | str:

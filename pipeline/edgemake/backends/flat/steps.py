@@ -65,10 +65,8 @@ class FlatBackend:
 
     def plan(self, target: Target, upstream: Upstream) -> Steps:
         header, tensors = self.header(target), {"tensors": upstream.tensors}
-        params, label = (
-            FlatTarget(target.spec, header, limits.constants_of(target)),
-            header.variant.name,
-        )
+        params = FlatTarget(target.spec, header, limits.constants_of(target))
+        label = header.variant.name
         inputs = tensors | ({"tokenizer": upstream.tokenizer} if upstream.tokenizer else {})
         link = Step(_LINK, params, inputs, label, _WORKING_MEMORY, header.file_bytes())
         return Steps(link, Step(_VERIFY, params, {"link": link, **tensors}, label, _WORKING_MEMORY))

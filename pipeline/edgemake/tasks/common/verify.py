@@ -48,11 +48,9 @@ def rms(values: Any) -> float:
 
 def _probed(job: Job[RecordParams]) -> tuple[list[Batch], Any]:
     """The task's calls on the reference, batch by batch, with their outputs; and expected.json."""
-    setup, exact, batches = (
-        job.params.setup,
-        job.params.exact.open(job.files["weights"]),
-        list[Batch](),
-    )
+    setup = job.params.setup
+    exact = job.params.exact.open(job.files["weights"])
+    batches = list[Batch]()
 
     def recalling(method: str, calls: Sequence[Arrays]) -> list[Arrays]:
         """An encoder takes seconds, and the probe has given it the same clip or picture."""
