@@ -191,7 +191,7 @@ def test_what_all_gated_examples_share_ships(source, build, tmp_path):
     command = [sys.executable, "-m", "edgemake", "chat", built.out, "--json"]
     (turn,) = json.loads(subprocess.check_output(command, input=QUESTION, text=True))["turns"]
     fed = api.run(built.out, QUESTION, chat=True).prompt_ids
-    assert fed == session.last.prompt_ids == (*turn["prompt_ids"],) == (*expected(built)["ids"],)
+    assert fed == session.last.prompt_ids == (*turn["prompt_ids"],) == done.prompt_ids
     for own in ({"system": "Other"}, {"chat": True, "template_args": {"mood": "wild"}}, {}):
         assert api.run(built.out, QUESTION, max_new_tokens=1, **own).prompt_ids != fed
     for language, example in examples(built).items():
