@@ -32,6 +32,14 @@ GENERATORS = [
     ("mistral", "mistral", "LlamaTokenizer"),
     ("phi3", "phi3", "LlamaTokenizer"),
 ]
+# Their tokenizer.json has its own split into words, which their class forgets.
+SPLIT_OTHERWISE = {
+    ("smollm2", "llama"),
+    ("smollm2", "gpt_neox"),
+    ("lfm2", "qwen2"),
+    ("smollm3", "qwen3"),
+    ("qwen3_5", "qwen3_5_text"),
+}
 
 
 def some_of(chance, **options):
@@ -79,6 +87,9 @@ def test_a_text_generator_gets_transformers_ids(tmp_path, shape, model_type, kin
         (source / f"{name}.json").write_text(json.dumps(document))
     AutoConfig.for_model(model_type).save_pretrained(source)
     theirs = AutoTokenizer.from_pretrained(source)
+    if (shape, model_type) in SPLIT_OTHERWISE:
+        theirs.backend_tokenizer.pre_tokenizer = original.pre_tokenizer
+        theirs.backend_tokenizer.normalizer = original.normalizer
     shipped = shapes.ship(source, tmp_path / "out", model_type)
     ours, native = load_tokenizer(shipped.out), shipped.native()
     for text in TEXTS:

@@ -130,6 +130,16 @@ def test_an_added_letter_that_is_also_a_byte_is_named_and_breaks_no_other_text(t
     assert "text with 'é'. The app must" in warning
 
 
+@pytest.mark.real_model
+def test_smollm2_is_split_at_each_digit_as_it_was_trained(tmp_path):
+    original = Tokenizer.from_file(f"{from_hub(SMOLLM2)}/tokenizer.json")
+    shipped = shapes.ship(from_hub(SMOLLM2), tmp_path / "out", "llama")
+    assert original.encode("x\n\n1.").tokens == ["x", "ĊĊ", "1", "."]
+    for text in ("x\n\n1. a", "a  12", "def f():\n    1", "1234567890", "٣٤ ५६ ½ x²"):
+        assert load_tokenizer(shipped.out).encode(text) == plain(original, text)
+        assert shipped.native().encode(text, 0, 0) == plain(original, text)
+
+
 def test_a_token_that_matches_only_as_a_word_is_named(tmp_path):
     original = shapes.make("smollm2")
     original.add_tokens([AddedToken("<w>", single_word=True)])

@@ -1,7 +1,9 @@
 """A tokenizer.json as transformers loads it, which is how a model was trained with it.
 
 tokenizer_config.json has the last word on added tokens. Most of transformers' tokenizer classes
-take only the vocabulary from tokenizer.json, and build its steps anew from that config.
+take only the vocabulary from tokenizer.json, and build its steps anew from that config. One
+thing is not taken from them: a byte-level class forgets a model's own split into words, such as
+SmolLM2's at each digit, with which the model was trained.
 """
 
 import ast
@@ -181,6 +183,8 @@ def _built(document: Document, settings: Settings, name: str | None) -> dict[str
             words.insert(0, {"type": "Digits", "individual_digits": True})
         if name not in ("GPT2Tokenizer", "RobertaTokenizer"):
             normalizer = [{"type": "NFC"}]
+        if (stated := steps(document.get("pre_tokenizer")))[:-1] not in ([], words[:-1]):
+            normalizer, words = steps(document.get("normalizer")), stated
     elif name == "LlamaTokenizer" and marks:
         scheme = "never" if space is False else "always" if settings.flag("legacy") else "first"
         words = [metaspace | {"prepend_scheme": scheme, "split": False}]
