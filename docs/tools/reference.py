@@ -58,7 +58,7 @@ _MEANINGS = {
     "full_attention": "Attention in both directions, with an optional table of biases by distance",
     "mean_of_tokens max_of_tokens first_token last_token": "Pooling, given the attention mask",
     "samples": "An input of sound",
-    "log_mel": "The log-mel features of sound",
+    "log_mel": "The log-mel features of sound; of silence, if it swings by less than `value`",
     "rearrange": "All the rows as one array of `sizes`, transposed and cut into new rows",
     "neighbours": "Each row joined with the rows around it, for a convolution with a stride",
     "heads_as_rows": "A row for each head, as keys or values for `attend_to_all`",

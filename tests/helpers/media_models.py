@@ -35,8 +35,8 @@ def _add_tokens(folder, tokens, **config):
     return [*map(tokenizer.token_to_id, tokens)]
 
 
-def save_whisper(folder):
-    """Its window is one second. Gives transformers' model and feature extractor."""
+def save_whisper(folder, seconds=1):
+    """Its window has so many seconds. Gives transformers' model and feature extractor."""
     import torch
     import transformers
 
@@ -50,7 +50,7 @@ def save_whisper(folder):
         **{"d_model": 64, "vocab_size": plain + 1, "num_mel_bins": 20, **ids},
         **{"encoder_layers": 2, "encoder_attention_heads": 4, "encoder_ffn_dim": 96},
         **{"decoder_layers": 3, "decoder_attention_heads": 2, "decoder_ffn_dim": 128},
-        **{"max_source_positions": 50, "max_target_positions": POSITIONS},
+        **{"max_source_positions": 50 * seconds, "max_target_positions": POSITIONS},
         begin_suppress_tokens=None,
     )
     torch.manual_seed(0)
@@ -67,7 +67,7 @@ def save_whisper(folder):
         begin_suppress_tokens=[*range(1, 360, 2), end],
     )
     model.save_pretrained(folder)
-    extractor = transformers.WhisperFeatureExtractor(feature_size=20, chunk_length=1)
+    extractor = transformers.WhisperFeatureExtractor(feature_size=20, chunk_length=seconds)
     extractor.save_pretrained(folder)
     return model, extractor
 

@@ -1,6 +1,7 @@
 """A speech model writes what transformers does, from files as people save them."""
 
 import io
+import itertools
 import json
 import re
 import shutil
@@ -23,7 +24,7 @@ from edgemake.tasks.common.model import Attempt, Attempts
 from edgemake.tasks.common.whole_text import text_example
 from edgemake.tasks.common.writing import longs
 from link_faults import assert_rejected, halve_a_scale, scaled, shift_positions, swap_layers
-from media_models import POSITIONS, RATE, tones, write_clips, write_wav
+from media_models import POSITIONS, RATE, save_whisper, tones, write_clips, write_wav
 from system import system_program
 
 slow, real = pytest.mark.slow, [pytest.mark.slow, pytest.mark.real_model]
@@ -152,6 +153,21 @@ def test_the_file_ends_the_text_where_no_speech_is_likely(whisper, build, tmp_pa
     samples = audio.read_audio(tmp_path / silent, RATE)
     encoded, start = call("encoder", call("preprocessor", samples)), config.decoder_start_token_id
     assert call("text_decoder", longs([start]), encoded, longs(0)).argmax() == config.eos_token_id
+
+
+def test_the_file_hears_steady_noise_as_silence_and_speech_under_it_as_it_is(build, tmp_path):
+    _, extractor = save_whisper(tmp_path, seconds=4)
+    built = build(tmp_path, "quant=none")
+    call = Artifact(built.model, built.manifest).load(get_task("speech")).call
+    speech = audio.read_audio(get_task("speech").BUNDLED.with_name("1.ogg"), RATE)[: 4 * RATE]
+    hiss = np.random.default_rng(0).normal(0, speech.std(), 4 * RATE).astype(np.float32)
+    for steady in hiss, hiss[:25_001] / 100:
+        wanted = features_of(extractor, 0 * steady)
+        np.testing.assert_allclose(call("preprocessor", steady), wanted, atol=1e-5)
+    for kept in hiss + speech, hiss[:RATE], hiss + np.pad(speech[: RATE // 2], (56_000, 0)):
+        np.testing.assert_allclose(
+            call("preprocessor", kept), features_of(extractor, kept), atol=2e-3
+        )
 
 
 def test_an_inverted_channel_does_not_cancel_the_other(tmp_path):
@@ -395,7 +411,7 @@ def test_the_real_model_matches_transformers_and_bears_its_default(tmp_path):
 
 @slow
 @pytest.mark.real_model
-def test_the_real_model_writes_nothing_for_silence_or_hiss(tmp_path):
+def test_the_real_model_writes_nothing_for_silence_or_hiss_and_drops_no_word(tmp_path):
     built, path = api.build("whisper-tiny", out=tmp_path / "out"), tmp_path / "clip.wav"
     speech = audio.read_audio(get_task("speech").BUNDLED.with_name("1.ogg"), RATE)
 
@@ -407,5 +423,8 @@ def test_the_real_model_writes_nothing_for_silence_or_hiss(tmp_path):
     assert wanted.startswith("The old bridge")
     assert words_of(np.pad(speech, (0, 70 * RATE))) == wanted
     assert words_of(np.stack([speech, -speech], 1)) == wanted
-    for seconds in (2, 10, 30):
-        assert words_of(np.random.default_rng(0).normal(0, 1e-3, seconds * RATE)) == ""
+    for seconds, loudness in itertools.product((1, 2, 3, 10, 20, 40), (1e-3, 3e-2)):
+        assert words_of(np.random.default_rng(0).normal(0, loudness, seconds * RATE)) == ""
+    for word in ("yes", "no", "stop", "go", "left", "right", "up", "down", "on", "off"):
+        subprocess.run([system_program("espeak-ng"), "-v", "en-us", "-w", path, word], check=True)
+        assert api.run(built.out, audio=path).text, word

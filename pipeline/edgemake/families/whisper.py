@@ -13,6 +13,7 @@ from edgemake.families.common.stated import Found, Stated, heads_of, read_value,
 from edgemake.formats.faults import some
 from edgemake.formats.fields import COUNT, IDS, INDEX, NUMBER, TEXT, Kind
 from edgemake.formats.views import same_values
+from edgemake.graph import mel
 from edgemake.graph.builder import Builder, Value
 from edgemake.graph.ops import PADDED, Part, Weight
 from edgemake.graph.spec import DECODER, PREPROCESSOR, Floats, Signature
@@ -34,7 +35,9 @@ _HALVES = {
 }
 _USUAL = {"sampling_rate": 16000, "chunk_length": 30, "n_fft": 400, "hop_length": 160}
 _TAPS, _EPS = 3, 1e-5
-_NO_SPEECH = 0.6  # OpenAI's threshold
+# Single words reach 0.7 and silence has 0.93. Hiss has 0.3 to 0.96, so it is muted beforehand.
+_NO_SPEECH = 0.8
+_LEAST_SWING = 2.0  # hiss has up to 1.8, and speech under noise as loud as itself has 2.4 or more
 _STEEP, _WINNING = 1e6, 100.0  # the slope that makes a sigmoid a step; a logit above all others
 
 
@@ -166,7 +169,8 @@ class Whisper(Media):
         bins, frames, b = audio.feature_size, 2 * rows, Builder()
         sizes = audio.sampling_rate, audio.n_fft, audio.hop_length, bins
         samples = b.samples("samples", audio.n_samples)
-        b.output("features", samples.apply("log_mel", shape=(frames,), sizes=sizes))
+        swing = _LEAST_SWING if self.silence and frames % mel.BLOCK == 0 else 0.0
+        b.output("features", samples.apply("log_mel", shape=(frames,), sizes=sizes, value=swing))
         yield b.part("", PREPROCESSOR)
         b = Builder(("conv1", "conv2"))
         x = b.input("features", frames, rows=bins).rearrange((bins, frames), (1, 0), bins)

@@ -120,7 +120,7 @@ OPERATIONS = {
     **dict.fromkeys(("mean_of_tokens", "max_of_tokens", "first_token", "last_token"), _POOLING),
     # A clip or a picture
     "samples": Operation("-> _", attributes="sizes"),
-    "log_mel": Operation("_ -> f", attributes="sizes"),
+    "log_mel": Operation("_ -> f", attributes="sizes value?"),
     "rearrange": Operation("* -> #", attributes="sizes order"),
     "neighbours": Operation("c -> n", attributes="sizes"),
     "heads_as_rows": Operation("hw -> rw"),

@@ -207,6 +207,10 @@ class Interpreter:
         window = torch.from_numpy(mel.hann(size))
         power = torch.stft(padded, size, hop, window=window, return_complex=True).abs().square()
         mels = torch.from_numpy(mel.mel_filters(rate, size, bins)) @ power[:, :frames]
+        if node.value and (count := len(samples) / (hop * mel.BLOCK)) >= mel.LEAST_BLOCKS:
+            bands = torch.from_numpy(mel.bands(bins)) @ mels
+            blocks = bands.unflatten(1, (-1, mel.BLOCK)).sum(2)
+            mels = mels * (blocks.amax(1) * count > blocks.sum(1) * node.value).any()
         decades = mels.clamp(min=mel.QUIETEST).log10()
         return decades.clamp(min=decades.max() - mel.DECADES)[None] / 4 + 1
 

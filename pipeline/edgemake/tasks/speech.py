@@ -147,6 +147,7 @@ class Speech(WritingTask):
         samples = _probe_samples(model)
         for length in (1, AudioSettings(**model.settings["preprocessing"]).n_samples):
             model.call(PREPROCESSOR, np.resize(samples[np.abs(samples).argmax() :], length))
+        model.call(PREPROCESSOR, np.random.default_rng(0).random(len(samples), np.float32) - 0.5)
         encoded = _encode(model, samples)
         ids, _ = write(_start(model, encoded), model.setup, _PROBED)
         # In place of a second clip's rows, which would take as long again.
@@ -227,5 +228,5 @@ class Speech(WritingTask):
             "Start id": str(manifest["metadata"]["bos_id"]),
         }
         shapes = {"features": features, "encoded": encoded, "logits": [1, model["vocab_size"]]}
-        values = {"heard": heard, "runner_since": _ASR_MODULE}
+        values = {"heard": heard, "runner_since": _ASR_MODULE, "mutes": model.get("silence")}
         return table | stopping_rows(manifest), values | shapes

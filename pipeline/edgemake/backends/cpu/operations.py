@@ -186,6 +186,25 @@ def _beside_next(w: Writer, x: Value, count: int) -> Value:
     return _concat(w, shifted, 2)
 
 
+def _unless_steady(w: Writer, x: Value, swing: float, samples: Value, hop: int) -> Value:
+    """Zeros in place of the mel powers `x`, if the clip is long enough and swings by less."""
+    (_, frames, bins), a, each = x.bounds, w.a, (1, mel.BANDS)
+    bands = w.by_literal(x, mel.bands(bins))
+    bands = a.reshape(bands, frames // mel.BLOCK, mel.BLOCK, mel.BANDS)
+
+    def of(operator: str, *arguments: Any, shape: tuple[int, ...] = each) -> Value:
+        dtype = "BOOL" if operator.startswith(("gt", "lt", "any", "logical")) else "FLOAT"
+        return a.tensor_of(f"aten::{operator}", arguments, dtype, *shape)
+
+    blocks = of("sum.IntList_out", bands, (1,), False, None, shape=(bands.bounds[0], mel.BANDS))
+    count, block = of("full.out", each, samples), hop * mel.BLOCK
+    peak = of("mul.out", of("amax.out", blocks, (0,), True), count)
+    limit = of("mul.Scalar_out", of("sum.IntList_out", blocks, (0,), True, None), swing * block)
+    is_short = of("lt.Scalar_out", count, mel.LEAST_BLOCKS * block)
+    is_kept = of("logical_or.out", of("gt.Tensor_out", peak, limit), is_short)
+    return of("mul.out", x, of("any.out", is_kept, 1, True, shape=(1, 1)), shape=tuple(x.bounds))
+
+
 def log_mel(w: Writer, node: Node, samples: Value) -> Value:
     """The Fourier transform is a product, which XNNPACK runs on every core."""
     (rate, size, hop, bins), (frames,), a = node.sizes, node.shape, w.a
@@ -201,6 +220,7 @@ def log_mel(w: Writer, node: Node, samples: Value) -> Value:
     waves = np.pad(np.concatenate([waves.real, waves.imag]), ((0, 0), (0, hops * hop - size)))
     x = w.emit("square", w.by_literal(x, waves.astype(np.float32)))
     x = w.by_literal(x, np.tile(mel.mel_filters(rate, size, bins), 2))
+    x = _unless_steady(w, x, node.value, given, hop) if node.value else x
     x = w.emit("transpose", x, shape=(1, bins, frames), order=(0, 2, 1))
     loudest = a.tensor_of("aten::amax.out", (x, (0, 1, 2), True), "FLOAT", 1, 1, 1)
     least = a.tensor_of("aten::mul.Scalar_out", (loudest, 10**-mel.DECADES), "FLOAT", 1, 1, 1)
