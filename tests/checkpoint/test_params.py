@@ -2,9 +2,12 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.torch import save_file
 
 import tiny
 from checkpoint_forms import Original
@@ -67,6 +70,23 @@ def test_old_and_new_spellings_of_rope_agree(copy, meta, check, edit):
     edit(meta / "params.json", rope_theta=5e5, use_scaled_rope=True)
     assert check(copy).target.spec == check(meta).target.spec == new
     assert "rope_scale_factor is not stated, so it is taken to be 8" in said(check(meta), "warning")
+
+
+@pytest.mark.parametrize("family", ["qwen2", "granite"])
+@pytest.mark.parametrize("only_renamed", [True, False])
+def test_a_converted_model_with_metas_names_must_state_its_rope_order(
+    tmp_path, check, weights_of, family, only_renamed
+):
+    tiny.save_model(original := tmp_path / "original", family)
+    converted = shutil.copytree(original, tmp_path / "converted")
+    save_file(Original(original).meta(pairs=not only_renamed), converted / "model.safetensors")
+    with pytest.raises(InputError, match="Meta's tensor names, and use_hf_rope is not stated"):
+        check(converted)
+    (_, got), (_, wanted) = (
+        weights_of(converted, f"params.use_hf_rope={only_renamed}"),
+        weights_of(original),
+    )
+    np.testing.assert_equal(got, wanted)
 
 
 def test_a_derived_width_yields_to_the_tensors(meta, check, edit):

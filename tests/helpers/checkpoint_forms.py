@@ -66,8 +66,8 @@ class Original:
             state[name] = tensor
         return state
 
-    def meta(self):
-        return self.renamed(_META)
+    def meta(self, pairs=True):
+        return self.renamed(_META, pairs)
 
     def torchtune(self, pairs=True):
         return self.renamed(_TORCHTUNE, pairs)

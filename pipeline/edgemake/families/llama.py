@@ -11,7 +11,7 @@ _YARN = {"rope_type": "yarn", "beta_fast": 8.0, "beta_slow": 0.5, "truncate": Fa
 class Llama(Decoder):
     NAME = "llama"
     DEFAULTS = {"max_position_embeddings": 2048}
-    SLIDES, WRAPPERS = False, ("idefics3", "smolvlm")
+    SLIDES, PAIRS, WRAPPERS = False, True, ("idefics3", "smolvlm")
     # Of SmolVLM's training, and never read.
     HARMLESS = "perceiver_config|use_resampler|pixel_shuffle_factor|qk_layer_norms|neftune_.*"
     SPECIAL_IDS = {"Llama 3": range(128000, 128256)}

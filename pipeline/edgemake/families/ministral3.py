@@ -28,6 +28,7 @@ class Ministral3(Decoder):
         "rope_parameters": _YARN
         | {"original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1},
     }
+    PAIRS = True
     TINY = {"growing": {"head_dim": 32, "rope_parameters": _SHORT}}
 
     query_growth: float = setting(AMOUNT, 0.0, "rope.llama_4_scaling_beta")

@@ -7,7 +7,7 @@ from edgemake.families.common.stated import Found
 class Mistral(Decoder):
     NAME, CLASSES = "mistral", "Mistral"
     DEFAULTS = {"max_position_embeddings": 131072, "layer_types": None}
-    WINDOW = 4096
+    WINDOW, PAIRS = 4096, True
     TINY = {"window": {"sliding_window": 48}}
 
     @classmethod

@@ -23,7 +23,8 @@ class Decoder(Family):
     EPS: ClassVar[tuple[float, float]] = (1e-6, 1e-5)  # assumed with a model_type, and without
     WINDOW: ClassVar[int | None] = None  # assumed
     SLIDES: ClassVar[bool] = True  # transformers applies sliding_window
-    HALVES: ClassVar[bool] = False  # first published in Hugging Face's RoPE order
+    HALVES: ClassVar[bool] = False  # torchtune keeps it in Hugging Face's RoPE order
+    PAIRS: ClassVar[bool] = False  # it is published with Meta's names, in Meta's RoPE order
     FIXED_BIASES: ClassVar[bool] = False  # they follow no field
     SPECIAL_IDS: ClassVar[Mapping[str, range]] = {}  # by model, to say whose a wrong id is
     # What each model_class of ExecuTorch's export_llm implies, as keys of a recipe.

@@ -130,11 +130,13 @@ def _stored_rope_order(
             found.object_to("use_hf_rope", rest, "set params.use_hf_rope to insist", "note")
         else:
             halves = said.value
-    elif scheme is META and family.HALVES and not (said and said.value is not None):
-        message = (
-            f"use_hf_rope is not stated, so this {family.NAME} model is read in Meta's RoPE order"
+    elif scheme is META and not family.PAIRS and not (said and said.value is not None):
+        message = f"this {family.NAME} model has Meta's tensor names, and use_hf_rope is not stated"
+        fix = (
+            "set params.use_hf_rope=true if its tensors were only renamed, as ExecuTorch's "
+            "converters of Qwen and Granite do, or false if the rows of q and k were reordered"
         )
-        fix = "set params.use_hf_rope=true if its tensors were only renamed, as ExecuTorch does"
-        found.problems.append(Problem(message, fix, severity="warning"))
+        detail = "Nothing else tells the order of those rows, and the wrong one spoils the text."
+        found.problems.append(Problem(message, fix, detail, key="params.use_hf_rope"))
     order: Literal["halves", "pairs"] = "halves" if halves else "pairs"
     return None if order == scheme.rope_order else order
