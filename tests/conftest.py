@@ -42,6 +42,15 @@ def warm_workers(request, tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def no_pin_in_the_repository(pytestconfig):
+    """The repository is a project too, so a test that names a branch needs a root of its own."""
+    folder = pytestconfig.rootpath / "pins"
+    before = {*folder.glob("*")}
+    yield
+    assert {*folder.glob("*")} == before
+
+
 def pytest_sessionfinish():
     warm.stop_workers()
 

@@ -171,7 +171,10 @@ def test_a_sweep_compares_a_cut_vocabulary_with_the_whole(project, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.real_model
-def test_multilingual_minilm_in_latin_gives_the_same_vectors_for_german_and_spanish(tmp_path):
+def test_multilingual_minilm_in_latin_gives_the_same_vectors_for_german_and_spanish(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
     source = "source.uri=hf://sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
     whole = api.build(None, [source, "verify.enabled=false"], out=tmp_path / "whole")
     cut = api.build(None, [source, "export.vocabulary.scripts=[Latin]"], out=tmp_path / "cut")

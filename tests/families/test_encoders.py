@@ -267,7 +267,7 @@ REAL_TEXTS = [
 )
 def test_a_real_embedder_matches_sentence_transformers(name, tmp_path):
     words = [f"source.uri=hf://{name}", "quant=none", "params.prompts={query: 'query: '}"]
-    built = api.build(None, words, out=tmp_path / "out")
+    built = api.build(None, words, root=tmp_path, out=tmp_path / "out")
     revision = built.manifest["recipe"]["source"]["revision"]
     model = SentenceTransformer(name, revision=revision, prompts={"query": "query: "})
     print(name, "error", assert_embeds_as(built, model, REAL_TEXTS, "query"))
@@ -275,7 +275,8 @@ def test_a_real_embedder_matches_sentence_transformers(name, tmp_path):
 
 @slow
 @pytest.mark.real_model
-def test_the_real_roberta_gives_transformers_hidden_states():
+def test_the_real_roberta_gives_transformers_hidden_states(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     name = "FacebookAI/roberta-base"
     ids = transformers.AutoTokenizer.from_pretrained(name)(tiny.TEXT)["input_ids"]
     _, ours = computed(f"hf://{name}", "params.pooling=mean", ids=ids)
