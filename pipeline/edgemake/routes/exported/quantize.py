@@ -31,7 +31,7 @@ from edgemake.routes.exported.equalize import equalize
 from edgemake.routes.exported.network import example, explained
 from edgemake.routes.exported.params import SAMPLES, Quantize
 
-aten, torchao = torch.ops.aten, torch.ops.torchao
+aten, kernels, torchao = torch.ops.aten, torch.ops.quantized_decomposed, torch.ops.torchao
 _LINEAR, _TABLE = aten.linear.default, aten.embedding.default
 _CONVOLUTIONS = (aten.conv1d.default, aten.conv2d.default, aten.conv_transpose2d.input)
 # Between two int8 layers these stay in int8. Elsewhere, as in masks and gates, they stay float.
@@ -163,19 +163,14 @@ def _quantized_call(node: Node, form: Format, names: list[str], rounds_input: bo
     limits = (-8, 7) if form.bits == 4 else (-128, 127)
     first, second, *rest = torch.fx.map_arg(node.args, lambda n: Proxy(n, tracer))
     if node.target == _TABLE:
-        kernels = torch.ops.quantized_decomposed
         kernel = kernels.embedding_4bit if form.bits == 4 else kernels.embedding_byte
         return kernel.dtype(q, scale, None, *limits, second, dtype=torch.float32).node
     width = _weight(node).meta["val"].shape[1]
-    if rounds_input:
-        token = [1] * (node.meta["val"].dim() - 1) + [width]
-        ranges = torchao.choose_qparams_affine.default(
-            first, "ASYMMETRIC", token, int8, -128, 127, 2.0**-23, torch.float32, int8
-        )
-        how = token, ranges[0], ranges[1], int8, -128, 127
-        first = torchao.dequantize_affine.default(
-            torchao.quantize_affine.default(first, *how), *how
-        )
+    if rounds_input:  # torchao's affine operators do the same, but are far slower to trace
+        ranges = kernels.choose_qparams_per_token_asymmetric.default(first, int8)
+        how = ranges[0], ranges[1], -128, 127, int8
+        first = kernels.quantize_per_token.default(first, *how)
+        first = kernels.dequantize_per_token.default(first, *how, torch.float32)
     block = [1, form.group_size or width]
     weight = torchao.dequantize_affine.default(q, block, scale, *zero, int8, *limits)
     return _LINEAR(first, weight, *rest).node
