@@ -8,6 +8,7 @@ from pathlib import Path
 
 
 def main(checkpoint: str, out: str, samples: str | None = None) -> None:
+    import executorch.kernels.quantized  # noqa: F401
     import numpy as np
     import torch
     import transformers
@@ -39,6 +40,8 @@ def main(checkpoint: str, out: str, samples: str | None = None) -> None:
         from torchao import quantization as ao
 
         model = Logits(transformers.AutoModelForSequenceClassification)
+        for module in model.modules():  # with one, the lookup finds no kernel
+            module.padding_idx = None
         tables = ao.IntxWeightOnlyConfig(torch.int8, ao.PerAxis(0))
         ao.quantize_(model, tables, lambda module, _: isinstance(module, torch.nn.Embedding))
         ao.quantize_(model, ao.Int8DynamicActivationIntxWeightConfig(torch.int8, ao.PerAxis(0)))
