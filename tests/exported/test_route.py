@@ -16,6 +16,8 @@ from safetensors.torch import save_file
 
 from edgemake import api
 from edgemake.formats.pte.outline import read_outline
+from edgemake.tasks import get_task
+from edgemake.tasks.common.audio import read_audio
 from projects import add_origin, commit, isolated_tools, run  # noqa: F401
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "keywords"
@@ -361,6 +363,40 @@ def test_a_keyword_spotter_is_swept_released_and_reproduced(tmp_path):
     reproduced = _released_and_reproduced(root, "keywords")
     assert "model.pte" in reproduced.files
     assert "models/kws.py" in (root / "dvc.yaml").read_text()
+
+
+@pytest.fixture(scope="module")
+def wav2vec2(tmp_path_factory):
+    """A project whose recipe `heard` takes the real model as plain tensors."""
+    folder = tmp_path_factory.mktemp("wav2vec2")
+    root = api.init(folder / "p", remote=str(folder / "dvc")).root
+    paths = sorted(get_task("speech").BUNDLED.parent.glob("*.ogg"))
+    clips = np.array([read_audio(path, 16000)[:32000] for path in paths])
+    np.savez(root / "clips.npz", input_values=clips / clips.std(1, keepdims=True))
+    (root / "recipes/heard.yaml").write_text(
+        "source: {uri: hf://facebook/wav2vec2-base-960h, inputs: clips.npz}\n"
+        "export: {shapes: {input_values: [1, 4000..160000]}}\n"
+    )
+    return root
+
+
+@pytest.mark.slow
+@pytest.mark.real_model
+def test_wav2vec2_is_checked_and_swept(wav2vec2):
+    checked = api.check("heard", root=wav2vec2)
+    swept = api.sweep("heard", ["quant=8da8w,8da4w", "sweep.speed_runs=0"], root=wav2vec2)
+    wide, narrow = (point.metrics for point in swept.points)
+    print(wide, narrow)
+    assert checked.task == "tensors"
+    assert checked.file_bytes == pytest.approx(wide["size_mb"] * 1e6, rel=0.03)
+    assert narrow["size_mb"] < wide["size_mb"]
+    assert wide["relative_error"] < min(0.1, narrow["relative_error"])
+
+
+@pytest.mark.slow
+@pytest.mark.real_model
+def test_wav2vec2_is_released_and_reproduced(wav2vec2):
+    assert "model.pte" in _released_and_reproduced(wav2vec2, "heard").files
 
 
 @pytest.mark.slow

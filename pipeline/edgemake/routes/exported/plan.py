@@ -66,10 +66,13 @@ class ExportedChecked(Checked):
     @property
     def estimate(self) -> Estimate:
         """Leaves out the rules, and the activations: only the lowering shows those."""
-        scheme, size = SCHEMES[self.composed.recipe.quant.scheme], self.model.float_bytes
+        name_of_scheme = self.composed.recipe.quant.scheme
+        scheme, size = SCHEMES[name_of_scheme], self.model.float_bytes
         for name, shape in self.model.source.shapes.items():
             is_narrow = scheme.bits == 4 and len(shape) == 2 and "embed" not in name
-            if scheme.bits and len(shape) > 1:
+            # Only calibrated ranges suit a convolution that is 1D, or that has a filter a channel.
+            stays = (len(shape) == 3 or shape[1:2] == (1,)) and not is_static(name_of_scheme)
+            if scheme.bits and len(shape) > 1 and not stays:
                 size -= int(math.prod(shape) * (3.44 if is_narrow else 3))
         return Estimate(size + _PROGRAM_BYTES, size + _PROGRAM_BYTES)
 
