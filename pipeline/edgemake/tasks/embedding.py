@@ -92,7 +92,7 @@ class Embedding(SearchTask):
         shape, *_ = manifest["runtime"].get("outputs", [f"float32 [1, {width}]"])
         returns = (
             f"{shape}: the embedding, pooled by "
-            f"{model['pooling']}, {'of length 1' if is_unit else 'not normalised'}"
+            f"{model['pooling']}, {'and of length 1' if is_unit else 'and not normalised'}"
         )
         rows = self.signature(manifest, inputs, returns)
         rows["Compare embeddings by"] = model.get("similarity", "cosine")

@@ -305,9 +305,11 @@ class Vision(WritingTask):
         table = {
             "Picture": f"upright RGB on white, resized to {edge} by {edge}; each value is "
             f"(byte × {how.rescale_factor:.6g} − {list(how.image_mean)}) / {list(how.image_std)}",
-            "`vision_encoder`": f"float32 [1, 3, {edge}, {edge}] to [1, {how.tile_tokens}, {dim}]",
-            "`token_embedding`": f"ids [1, T] to [1, T, {dim}]",
-            "`text_decoder`": f"either's rows and a position [1] to logits [1, {tokens}]",
+            "`vision_encoder`": f"takes a picture as float32 [1, 3, {edge}, {edge}], and returns "
+            f"its embeddings [1, {how.tile_tokens}, {dim}]",
+            "`token_embedding`": f"takes token ids [1, T], and returns embeddings [1, T, {dim}]",
+            "`text_decoder`": "takes embeddings of either kind and the position [1] of the first, "
+            f"and returns the next token's logits [1, {tokens}]",
         }
         if how.do_image_splitting:
             table["Tiles"] = (

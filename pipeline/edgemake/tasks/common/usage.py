@@ -39,9 +39,9 @@ _TODAY = {
     "python": "time.strftime({})",
 }
 _EXPECTED = (
-    "One input with its result, for a test in your app. The app's token ids must equal `ids`, and "
-    "its reply must begin with `text`. The first numbers of the model's first output must be "
-    "within `tolerance` of `output`"
+    "One input with its result, for a test in your app. If it has `ids`, the app's token ids must "
+    "equal them. If it has `text`, the reply must begin with that text. If it has `output`, the "
+    "model's first output must begin with those numbers, each within `tolerance`"
 )
 
 
@@ -130,7 +130,7 @@ def _values(manifest: Manifest) -> dict[str, Any]:
 def _rows(task: "Task", manifest: Manifest) -> Iterator[tuple[str, str]]:
     runtime = manifest["runtime"]
     yield "Task", task.NAME
-    yield "Files", ", ".join(map(code, manifest["outputs"]))
+    yield "Files", _names(manifest["outputs"])
     if least := runtime.get("min_executorch"):
         reasons = [what for what, since in runtime["needs"].items() if since == least]
         yield "Oldest ExecuTorch that runs it", ", for ".join([least, *reasons])
