@@ -6,7 +6,7 @@ import queue
 import shutil
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -51,6 +51,7 @@ class Run:
             for need in needs(step):
                 self._users[need].append(step)
         self._unblocked = [step for step in reversed(order) if not self._unmet[step]]
+        self._loading = Counter(step.stage.loads for step in order if step.stage.loads)
         self._nodes: dict[str, Node] = {}
         self._ready: list[Node] = []
         self._running: dict[Node, threading.Thread] = {}
@@ -69,6 +70,7 @@ class Run:
             while len(self._outcomes) < len(self._rank):
                 self._admit_all()
                 self._dispatch()
+                self._warm_up()
                 if not self._unblocked and (self._ready or self._running):
                     self._wait()
         except KeyboardInterrupt:
@@ -171,6 +173,8 @@ class Run:
 
     def _settle(self, step: Step, outcome: Output | Failure, fetched: bool = False) -> None:
         self._outcomes[step] = outcome
+        if step.stage.loads:
+            self._loading[step.stage.loads] -= 1
         if isinstance(outcome, Failure):
             self._progress.finish(step, "failed")
             if not self._keep_going:
@@ -195,6 +199,16 @@ class Run:
                 self._ready.remove(node)
             if outcome:
                 self._conclude(node, outcome)
+
+    def _awaited(self) -> list[str]:
+        """What the steps that are not settled yet will load, if they have to run."""
+        return [module for module, count in self._loading.items() if count]
+
+    def _warm_up(self) -> None:
+        """Only beside a step that is running here, whose users will most likely run too."""
+        is_working = any(n.is_local and not n.step.stage.exclusive for n in self._running)
+        if is_working and not self._resources.on_ray and (modules := self._awaited()):
+            self._resources.open_pool().warm(modules)
 
     def _claim(self, node: Node) -> Output | None:
         """Start the node, unless another build is making its output or has just made it."""
@@ -229,7 +243,8 @@ class Run:
                 self._resources.open_cluster().attempt, work, node.description, node.memory
             )
         if node.place == "worker":
-            node.worker = self._resources.open_pool().take(node.module, node.memory)
+            pool = self._resources.open_pool()
+            node.worker = pool.take(node.module, node.memory, self._awaited())
         execute = node.worker.run if node.worker else invoke
         since = node.worker.started if node.worker else IMPORTED
         return partial(produce, work, self._store, execute, trusted=partial(self._ran, node, since))

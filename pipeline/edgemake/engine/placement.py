@@ -40,7 +40,8 @@ class Node:
 
     @property
     def module(self) -> str:
-        return self.step.stage.run.partition(":")[0]
+        """What a worker must have imported to be warm for it."""
+        return self.step.stage.loads or self.step.stage.run.partition(":")[0]
 
     @property
     def place(self) -> Place:

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ _BOOT = (
 )
 _DEFAULTS = {"OMP_WAIT_POLICY": "PASSIVE"}  # a spinning thread takes another worker's core
 _LOG_LINES = 2000
+_SLOW_IMPORT_SECONDS = 2.0  # until the worker tells what it took
 _WARM_BYTES = 10**9  # a worker's allowance; torch and ExecuTorch's compiler fit in it
 
 
@@ -69,6 +71,13 @@ class Worker:
                 if os.environ.get("EDGEMAKE_VERBOSE"):
                     sys.stderr.write(line)
 
+    @property
+    def warmth(self) -> float:
+        return sum(self.import_seconds.values())
+
+    def has(self, modules: Sequence[str]) -> bool:
+        return any(module in self.import_seconds for module in modules)
+
     def is_reusable(self) -> bool:
         """What an earlier step left in memory would add to the next one's peak."""
         return self._process.poll() is None and self.memory() < 1.25 * _WARM_BYTES
@@ -84,6 +93,13 @@ class Worker:
         except psutil.Error:
             return 0
 
+    def load(self, module: str) -> None:
+        """Have it import the module before its next call, without waiting for that."""
+        self.import_seconds.setdefault(module, _SLOW_IMPORT_SECONDS)
+        with contextlib.suppress(BrokenPipeError):  # `run` says how it died
+            self._requests.write(pickle.dumps(module))
+            self._requests.flush()
+
     def run(self, call: Call, report: Report) -> dict[str, Any]:
         self._log.clear()
         request = pickle.dumps(Parcel(call))
@@ -96,7 +112,7 @@ class Worker:
                 if kind == "progress":
                     report(*value)
                 elif kind == "imported":
-                    self.import_seconds[call.module] = value
+                    self.import_seconds |= value
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             raise self._death(call) from None
         except BaseException:
@@ -141,6 +157,7 @@ class Pool:
         self._size = size
         self._scratch = scratch
         self._workers: list[Worker] = []
+        self._loaded: set[str] = set()
 
     def import_cost(self, module: str) -> float | None:
         """The seconds that waiting for a busy worker would save, or None if it would save none."""
@@ -149,20 +166,36 @@ class Pool:
             return None
         return max(worker.import_seconds[module] for worker in having)
 
-    def take(self, module: str, memory: int) -> Worker:
-        """An idle worker that has the module, else the warmest one, else a new one."""
+    def warm(self, modules: Sequence[str]) -> None:
+        """Have each spare worker load one of these, unless a worker has loaded it before."""
+        for module in (each for each in modules if each not in self._loaded):
+            idle = (w for w in self._workers if not w.busy and not w.has(modules))
+            worker = next(idle, None) or (self._add() if len(self._workers) < self._size else None)
+            if worker is None:
+                return
+            worker.load(module)
+            self._loaded.add(module)
+
+    def _add(self) -> Worker:
+        self._workers.append(Worker(self._scratch))
+        return self._workers[-1]
+
+    def take(self, module: str, memory: int, awaited: Sequence[str]) -> Worker:
+        """An idle worker that has the module, else one that has none of the modules `awaited`
+        by other steps, else the warmest one, else a new one."""
         self._retire([w for w in self._workers if not w.busy and not w.is_reusable()])
         worker = max(
             (worker for worker in self._workers if not worker.busy),
-            key=lambda w: (module in w.import_seconds, sum(w.import_seconds.values())),
+            key=lambda w: (module in w.import_seconds, not w.has(awaited), w.warmth),
             default=None,
         )
         if worker and worker.would_burden(module, memory):
             self._retire([worker])
             worker = None
-        if worker is None:
-            worker = Worker(self._scratch)
-            self._workers.append(worker)
+        worker = worker or self._add()
+        if module in awaited:
+            worker.load(module)
+            self._loaded.add(module)
         worker.busy, worker.expected_memory = True, memory
         worker.import_seconds.setdefault(module, 0.0)
         return worker

@@ -18,6 +18,9 @@ class Stage:
     writes files into `job.out` and returns a JSON object. The key covers the source of that
     module and of every edgemake module that it imports, and the versions of the libraries
     that those import. `libraries` adds the ones that are used without an import of ours.
+
+    `loads` names a module that the stage needs and that is slow to import. A spare worker imports
+    it while earlier steps run, and stages that load the same module share that worker.
     """
 
     name: str
@@ -26,9 +29,8 @@ class Stage:
     light: bool = False  # imports no torch, so it needs no worker process
     exclusive: bool = False  # measures speed, so nothing else may run beside it
     local: bool = False  # its output suits this machine's CPU alone, so it and its users stay here
-    wide: bool = (
-        False  # outlasts its neighbours, so it gets every core though others start beside it
-    )
+    wide: bool = False  # outlasts the steps that start beside it, so it gets every core
+    loads: str = ""
 
 
 @dataclass(frozen=True)

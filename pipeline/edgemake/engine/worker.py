@@ -1,4 +1,7 @@
-"""The main loop of a worker process: read a call, run it, reply, and stay warm for the next."""
+"""The main loop of a worker process: read a call, run it, reply, and stay warm for the next.
+
+A request that is only a module's name asks for its import, ahead of the call that needs it.
+"""
 
 import contextlib
 import copy
@@ -48,16 +51,20 @@ def _return_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _serve(call: Call, send: Callable[[str, Any], None]) -> tuple[str, Any]:
-    _use_threads(call.threads)
-    if call.module not in sys.modules:
+def _import(module: str, send: Callable[[str, Any], None]) -> None:
+    if module not in sys.modules:
         start = time.monotonic()
         gc.disable()  # nearly all that an import makes lives on
-        with contextlib.suppress(Exception):  # `invoke` meets it again, and reports it
-            importlib.import_module(call.module)
+        with contextlib.suppress(Exception):  # the stage meets it again, and reports it
+            importlib.import_module(module)
         gc.freeze()  # later collections need not walk torch's modules again
         gc.enable()
-        send("imported", time.monotonic() - start)
+        send("imported", {module: time.monotonic() - start})
+
+
+def _serve(call: Call, send: Callable[[str, Any], None]) -> tuple[str, Any]:
+    _use_threads(call.threads)
+    _import(call.module, send)
     try:
         return "result", invoke(call, lambda done, total: send("progress", (done, total)))
     except (EdgemakeError, CrashError) as error:
@@ -79,8 +86,11 @@ def main() -> None:
                 outgoing.flush()
 
         while incoming.peek(1):
-            modules = len(sys.modules)
-            reply = _serve(pickle.load(incoming), send)
+            modules, request = len(sys.modules), pickle.load(incoming)
+            if isinstance(request, str):
+                _import(request, send)
+                continue
+            reply = _serve(request, send)
             _return_memory()  # first, since the reply makes the parent weigh this process
             if len(sys.modules) > modules:  # libraries import much more on first use
                 gc.freeze()

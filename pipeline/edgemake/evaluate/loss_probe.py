@@ -4,7 +4,7 @@ Importing this imports no torch, and nor does scoring a file that this machine c
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from edgemake.linker.target import Target
 from edgemake.recipe.schema.backend import CpuOptions, PluginOptions
 from edgemake.runtime.native import do_without_torch
 from edgemake.runtime.open import describe_runner, find_model, open_runner, running
-from edgemake.verify.steps import int8_inputs, past_metadata
+from edgemake.verify.steps import RUNTIME, int8_inputs, past_metadata
 
 _RUNTIMES = ("torch", "executorch", "onnxruntime-qnn", "openvino")
 _OF_FILE = Stage("loss", f"{__name__}:of_file", _RUNTIMES)
@@ -51,7 +51,9 @@ def probe_step(
     if steps.runs_here and fits and not isinstance(target.options, PluginOptions):
         inputs = {"model": steps.link, "float": judge}
         step = Step(_OF_FILE, file, inputs, file or "", _LIBRARIES + memory)
-        return past_metadata(step, target) if isinstance(target.options, CpuOptions) else step
+        if not isinstance(target.options, CpuOptions):
+            return step
+        return past_metadata(replace(step, stage=replace(_OF_FILE, loads=RUNTIME)), target)
     params = Simulation(spec, target.export.context_length, int8_inputs(target), target.cache_bits)
     needs = _LIBRARIES + 6 * spec.block_weights
     return Step(_OF_WEIGHTS, params, {**weights, "float": judge}, file or "", needs)
@@ -69,7 +71,7 @@ def _figures(job: Job[Any], logits: Floats, label: str) -> dict[str, Any]:
     exact, divergences = np.load(job.files["float"]["logits.npy"], "r")[: len(logits)], []
     for rows in zip(logits, exact, strict=True):
         ours, theirs = map(_log_probabilities, rows)
-        divergences.append(max(0.0, np.exp(theirs) @ (theirs - ours)))
+        divergences.append(max(0.0, (np.exp(theirs) * (theirs - ours)).sum()))
     kl, kl_error = mean_and_error(np.array(divergences))
     top1, top1_error = mean_and_error(logits.argmax(1) == exact.argmax(1))
     return {

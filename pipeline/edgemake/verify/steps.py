@@ -21,6 +21,7 @@ from edgemake.linker.target import Target, Upstream
 from edgemake.quant.schemes import SCHEMES
 
 ON_DEVICE = "verify-device"  # the input whose result "settles" how one of `not_checked` begins
+RUNTIME = "edgemake.runtime.loaded"
 DECODED = 64  # positions fed one at a time, after the prefill
 _PREFILLED = 32
 _SHORT_PROMPTS = (1, 2, 3)
@@ -33,18 +34,21 @@ _REFERENCE = Stage(
     "edgemake.verify.expected_logits:compute",
     ("torch", "numpy", *_TOKENIZERS),
     wide=True,
+    loads="torch",
 )
 _VERIFY = Stage(
     "verify", "edgemake.verify.logits:verify", ("executorch", "torch", "numpy", *_TOKENIZERS)
 )
-_LOGITS = replace(_VERIFY, name="verify-logits", run="edgemake.verify.logits:prove_logits")
-_FILE = replace(_VERIFY, run="edgemake.verify.logits:prove_file")
+_FILE = replace(_VERIFY, run="edgemake.verify.logits:prove_file", loads=RUNTIME)
+_LOGITS = replace(_FILE, name="verify-logits", run="edgemake.verify.logits:prove_logits")
 _FINGERPRINT = Stage(
     "fingerprint", "edgemake.verify.fingerprint:fingerprint", ("executorch",), light=True
 )
 _IDS = Stage("verify-ids", "edgemake.verify.ids:verify", ("pytorch-tokenizers", *_TOKENIZERS))
-_ROUNDED = Stage("verify-weights", "edgemake.verify.rounding:verify", ("numpy",), light=True)
-_CALIBRATED = Stage("verify-weights", "edgemake.verify.calibrated:verify", _REFERENCE.libraries)
+_ROUNDED = Stage("verify-weights", "edgemake.verify.rounding:verify", ("numpy",))
+_CALIBRATED = Stage(
+    "verify-weights", "edgemake.verify.calibrated:verify", _REFERENCE.libraries, loads="torch"
+)
 # Relative error of the logits that arithmetic in each type may cause.
 _PRECISION = {"fp32": 1e-3, "fp16": 3e-2, "bf16": 1e-1}
 
@@ -167,7 +171,7 @@ def weight_checks(target: Target, upstream: Upstream, *, calibrated: bool) -> di
         inputs |= {"tokenizer": upstream.tokenizer} if upstream.tokenizer else {}
         memory = _RUNTIME + 3 * _layer_memory(spec)
         return {_CALIBRATED.name: Step(_CALIBRATED, params, inputs, memory=memory)}
-    step = Step(_ROUNDED, Quantization(spec, target.layout), inputs)
+    step = Step(_ROUNDED, Quantization(spec, target.layout), inputs, memory=100 << 20)
     return {_ROUNDED.name: step} if target.layout else {}
 
 

@@ -15,7 +15,7 @@ from edgemake.tokenizer.for_apps import OTHER_DAY
 from edgemake.tokenizer.load import load_tokenizer
 
 _TOKENIZERS = ("tokenizers", "sentencepiece", "tiktoken", "jinja2")
-_REPLY = Stage("reference", f"{__name__}:reply", ("torch", "numpy", *_TOKENIZERS))
+_REPLY = Stage("reference", f"{__name__}:reply", ("torch", "numpy", *_TOKENIZERS), loads="torch")
 _END = Stage("usage", f"{__name__}:end", light=True)
 _TOKENS, _READS = 4, 600_000_000  # every token after the first reads all the weights again
 
