@@ -9,11 +9,11 @@ from harness import PEERS_SCHEME, Bench, spread
 
 _ROUNDS = 3
 _FASTER = {
-    "empty cache": 30,
+    "empty cache": 55,
     "new weights": 30,
-    "another method": 30,
-    "only metadata changed": 50,
-    "nothing changed": 700,
+    "another method": 120,
+    "only metadata changed": 200,
+    "nothing changed": 1500,
 }
 
 

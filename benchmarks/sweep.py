@@ -81,7 +81,7 @@ def run(bench: Bench) -> None:
 
     def swept(out: Path, *axes: str) -> Run:
         words = ["smollm2", *source, *axes, "eval.tokens=2048", "--where", "size_mb<=100"]
-        return bench.edgemake("sweep", *words, "--out", out, store=store)
+        return bench.edgemake("sweep", *words, "--all", "--out", out, store=store)
 
     out = bench.keep / "sweep"
     cold = swept(out, GROUPS, METHODS, WIDTHS)
@@ -93,7 +93,7 @@ def run(bench: Bench) -> None:
     bench.note("the last", ", ".join(phases))
     bench.note("disk", f"{stored / 1e9:.1f} GB; estimated {cold.data['disk_bytes'] / 1e9:.1f} GB")
     bench.note("report", str(out / "report.html"))
-    bench.target("24 points / one export_llm", cold.seconds / peer, most=1)
+    bench.target("24 points: times faster", peer / cold.seconds, least=3)
 
     repeats = [swept(out, GROUPS, METHODS, WIDTHS) for _ in range(_REPEATS)]
     assert not any(each.data["stages"] for each in repeats)

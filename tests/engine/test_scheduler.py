@@ -96,6 +96,23 @@ def test_a_task_goes_to_the_worker_that_has_imported_its_module(toys, root, slow
     assert toys.pids["a"] == toys.pids["d"] != toys.pids["b"] == toys.pids["c"]
 
 
+def test_a_spare_worker_loads_ahead_for_all_the_tasks_that_need_the_module(
+    toys, build, tmp_path, monkeypatch
+):
+    log = tmp_path / "importers"
+    source = f"import os\nprint(os.getpid(), file=open({str(log)!r}, 'a'), flush=True)"
+    (tmp_path / "large_library.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    a = toys("a", then="wait_for_file", argument=str(log))  # so it ends only if that is loaded
+    b, c = (
+        replace(step, stage=replace(step.stage, loads="large_library"))
+        for step in (toys("b", a), toys("c", toys("plain", a)))
+    )
+    build(b, replace(c, inputs={**c.inputs, "b": b}), workers=2)
+    assert log.read_text().split() == [str(toys.pids["b"])]
+    assert toys.pids["a"] == toys.pids["plain"] != toys.pids["b"] == toys.pids["c"]
+
+
 def test_a_core_does_not_wait_long_for_a_warm_worker(toys, build, slow_import):
     a = toys("a", run=slow_import, then="meet", argument="b")
     build(a, toys("b", run=slow_import), toys("c"), workers=2)

@@ -6,6 +6,7 @@ import torch
 import tiny
 from edgemake.build import stages
 from edgemake.checkpoint.weights import open_weights
+from edgemake.commands.sweep.skipping import least_bytes
 from edgemake.errors import InputError
 from edgemake.families import FAMILIES
 from edgemake.graph.ops import operations
@@ -64,6 +65,7 @@ def test_a_float_file_matches_transformers(saved, name, case, tmp_path, record_p
     built = build(folder, tmp_path / "out", "quant=none", *RING)
     record_property("error", error := largest_error(open_runner(built.model), expected))
     assert error < 1e-3
+    assert 0 < least_bytes(checked(folder, "quant=none", *RING)) <= built.model.stat().st_size
 
 
 @pytest.mark.parametrize(("name", "case"), FIRST)

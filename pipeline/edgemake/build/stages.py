@@ -1,7 +1,7 @@
 """The one place that wires the stages into a build: compose, fetch, check, plan, run, publish."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from edgemake.build.checking import located
 from edgemake.build.plan import Plan, plan
 from edgemake.build.publish import check_destination, publish, with_targets
 from edgemake.build.targets import Contents
+from edgemake.build.team import TeamBuild
 from edgemake.engine.graph import in_order
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
@@ -139,14 +140,6 @@ def check_out(checked: Checked, out: Path) -> None:
     check_destination(out, names, checked.model.fetched.files.values(), with_targets(()))
 
 
-def _checked(
-    recipe: RecipeLike, overrides: Sequence[str], root: Path | None, store: Store | None
-) -> tuple[Composed, Store, dict[str, Checked]]:
-    composed = compose(recipe, overrides, root=root)
-    store = store or Store(shared=composed.recipe.store.shared)
-    return composed, store, targets.check_targets(composed, store)
-
-
 def check(
     recipe: RecipeLike = None,
     overrides: Sequence[str] = (),
@@ -155,7 +148,8 @@ def check(
     store: Store | None = None,
 ) -> CheckReport:
     """Find every mistake that can be found without building. Errors raise one InputError."""
-    composed, _, each = _checked(recipe, overrides, root, store)
+    composed = compose(recipe, overrides, root=root)
+    each = targets.check_targets(composed, store or Store(shared=composed.recipe.store.shared))
     reports = _for_each(each, lambda name: _report(each[name]))
     if not composed.targets:
         return reports[""]
@@ -195,15 +189,43 @@ def build(
     Raises InputError for a bad recipe or input, and VerificationError for a failed verification
     or gate. In both cases `out` stays as it was. Targets go into folders of `out`, all or none.
     """
-    composed, store, each = _checked(recipe, overrides, root, store)
+    composed = compose(recipe, overrides, root=root)
+    store = store or Store(shared=composed.recipe.store.shared)
     folder = Path(out).absolute() if out else composed.root / "artifacts" / composed.name
-    check_outs(each, folder)
     with located(composed), engine_for(composed, store) as engine:
+        team = None if dry_run else TeamBuild.of(composed, engine)
+        if team and (theirs := team.fetch()):
+            publish(store, folder, theirs[1], with_targets(composed.targets))
+            return _from_json(theirs[0], composed, folder)
+        each = targets.check_targets(composed, store)
+        check_outs(each, folder)
         if dry_run:
             return dry_run_each(each, engine, folder)
         plans = plan_each(each, engine)
         steps = [step for planned in plans.values() for step in planned.wanted]
-        return publish_each(plans, engine.run(steps, keep_going=len(plans) > 1), folder)
+        outputs = engine.run(steps, keep_going=len(plans) > 1)
+        return publish_each(plans, outputs, folder, team)
+
+
+def _as_json(built: Built) -> dict[str, Any]:
+    """Without what differs from one run to the next. A problem's place may hold a password."""
+    return {
+        **{name: getattr(built, name) for name in ("name", "manifest", "metrics")},
+        "model": built.model.relative_to(built.out).as_posix(),
+        "stages": [(each.stage, each.label) for each in built.stages],
+        "problems": [asdict(replace(each, where=None)) for each in built.problems],
+        "targets": {name: _as_json(each) for name, each in built.targets.items()},
+    }
+
+
+def _from_json(said: Mapping[str, Any], composed: Composed, out: Path) -> Built:
+    stages = tuple(StageReport(stage, label, "cached") for stage, label in said["stages"])
+    problems = tuple(composed.locate(Problem(**each)) for each in said["problems"])
+    inner = {
+        n: _from_json(said["targets"][n], each, out / n) for n, each in composed.targets.items()
+    }
+    model, described = out / said["model"], said["manifest"]
+    return Built(said["name"], out, model, described, said["metrics"], stages, problems, inner)
 
 
 def check_outs(each: Mapping[str, Checked], out: Path) -> None:
@@ -221,7 +243,9 @@ def plan_each(each: Mapping[str, Checked], engine: Engine) -> dict[str, Plan]:
     return _for_each(each, lambda name: plan(each[name], engine))
 
 
-def publish_each(plans: Mapping[str, Plan], outputs: Outputs, out: Path) -> Built:
+def publish_each(
+    plans: Mapping[str, Plan], outputs: Outputs, out: Path, team: TeamBuild | None = None
+) -> Built:
     """Write the folder of a recipe's targets, all or none."""
     each = {name: planned.checked for name, planned in plans.items()}
     done = _for_each(each, lambda name: finish_plan(plans[name], outputs, out / name))
@@ -229,6 +253,8 @@ def publish_each(plans: Mapping[str, Plan], outputs: Outputs, out: Path) -> Buil
     contents = targets.joined({name: pair[1] for name, pair in done.items()}, built.metrics)
     store = next(iter(each.values())).model.store
     publish(store, out, contents, with_targets(each))
+    if team:
+        team.offer(plans.values(), outputs, _as_json(built), contents)
     return built
 
 

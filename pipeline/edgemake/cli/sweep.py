@@ -52,6 +52,12 @@ def show(swept: Swept) -> None:
     metavar="ADDRESS",
     help="Time the points on this device: ssh://HOST or adb://SERIAL.",
 )
+@click.option(
+    "--all",
+    "build_all",
+    is_flag=True,
+    help="Also build the points that are sure to miss a --where limit on size.",
+)
 @click.option("--dry-run", is_flag=True, help="List the points; estimate the work and the disk.")
 @prints(show)
 def command(recipe: str | None, overrides: tuple[str, ...], **options: Any) -> Swept:

@@ -125,7 +125,7 @@ def _remove(item: _Item, store: Store) -> None:
 
 
 def _remove_old_notes(store: Store, age: float) -> None:
-    for kind in ("logs", "history", "digests"):
+    for kind in ("logs", "history", "digests", "offered"):
         for path in store.home.glob(f"{kind}/*"):
             with contextlib.suppress(FileNotFoundError):
                 if time.time() - path.stat().st_mtime > age:

@@ -180,7 +180,7 @@ class Pool:
         self._workers.append(Worker(self._scratch))
         return self._workers[-1]
 
-    def take(self, module: str, memory: int, awaited: Sequence[str]) -> Worker:
+    def take(self, module: str, memory: int, awaited: Sequence[str] = ()) -> Worker:
         """An idle worker that has the module, else one that has none of the modules `awaited`
         by other steps, else the warmest one, else a new one."""
         self._retire([w for w in self._workers if not w.busy and not w.is_reusable()])

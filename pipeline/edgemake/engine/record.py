@@ -32,6 +32,10 @@ class Record:
         return json.dumps({"format": FORMAT, "digest": self.digest, **asdict(self)})
 
 
+def stays_inside(name: str) -> bool:
+    return not {"", ".", ".."} & set(name.split("/"))
+
+
 def parse_record(text: str | bytes, key: str) -> Record:
     """The record of `key`, whole, and naming no file outside its own folder."""
     try:
@@ -44,7 +48,7 @@ def parse_record(text: str | bytes, key: str) -> Record:
             and isinstance(record.stage, str)
             and isinstance(record.seconds, int | float)
             and all(
-                not {"", ".", ".."} & set(name.split("/"))
+                stays_inside(name)
                 and re.fullmatch("[0-9a-f]{64}", file["sha256"])
                 and isinstance(file["bytes"], int)
                 for name, file in record.files.items()

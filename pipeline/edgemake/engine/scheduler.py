@@ -8,6 +8,7 @@ from typing import Self
 from edgemake.engine import graph
 from edgemake.engine.execution import Run
 from edgemake.engine.history import History
+from edgemake.engine.keys import describe
 from edgemake.engine.resources import Resources
 from edgemake.engine.sources import Sources
 from edgemake.engine.step import Explanation, Failure, Output, Step
@@ -36,6 +37,7 @@ class Engine:
         self._sources = Sources(store.home / "imports")
         self._history = History(store.home / "history", subject)
         self._resources = Resources(store, launcher, workers, address, memory_gb)
+        self.shared = self._resources.shared
 
     def __enter__(self) -> Self:
         return self
@@ -47,6 +49,11 @@ class Engine:
         traceback: TracebackType | None,
     ) -> None:
         self._resources.close()
+        self._say_warnings()
+
+    def _say_warnings(self) -> None:
+        while not self._resources.warnings.empty():
+            print(self._resources.warnings.get(), file=sys.stderr)
 
     def run(
         self, steps: Iterable[Step], *, keep_going: bool = False
@@ -61,6 +68,11 @@ class Engine:
             order, self.store, self._sources, self._history, self._resources, keep_going
         ).finish()
 
+    def libraries(self, steps: Iterable[Step]) -> dict[str, str | None]:
+        """The versions that are in these steps' keys."""
+        versions = (describe(step, {}, self._sources)["libraries"] for step in steps)
+        return dict(sorted(pair for each in versions for pair in each.items()))
+
     def disk_needed(self, steps: Iterable[Step]) -> int:
         """The estimated bytes that `run` would add to the store, and checks room for first."""
         return graph.disk_needed(steps, self.store, self._sources)
@@ -70,6 +82,5 @@ class Engine:
         explanations = graph.explain(
             steps, self.store, self._sources, self._history, self._resources.shared
         )
-        while not self._resources.warnings.empty():
-            print(self._resources.warnings.get(), file=sys.stderr)
+        self._say_warnings()
         return explanations

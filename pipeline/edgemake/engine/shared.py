@@ -7,7 +7,7 @@ import contextlib
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ from edgemake.engine.record import FORMAT, DamagedError, Record, parse_record
 from edgemake.engine.step import File, Output
 from edgemake.engine.store import Store
 from edgemake.errors import InputError, Problem, install_extra
+
+Suits = Callable[[Mapping[str, Any]], bool]  # whether a record's result is of use
 
 _KEY = "store.shared"
 
@@ -121,9 +123,9 @@ class Shared:
         self._damaged.update(suspects := set(digests))
         self._present -= suspects
 
-    def pull(self, key: str, title: str) -> Output | None:
+    def pull(self, key: str, title: str, suits: Suits = lambda result: True) -> Output | None:
         try:
-            if record := self.record(key):
+            if (record := self.record(key)) and suits(record.result):
                 output = self.download(record)
                 disk.write_note(self._mark(key), "yes")
                 return output
@@ -133,6 +135,31 @@ class Shared:
         except UnavailableError:
             pass
         return None
+
+    def serve(self, key: str, suits: Suits) -> Output | None:
+        """What a teammate gave to `add`, if its result `suits`. It stays in the local store."""
+        with contextlib.suppress(DamagedError):
+            if (output := self._store.find(key)) and suits(output.result):
+                return output
+        if (lock := self._store.try_lock(key)) is None:
+            return None
+        try:
+            return self.pull(key, "a whole build", suits)
+        finally:
+            lock.release()
+
+    def add(self, record: Record, files: Iterable[File]) -> bool:
+        """Upload what is no entry of the local store. False if that failed."""
+        with contextlib.suppress(UnavailableError), self._store.scratch() as folder:
+            (folder / "record.json").write_text(record.dump(), encoding="utf-8")
+            self._send(record.key, folder / "record.json", files)
+            return True
+        return False
+
+    def _send(self, key: str, record: Path, files: Iterable[File]) -> None:
+        self.upload(files)
+        with self._using("write") as remote:  # last: it promises the files
+            self._put(remote, record, self._path("records", f"{key}.json"))
 
     def upload(self, files: Iterable[File]) -> None:
         """Add the files that it lacks, or that were found damaged."""
@@ -176,9 +203,7 @@ class Shared:
             record = self._store.entry(output.key) / "record.json"
             if record.exists():
                 with contextlib.suppress(UnavailableError):
-                    self.upload(output.files.values())
-                    with self._using("write") as remote:  # last: it promises the files
-                        self._put(remote, record, self._path("records", f"{output.key}.json"))
+                    self._send(output.key, record, output.files.values())
                     disk.write_note(self._mark(output.key), "yes")
 
     def flush(self, *, wait: bool) -> None:

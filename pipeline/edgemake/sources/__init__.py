@@ -1,6 +1,7 @@
 """From a recipe's `source` to local files with digests. With all cached, no network is used."""
 
 import json
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +45,30 @@ def _paths(
     if address.kind == "url":
         return url.fetch(address, downloads), None, notes
     return local.fetch(address, root), None, notes
+
+
+def remote_identity(source: Source, store: Store, root: Path) -> str | None:
+    """A text that stands for all that `fetch` would give, found without a download.
+
+    None if every file is local. A branch that has no pin yet gets one.
+    """
+    places = addresses(source)
+    if all(address.kind == "local" for address in places):
+        return None
+
+    def content(address: Address) -> object:
+        if address.kind == "local":
+            paths = sorted(local.fetch(address, root).items())
+            return [(name, store.file(path).digest) for name, path in paths]
+        if address.kind == "url":
+            return address.inside
+        folder = pins.pin_folder(root, store.root)
+        commit, notes = pins.pinned_commit(address, folder, RESOLVERS[address.kind])
+        for note in notes:
+            print(note, file=sys.stderr)
+        return address.shown, address.inside, commit
+
+    return json.dumps([(each.role, each.sha256, content(each)) for each in places])
 
 
 def _check_digests(address: Address, files: Mapping[str, File]) -> None:

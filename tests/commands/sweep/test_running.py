@@ -126,7 +126,7 @@ def test_when_nothing_meets_the_constraints_no_recipe_is_left(run, tmp_path):
     swept = run("quant.group_size=32,64", where=["size_mb<0.01"])
     assert (swept.exit_status, swept.choice.point, swept.recipe_file) == (3, None, None)
     assert not (tmp_path / "out" / "best.yaml").exists()
-    assert "The least size_mb is 0.1" in (tmp_path / "out" / "report.html").read_text()
+    assert "skipped have at least 0.1" in (tmp_path / "out" / "report.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -206,3 +206,29 @@ def test_a_busy_machine_is_in_the_report_for_as_long_as_its_speeds_are(run, tmp_
 def test_a_share_is_not_limited_as_a_percentage(run):
     with pytest.raises(InputError, match="write 90% as 0.9"):
         run("quant.group_size=16,32", base=(), where=["top1<=90"])
+
+
+def test_a_point_that_is_sure_to_be_too_large_is_not_built(run, tmp_path):
+    every = run("quant=q8_0,none", store=Store(tmp_path / "other"))
+    small, large = (point.metrics["size_mb"] for point in every.points)
+    where = [f"size_mb<={small}"]
+    swept = run("quant=q8_0,none", where=where)
+    assert statuses(swept) == ["built", "skipped"] and swept.stages["link"] == 1
+    assert (swept.choice.point, swept.exit_status) == (1, 0)
+    stored = json.loads((tmp_path / "out/results.json").read_text())["points"][1]
+    assert small < stored["least_size_mb"] <= large and stored["excluded"] == where
+    assert "skipped: at least" in (tmp_path / "out/report.html").read_text()
+    assert statuses(run("quant=q8_0,none", where=where, build_all=True)) == ["built", "built"]
+    assert statuses(run("quant=q8_0,none", where=[f"size_mb<={large}"])) == ["built", "built"]
+
+
+def test_a_file_that_stores_equal_layers_once_is_not_taken_for_too_large(run, tiny_llama, tmp_path):
+    from safetensors.numpy import load_file, save_file
+
+    path = shutil.copytree(tiny_llama, tmp_path / "repeated") / "model.safetensors"
+    tensors = load_file(path)
+    save_file({n: tensors[re.sub(r"layers\.\d", "layers.0", n)] for n in tensors}, path)
+    words = (f"source.uri={path.parent}", "backend=xnnpack", "quant=none", "verify.enabled=false")
+    size = run(*words, "export.context_length=8,16").points[1].metrics["size_mb"]
+    swept = run(*words, "export.context_length=8,16", where=[f"size_mb<={size}"])
+    assert size < path.stat().st_size / 1e6 and statuses(swept) == ["built", "built"]

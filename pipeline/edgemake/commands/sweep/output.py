@@ -108,6 +108,7 @@ def _row(point: Point, swept: Swept) -> dict[str, Any]:
         "same_as": point.same_as,
         "sha256": point.sha256,
         "excluded": ", ".join(point.excluded),
+        **({"least_size_mb": point.least_size_mb} if point.least_size_mb else {}),
         "error": " / ".join(errors),
     }
 

@@ -21,7 +21,7 @@ from edgemake.routes.protocol import Checked, Model
 
 @dataclass(frozen=True)
 class Candidate:
-    """An invalid point has no `checked`."""
+    """An invalid or skipped point has no `checked`."""
 
     point: Point
     checked: Checked | None

@@ -27,7 +27,7 @@ class Point:
     number: int
     values: Mapping[str, Any]
     overrides: tuple[str, ...]
-    status: Literal["planned", "built", "invalid", "failed"]
+    status: Literal["planned", "built", "skipped", "invalid", "failed"]
     problems: tuple[Problem, ...] = ()
     metrics: Mapping[str, float] = field(default_factory=dict)
     sha256: str | None = None
@@ -45,6 +45,7 @@ class Point:
     answers: tuple[Answer, ...] = ()
     lost: tuple[Answer, ...] = ()
     wrong: tuple[Answer, ...] = ()
+    least_size_mb: float | None = None  # of a point that is skipped because of it
 
     @property
     def label(self) -> str:

@@ -25,6 +25,7 @@ from edgemake.commands.sweep.points import Candidate, check_points
 from edgemake.commands.sweep.report import plotly_file
 from edgemake.commands.sweep.results import Choice, Point, Swept, named
 from edgemake.commands.sweep.saving import chosen_recipe
+from edgemake.commands.sweep.skipping import skip_too_large
 from edgemake.commands.sweep.timing import busy_warning
 from edgemake.devices.address import Device, parse_device
 from edgemake.devices.timing import ready
@@ -70,7 +71,9 @@ def _plan(checked: Checked, engine: Engine, dry_run: bool) -> Plan:
 
 
 def _announce(candidates: Sequence[Candidate], forecast: Forecast) -> None:
-    count = sum(each.checked is not None for each in candidates)
+    count = sum(each.point.status != "invalid" for each in candidates)
+    if skipped := [each.point.number for each in candidates if each.point.status == "skipped"]:
+        _say(f"skipping {named(skipped)}, sure to miss the limit on size; --all builds every point")
     work = f"up to {sum(forecast.stages.values())} stages to build, verify and score"
     disk = f"about {format_size(forecast.disk_bytes)} of disk"
     rest = f"{work}, {disk}" if forecast.stages else "every build is cached"
@@ -108,6 +111,7 @@ def sweep(
     best: str | None = None,
     save: str | None = None,
     device: str | None = None,
+    build_all: bool = False,
     dry_run: bool = False,
     root: Path | None = None,
     store: Store | None = None,
@@ -118,6 +122,7 @@ def sweep(
     as recipes/`save`.yaml. A point that fails is in the result and its `exit_status`. InputError
     is raised, before any work, for a sweep that cannot start. A dry run writes nothing.
     A `device`, ssh://HOST or adb://SERIAL, times the points in place of this machine.
+    A point that is sure to be too large for `where` is skipped, unless `build_all`.
     """
     recipe, overrides = split_arguments(recipe, overrides)
     composer = Composer(recipe, root=root)
@@ -134,6 +139,7 @@ def sweep(
     with located(base), stages.engine_for(base, store) as engine:
         candidates = check_points(composer, grid, store)
         goal = for_task(goal, candidates, is_stated=bool(best) or base.stated("sweep.best"))
+        candidates = candidates if build_all else skip_too_large(candidates, goal)
         for problem in _gathered(each.point for each in candidates):
             _say(problem)
         there = _device(device, base, candidates, dry_run)

@@ -1,5 +1,6 @@
 """The points as rows of text, for the terminal and the report alike."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ def _remark(point: Point, swept: Swept) -> str:
         errors = [each.message for each in point.problems if each.severity == "error"]
         return f"{point.status}: {'; '.join(errors)}"
     remarks = ["chosen"] if point.number == swept.choice.point else []
+    if point.least_size_mb:
+        remarks.append(f"skipped: at least {math.floor(point.least_size_mb * 100) / 100} MB")
     if point.same_as:
         remarks.append(f"same as {point.same_as}")
     elif point.number in swept.choice.ties:
@@ -100,6 +103,8 @@ def _nearest(swept: Swept) -> str:
         if values := [point.metrics[name] for point in swept.points if name in point.metrics]:
             extreme, value = ("least", min(values)) if is_ceiling else ("greatest", max(values))
             sentences += f" The {extreme} {name} is {value:.6g}."
+    if skipped := [point.least_size_mb for point in swept.points if point.least_size_mb]:
+        sentences += f" The points that were skipped have at least {min(skipped):.6g} MB."
     return sentences
 
 

@@ -46,7 +46,7 @@ function drawHeader() {
   document.title = `${data.name}: edgemake sweep`;
   byId("name").textContent = data.name;
   byId("verdict").textContent = data.verdict;
-  byId("counts").textContent = ["built", "invalid", "failed"]
+  byId("counts").textContent = ["built", "skipped", "invalid", "failed"]
     .map((status) => [data.points.filter((point) => point.status === status).length, status])
     .filter(([count]) => count)
     .map(([count, status]) => `${count} ${status}`)
