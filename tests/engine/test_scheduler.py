@@ -104,11 +104,8 @@ def test_a_spare_worker_loads_ahead_for_all_the_tasks_that_need_the_module(
     (tmp_path / "large_library.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     a = toys("a", then="wait_for_file", argument=str(log))  # so it ends only if that is loaded
-    b, c = (
-        replace(step, stage=replace(step.stage, loads="large_library"))
-        for step in (toys("b", a), toys("c", toys("plain", a)))
-    )
-    build(b, replace(c, inputs={**c.inputs, "b": b}), workers=2)
+    b = toys("b", a, loads="large_library")
+    build(toys("c", b, toys("plain", a), loads="large_library"), workers=2)
     assert log.read_text().split() == [str(toys.pids["b"])]
     assert toys.pids["a"] == toys.pids["plain"] != toys.pids["b"] == toys.pids["c"]
 
