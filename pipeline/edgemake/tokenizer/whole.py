@@ -45,7 +45,7 @@ def read_whole_tokenizer(
     }
     main, settings = next(iter(vocabulary_files(own)), None), read_settings(own)
     if not main or not (is_bare(main) or kind_of(main, own[main]) == "huggingface"):
-        message = f"an embedding model or a reranker needs a {FILE_NAME}, and there is none"
+        message = f"this kind of model needs a {FILE_NAME}, and there is none"
         raise refuse(message, _SAVE, key="source.tokenizer")
     built_by = tokenizer_class(settings, model_type)
     tokenizer, _ = _loaded(own, main, built_by)

@@ -25,7 +25,7 @@ def _switch(key: str, flags: str = "", why: str = "", *, moot: bool = False) -> 
 
 _PREQUANTIZED = "SpinQuant and QAT checkpoints are not read; give the float checkpoint"
 _FLOAT_CACHE = "only xnnpack in fp32 has an int8 KV cache, with scales found as it runs"
-_PRUNING = "the vocabulary is never pruned"
+_PRUNING = "a recipe cuts the vocabulary with export.vocabulary, not with a map"
 _DEBUGGING = "it serves to debug the exporter"
 _TORCHAO = "there is no backend for torchao's own kernels"
 _OWN_GRAPH = "edgemake lays out the graph itself"
@@ -166,7 +166,7 @@ _ALL = (
     Option(
         "backend.qnn.optimized_rotation_path",
         "--optimized_rotation_path",
-        why="weights are not rotated",
+        why="no rotation is read from a file",
     ),
     Option(
         "backend.qnn.num_sharding",
