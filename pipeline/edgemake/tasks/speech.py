@@ -221,10 +221,12 @@ class Speech(WritingTask):
         table = {
             "Sound": f"mono float32 from -1 to 1, at {heard.sampling_rate} Hz; "
             f"up to {heard.chunk_length} s, so cut a longer clip at its pauses",
-            "`forward` of `preprocessor.pte`": f"samples [N] to log-mel features {features}",
-            "`encoder`": f"features to float32 {encoded}",
-            "`text_decoder`": f"an id [1, 1], the encoder's output and a position [1] to logits "
-            f"[1, {model['vocab_size']}]; it reads the encoder's output only at position 0",
+            "`forward` of `preprocessor.pte`": "takes samples [N], and returns log-mel features "
+            + features,
+            "`encoder`": f"takes those features, and returns float32 {encoded}",
+            "`text_decoder`": "takes an id [1, 1], the encoder's output and a position [1], and "
+            f"returns logits [1, {model['vocab_size']}]; it reads the encoder's output only at "
+            "position 0",
             "Start id": str(manifest["metadata"]["bos_id"]),
         }
         shapes = {"features": features, "encoded": encoded, "logits": [1, model["vocab_size"]]}
