@@ -187,6 +187,15 @@ def test_check_tells_of_one_tile_and_can_take_the_text_model_alone(smolvlm):
     assert any("left out: connector, vision_model" in each.message for each in text.problems)
 
 
+def test_a_narrow_text_model_keeps_v_float_unless_a_rule_names_it(smolvlm):
+    words = [f"source.uri={smolvlm[0]}"]
+    usual, ruled = (
+        api.check(None, [*words, *more]).file_bytes
+        for more in ([], ["quant.rules=[{match: layers.*.v, bits: 8}]"])
+    )
+    assert ruled < usual
+
+
 def test_examples_are_read_in_the_forms_that_trainers_take(tmp_path):
     def chat(*parts):
         return [{"role": "user", "content": [*parts]}, {"role": "assistant", "content": [answer]}]
@@ -266,6 +275,7 @@ def test_the_real_model_matches_transformers_and_bears_its_default(tmp_path):
     model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype="float32", **at)
     whole = api.build("smolvlm-256m", ["quant=none"], out=tmp_path / "whole")
     small = api.build("smolvlm-256m", out=tmp_path / "small")
+    assert small.metrics["answer_kl"] < 0.06
     questions = "What color is the shape?", "What shape is in the picture?"
     for drawn in [("red", "circle"), ("blue", "square"), ("green", "triangle")]:
         draw(*drawn).save(path := tmp_path / "a.png")

@@ -33,6 +33,17 @@ _TOWERS = {
 _SIZING = ("vision.positions", "vision.layers.0.up", "connector")
 _AROUND, _SPLITS = "<fake_token_around_image>", "do_image_splitting"
 _LONGEST_EDGE, _FILTERS = 4096, range(6)  # transformers' limit, and Pillow's numbers
+_NARROW = 576  # the width of SmolVLM-256M's text model
+
+
+def _with_float_v(part: Part) -> Part:
+    """In a narrow text model, rounding v and its input moves an answer's first token the most."""
+
+    def marked(weights: tuple[Weight, ...]) -> tuple[Weight, ...]:
+        return tuple(replace(each, sensitive=each.name == "v") for each in weights)
+
+    nodes = tuple(replace(node, weights=marked(node.weights)) for node in part.graph.nodes)
+    return replace(part, graph=replace(part.graph, nodes=nodes))
 
 
 def _seeing(stated: Stated, tile: int, tile_tokens: int) -> TileSettings:
@@ -97,7 +108,8 @@ class SmolVlm(Media):
 
     def build(self) -> Iterator[Part]:
         yield from self.look()
-        table, first, *rest = self.decoder.parts
+        parts = self.decoder.parts
+        table, first, *rest = map(_with_float_v, parts) if self.dim <= _NARROW else parts
         yield replace(table, method=_EMBEDDING)
         yield replace(first, inputs=("embeddings",), method=DECODER)
         yield from (replace(part, method=DECODER) for part in rest)
