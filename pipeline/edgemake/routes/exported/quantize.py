@@ -78,6 +78,11 @@ def _widths(layers: dict[Node, str], params: Quantize) -> dict[Node, tuple[int, 
 class _Xnnpack(xnnpack.XNNPACKQuantizer):
     """Annotates `layers`, and with static ranges what lies between them."""
 
+    # torchao has folded the batch norms by then, and their patterns take seconds to trace.
+    SUPPORTED_PATTERNS = [
+        each for each in xnnpack.XNNPACKQuantizer.SUPPORTED_PATTERNS if "_bn" not in each.name
+    ]
+
     def __init__(self, layers: Sequence[Node], static: bool) -> None:
         super().__init__()
         self._layers, self._static = set(layers), static
