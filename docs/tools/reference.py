@@ -66,7 +66,8 @@ _MEANINGS = {
     "keep": "Ends a part that runs only at position 0. Later calls get the same output.",
     "rope_rows causal_mask padding_mask": "An input of the static form",
     "after_past": "In the static form, a call's keys or values after the cached ones",
-    "matmul masked_softmax transpose concat": "The usual operation, only in the static form",
+    "concat": "Joins two values along their last axis",
+    "matmul masked_softmax transpose": "The usual operation, only in the static form",
 }
 
 

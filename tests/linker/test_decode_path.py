@@ -5,6 +5,7 @@ import pytest
 
 import tiny
 from edgemake.backends.cpu.attention import FEW_KEYS
+from edgemake.errors import VerificationError
 from edgemake.formats.pte.program import read_program
 from edgemake.formats.pte.xnn_graph import read_graph
 from edgemake.runtime.open import open_runner
@@ -70,6 +71,39 @@ def test_an_fp16_cache_is_half_the_size_and_close(tmp_path, family, config, cont
         sizes.append(built.manifest["runtime"]["planned_memory_bytes"])
     assert 1e-4 < np.abs(logits_of(built) - expected_of(model)).max() < 0.03
     assert sizes[0] - sizes[1] > 0.3 * (2 * 8 * context * 32 * 4)  # less one layer's in float
+
+
+def test_a_quantized_build_has_an_fp16_cache_unless_its_values_could_overflow(tmp_path):
+    def bits(*overrides):
+        return checked(tmp_path / "model", *overrides).resolved_recipe()["backend"]["kv_cache_bits"]
+
+    model = tiny.save_model(tmp_path / "model")
+    assert [bits(), bits("backend.kv_cache_bits=32"), bits("quant=none")] == [16, 32, None]
+    attention = model.model.layers[1].self_attn
+    attention.v_proj.weight.data *= 1e6
+    attention.o_proj.weight.data /= 1e6
+    model.save_pretrained(tmp_path / "model")
+    assert bits() == 32
+    built = build(tmp_path / "model", tmp_path / "out")
+    assert np.abs(logits_of(built) - expected_of(model)).mean() < 0.1
+    with pytest.raises(VerificationError):
+        build(tmp_path / "model", tmp_path / "out", "backend.kv_cache_bits=16")
+
+
+@pytest.mark.parametrize(
+    ("window", "overrides"),
+    [
+        (48, ["export.context_length=256", "export.prefill_chunk=40"]),
+        (100, ["export.context_length=256", "export.prefill_chunk=40"]),  # the kernel has few keys
+        (100, ["export.context_length=2048"]),  # too many scores, so a query head at a time
+    ],
+    ids=["ring", "long-window", "long-prompt"],
+)
+def test_a_window_attends_in_xnnpack_and_matches_transformers(tmp_path, window, overrides):
+    model = tiny.save_model(tmp_path / "model", "mistral", sliding_window=window, **GROUPED)
+    built = build(tmp_path / "model", tmp_path / "out", "quant=none", *overrides)
+    assert attends_in_xnnpack(built)
+    assert np.abs(logits_of(built) - expected_of(model)).max() < 1e-3
 
 
 def test_calls_of_any_length_can_follow_each_other_and_go_back(tmp_path):

@@ -40,12 +40,18 @@ def test_float_pte_matches_transformers(tmp_path, config, overrides):
 
 @pytest.mark.parametrize(
     "scheme",
-    [["quant=none"], ["quant=8da8w"], ["quant=8da4w", "quant.embedding.bits=4"]],
+    [
+        ["quant=none"],
+        ["quant=8da8w"],
+        ["quant=8da4w", "quant.embedding.bits=4"],
+        ["quant=qc4w", "quant.outlier_columns=32"],
+    ],
     ids=lambda scheme: scheme[0],
 )
 def test_linked_program_equals_one_lowered_whole(tmp_path, scheme):
     tiny.save_model(tmp_path / "model", num_hidden_layers=2)
-    linked = build(tmp_path / "model", tmp_path / "linked", *scheme, "backend.decode_path=false")
+    plain = ("backend.decode_path=false", "backend.kv_cache_bits=32")
+    linked = build(tmp_path / "model", tmp_path / "linked", *scheme, *plain)
     whole = build(tmp_path / "model", tmp_path / "whole", *scheme, "export.link=false")
     np.testing.assert_array_equal(logits_of(linked), logits_of(whole))
     memory = [built.manifest["runtime"]["planned_memory_bytes"] for built in (linked, whole)]
@@ -57,7 +63,7 @@ def test_layers_of_different_widths_link_into_one_program(tiny_llama, tmp_path):
         tiny_llama, tmp_path / "out", "quant=8da4w", "quant.rules=[{match: layers.1.*, bits: 8}]"
     )
     blocks = [s.label for s in built.stages if s.stage == "compile" and "block" in s.label]
-    assert sorted(blocks) == ["block (4-bit/32)", "block (8-bit)"]
+    assert sorted(blocks) == ["block (4-bit/32)", "block (8-bit)", "last block (4-bit/32)"]
     assert built.manifest["verified"]["ran_on"]
 
 

@@ -12,37 +12,39 @@ from edgemake.graph.layout import Format
 from edgemake.quant import budget
 
 
-def random_problem(seed, layers):
+def random_items(seed, count):
+    """Each has a start that costs nothing, and options that mostly lose less as they cost more."""
     random = np.random.default_rng(seed)
-    sizes = dict(zip(LINEARS, (9, 3, 3, 9, 24, 24, 24), strict=True))
-    costs = {f"layers.{i}.{name}": size for i in range(layers) for name, size in sizes.items()}
-    return {name: float(random.lognormal()) for name in costs}, costs
+    return [
+        [(0, start), *((int(c), start * random.random()) for c in random.integers(1, 25, 3))]
+        for start in random.lognormal(size=count)
+    ]
+
+
+def totals(items, chosen):
+    return np.sum([options[at] for options, at in zip(items, chosen, strict=True)], 0)
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_budget_is_kept_and_nearly_spent(seed):
-    gains, costs = random_problem(seed, 30)
-    for room in (0, 2, 150, 1000, 2500, 2880):
-        names = budget.choose(gains, costs, room)
-        assert room - 24 < sum(costs[name] for name in names) <= room
+    items = [
+        [(1000 * c + seed, lost) for c, lost in x[1:]] + x[:1] for x in random_items(seed, 120)
+    ]
+    for room in (0, 2000, 150_000, 600_000):
+        assert room - 25_000 < totals(items, budget.choose(items, room))[0] <= room
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_choice_is_the_best_of_all(seed):
-    gains, costs = random_problem(seed, 2)
-    picks = np.array(list(itertools.product((0, 1), repeat=len(costs))))
-    picks = picks[(picks[:, 4::7] == picks[:, 5::7]).all(1)]  # gate and up go together
-    best = (picks @ list(gains.values()))[picks @ list(costs.values()) <= 70].max()
-    chosen = budget.choose(
-        gains, costs, 70, [(f"layers.{i}.gate", f"layers.{i}.up") for i in (0, 1)]
-    )
-    assert sum(gains[name] for name in chosen) == pytest.approx(best)
+    items = random_items(seed, 6)
+    every = np.array([totals(items, picks) for picks in itertools.product(range(4), repeat=6)])
+    best = every[every[:, 0] <= 40, 1].min()
+    assert totals(items, budget.choose(items, 40))[1] == pytest.approx(best)
 
 
 def test_a_classifier_that_frees_bytes_pays_for_the_blocks():
-    gains = {"classifier": 1.0, "layers.0.q": 1.0, "layers.0.k": 2.0}
-    costs = {"classifier": -10, "layers.0.q": 5, "layers.0.k": 5}
-    assert budget.choose(gains, costs, -4) == ["classifier", "layers.0.k"]
+    items = [[(0, 1.0), (-10, 0.0)], [(0, 1.0), (5, 0.0)], [(0, 2.0), (5, 0.0)]]
+    assert budget.choose(items, -4) == [1, 0, 1]
 
 
 def test_a_later_rule_wins_and_a_stated_width_is_not_for_sale(tiny_llama, checked):
@@ -52,7 +54,7 @@ def test_a_later_rule_wins_and_a_stated_width_is_not_for_sale(tiny_llama, checke
     assert [layout[f"layers.{i}.down"].bits for i in range(3)] == [8, 4, 8]
     assert layout["layers.1.down"] == Format(4, 32, "bf16")
     step = budget.allocate_step(spec, layout, found.quant, {}, {}, lambda layout: 0)
-    assert set(step.params.costs) == {f"layers.{i}.{m}" for i in (0, 2) for m in LINEARS[:-1]}
+    assert set(step.params.free) == {f"layers.{i}.{m}" for i in (0, 2) for m in LINEARS[:-1]}
     assert any("holds every matrix at its widest" in p.message for p in found.problems)
 
 
@@ -64,6 +66,9 @@ def test_a_later_rule_wins_and_a_stated_width_is_not_for_sale(tiny_llama, checke
         (["quant=best", "quant.rules=[{match: '*.q'}]"], "changes nothing"),
         (["quant=best", "quant.group_size=48"], "use one of 32, 64"),
         (["quant=8da8w", "quant.group_size=32"], "has no effect"),
+        (["quant=8da8w", "quant.outlier_columns=8"], "a multiple of 32 that is less than 64"),
+        (["quant=8da8w", "quant.outlier_columns=64"], "a multiple of 32 that is less than 64"),
+        (["backend=vulkan", "quant.outlier_columns=32"], "has no effect"),
         (["quant=8da8w", "quant.budget_mb=1"], "none is free to change"),
         (["quant=none", "quant.budget_mb=1"], "none is free to change"),
         (["backend=llama2rs", "quant=gptq4", "quant.budget_mb=1"], "only 4-bit matrices"),
@@ -96,6 +101,26 @@ def test_best_with_a_budget_builds_verifies_and_beats_the_default(tiny_llama, ch
     assert best.manifest["verified"] and best.model.stat().st_size <= most
     assert any(s.stage == "compile" and "8-bit, " in s.label for s in best.stages)
     assert best.metrics["kl"] < 0.7 * plain.metrics["kl"]
+
+
+@pytest.mark.parametrize("option", ["best", "fast"])
+def test_without_a_budget_a_share_is_spent_within_the_size_gate(tiny_llama, checked, option):
+    def size(*overrides):
+        return checked(tiny_llama, f"quant={option}", *overrides).estimate.file_bytes
+
+    start, share = size("quant.budget_share=0"), checked(tiny_llama, f"quant={option}").quant
+    assert size() == pytest.approx(start * (1 + share.budget_share), abs=2)
+    assert size(f"gates.max_size_mb={(start + 1000) / 1e6}") == pytest.approx(start + 1000, abs=2)
+
+
+def test_another_budget_only_rounds_again(tiny_llama, checked, tmp_path):
+    start = checked(tiny_llama, "quant=best", "quant.budget_share=0").estimate.file_bytes
+    common = [f"source.uri={tiny_llama}", "quant=best", "quant.calibration.tokens=300"]
+    for room in (4_000, 20_000):
+        budget_mb = f"quant.budget_mb={(start + room) / 1e6}"
+        built = api.build(None, [*common, budget_mb, "verify.enabled=false"], out=tmp_path / "out")
+    ran = {stage.stage for stage in built.stages if stage.status != "cached"}
+    assert ran - {"compile"} == {"allocate", "quantize", "link"}
 
 
 def test_check_warns_of_calibration_that_is_idle_or_too_short(tiny_llama, checked, tmp_path):

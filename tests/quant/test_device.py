@@ -7,12 +7,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from edgemake.build import checking, stages
 from edgemake.engine.step import Job, Step
 from edgemake.engine.store import Store
-from edgemake.quant import device, sampling, sensitivity, sequential
+from edgemake.quant import device, ranking, sampling, sensitivity, sequential
 from edgemake.recipe.compose import compose
 from second_device import DEVICE, SecondDevice
 
 STAGES = {
     sampling: sampling.write_text,
+    ranking: ranking.rank,
     sensitivity: sensitivity.measure,
     sequential: sequential.quantize,
 }
@@ -34,7 +35,7 @@ def test_each_stage_gives_the_same_on_a_second_device(tiny_llama, tmp_path, monk
     checked = checking.check_recipe(composed, checking.load_model(composed, Store()))
     with stages.engine_for(composed, checked.model.store) as engine:
         quantize = stages.plan(checked, engine).program.steps.link.inputs["tensors"]
-        steps = [quantize.inputs["tokens"], quantize.inputs["guides"], quantize]
+        steps = [*(quantize.inputs[name] for name in ("tokens", "orders", "guides")), quantize]
         done = engine.run(steps)
     # The CPU's choice of kernels goes by the device, and would round differently.
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)

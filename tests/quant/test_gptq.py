@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,8 @@ from edgemake.quant.rounding import round_rows, round_scale
 
 GROUPED = Format(4, 32, "bf16")
 AFFINE = Format(4, 32, affine=True)
-FORMS = [GROUPED, Format(4, 64, "fp16"), AFFINE, Format(8), Format(8, 16), Format(8, 24)]
+FORMS = [GROUPED, Format(4, 64, "fp16"), AFFINE, Format(8), Format(8, 16), Format(8, 24), Format(4)]
+SPLIT = [replace(form, outliers=32) for form in (GROUPED, Format(4), Format(8))]
 
 
 def correlated(width, seed):
@@ -58,6 +61,22 @@ def test_integers_are_those_of_the_papers_column_by_column_update():
     assert (q.numpy() == found.q).all(1).mean() > 0.9  # a near tie changes the rest of its row
 
 
+@pytest.mark.parametrize("form", SPLIT[:2], ids=str)
+def test_outlier_columns_take_up_the_others_errors(form):
+    weights, inputs = matrix(), correlated(192, 1)
+    found = rounded(weights, form, inputs)
+    assert (found.outliers.q.shape, found.outliers.scale.shape) == ((44, 32), (44, 1))
+    assert (found.q.shape, found.scale.shape) == ((44, 160), (44, form.groups(160)))
+    # Given the rest, no values of those columns lose less, but for their own rounding.
+    error = torch.from_numpy(found.dequantize()) - weights
+    best = error.clone()
+    best[:, :32] = -error[:, 32:] @ inputs[32:, :32] @ inputs[:32, :32].inverse()
+    left, least = (torch.trace(e @ inputs @ e.T) for e in (error, best))
+    assert left < 1.05 * least
+    whole = rounded(weights, replace(form, outliers=0), inputs)
+    assert left < 0.8 * loss(weights, whole, inputs)
+
+
 def test_affine_groups_follow_the_activation_order():
     inputs = correlated(192, 1)
     found = rounded(matrix() + 1, AFFINE, inputs)
@@ -77,7 +96,7 @@ def test_rows_make_up_for_each_other_by_as_much_as_predicted():
     assert 0.7 < two / one / predicted < 1.3
 
 
-@pytest.mark.parametrize("form", FORMS, ids=str)
+@pytest.mark.parametrize("form", FORMS + SPLIT, ids=str)
 def test_zero_rows_and_idle_channels_round_cleanly(form):
     weights, x = matrix(), torch.randn(3, 192)
     weights[0], weights[1, :64], x[:, :150] = 0, 0, 0

@@ -18,6 +18,7 @@ from edgemake.interpreter import reference
 from edgemake.interpreter.operations import Interpreter
 from edgemake.quant import calibrated, device, sampling
 from edgemake.quant.folding import Fold
+from edgemake.quant.orders import reordered
 from edgemake.quant.rounding import round_rows
 from edgemake.tokenizer.load import load_tokenizer
 
@@ -71,10 +72,8 @@ def test_a_fold_changes_the_matrices_and_not_the_function(name, tmp_path, checke
     for part in found.target.spec.blocks:
         layer, sharing = device.Layer.load(float_weights(found), part, CPU), groups(part.graph)
         widths = {group.names[0]: layer.tensors[group.names[0]].shape[1] for group in sharing}
-        fold = Fold(sharing, {}, {}, {})
+        fold = Fold(sharing, {}, {})
         for group, (first, width) in zip(sharing, widths.items(), strict=True):
-            if group.ordered:
-                fold.orders[first] = torch.randperm(width)
             if group.scaled:
                 fold.scales[first] = torch.rand(width) + 0.5
             if heads := group.value_heads:
@@ -83,12 +82,13 @@ def test_a_fold_changes_the_matrices_and_not_the_function(name, tmp_path, checke
         given = [torch.randn(2, 12, *part.graph.nodes[i].shape) for i in part.graph.of(*INPUTS)]
         folded = fold.apply(layer.tensors)
         (y, before), (same, after) = (traced(part, t, given) for t in (layer.tensors, folded))
-        assert fold.orders and all(
-            torch.allclose(a, b, atol=1e-3) for a, b in zip(y, same, strict=True)
-        )
+        assert all(torch.allclose(a, b, atol=1e-3) for a, b in zip(y, same, strict=True))
         for group in sharing:
             for matrix in group.names:
-                assert not (group.folds and torch.allclose(folded[matrix], layer.tensors[matrix]))
+                assert not (
+                    (group.scaled or group.values)
+                    and torch.allclose(folded[matrix], layer.tensors[matrix])
+                )
                 (inputs, gradients), (new_inputs, new_gradients) = before[matrix], after[matrix]
                 assert torch.allclose(fold.inputs(matrix, inputs), new_inputs, 1e-3, 1e-3)
                 assert torch.allclose(fold.gradients(matrix, gradients), new_gradients, 1e-2, 1e-2)
@@ -206,13 +206,14 @@ def test_gptq4_has_activation_order_and_beats_rounding(tiny_llama, checked, run_
     assert losses[1] < 0.9 * losses[0]
 
 
-def test_estimated_gains_match_the_kl_of_rounding_one_matrix(tiny_llama, checked, run_here):
+def test_estimated_losses_match_the_kl_of_rounding_one_matrix(tiny_llama, checked, run_here):
     found = checked(tiny_llama, "quant=8da4w", "quant.method=rtn", FEW)
-    upstream, exact = steps(found), float_weights(found)
+    upstream = steps(found)
     step = calibrated.sensitivity_step(
         found.target.spec, found.quant, upstream.weights, upstream.calibration
     )
-    gains = run_here(step)[1]["gains"]
+    files, result = run_here(step)
+    losses, exact = result["losses"], reordered(float_weights(found), found.target.spec, files)
 
     class OneRounded:
         def __init__(self, name):
@@ -225,7 +226,8 @@ def test_estimated_gains_match_the_kl_of_rounding_one_matrix(tiny_llama, checked
             return round_rows(values, found.target.layout[name], "rtn").dequantize()
 
     for name in ("layers.0.q", "layers.0.v", "layers.1.gate", "layers.2.down", "classifier"):
-        assert 0.6 < gains[name] / divergence(found, OneRounded(name)) < 1.6, name
+        _, narrow, wide = losses[name][0]
+        assert 0.6 < (narrow - wide) / divergence(found, OneRounded(name)) < 1.6, name
 
 
 def test_a_token_with_massive_activations_ruins_no_other(tmp_path, checked, run_here):

@@ -88,7 +88,10 @@ KINDS = [
     "quant=8da8w",
     "export.dtype=fp16",
     "backend.kv_cache_bits=8",
-    "backend.kv_cache_bits=16",
+    "backend.kv_cache_bits=32",
+    "quant=8da8w quant.outlier_columns=32",
+    "quant=8da4w quant.outlier_columns=32",
+    "quant=fast quant.calibration.tokens=256",
     "export.context_length=4096",
     "export.external_weights=true",
 ]
@@ -97,7 +100,7 @@ KINDS = [
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [*KINDS, "quant=none", "backend=portable"])
 def test_each_kind_of_file_passes(qemu, tiny_llama, tmp_path, kind):
-    overrides = [f"source.uri={tiny_llama}", "verify.arm=true", kind]
+    overrides = [f"source.uri={tiny_llama}", "verify.arm=true", *kind.split()]
     assert len(passed_on(api.build(None, overrides, out=tmp_path / "out"))) == 2
 
 

@@ -191,7 +191,10 @@ def test_the_real_model_states_1_1_and_can_be_built_for_1_0(tmp_path):
 RING = ["export.context_length=256", "export.prefill_chunk=40"]
 FILES = {
     "int8 cache": ({}, ["backend.kv_cache_bits=8"]),
-    "fp16 cache": ({}, ["backend.kv_cache_bits=16"]),
+    "fp32 cache": ({}, ["backend.kv_cache_bits=32"]),
+    "outliers": ({"tie_word_embeddings": True}, ["quant.outlier_columns=32"]),
+    "outliers of 4 bits": ({}, ["quant=8da4w", "quant.outlier_columns=32"]),
+    "fast": ({}, ["quant=fast", "quant.calibration.tokens=256"]),
     "long context": ({}, ["backend.kv_cache_bits=16", "export.context_length=4096"]),
     "external weights": ({}, ["export.external_weights=true"]),
     "shared key heads": ({"num_key_value_heads": 1}, []),

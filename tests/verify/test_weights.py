@@ -30,25 +30,16 @@ def check_weights(tiny_llama, tmp_path, monkeypatch):
         sets = {n: t if isinstance(t, dict) else done[t].files for n, t in step.inputs.items()}
         files = {n: {name: file.path for name, file in each.items()} for n, each in sets.items()}
         module = pkgutil.resolve_name(step.stage.run.partition(":")[0])
-        honest = module.open_tensors
+        original, quantized = module.open_both(files, step.params.spec)
 
         @dataclasses.dataclass
         class Damaged:
             def read(self, name, rows=slice(None)):
-                quantized, original = (
-                    honest(files[n], step.params.spec) for n in ("tensors", "weights")
-                )
-                return fault(name, quantized.read(name), original.read(name))[rows]
+                return fault(name, quantized.read(name), original.weights.read(name))[rows]
 
         with monkeypatch.context() as patch:
             if fault:
-                patch.setattr(
-                    module,
-                    "open_tensors",
-                    lambda given, spec: (
-                        Damaged() if given is files["tensors"] else honest(given, spec)
-                    ),
-                )
+                patch.setattr(module, "open_both", lambda *_: (original, Damaged()))
             return module.verify(Job(step.params, files, {}, tmp_path, lambda done, total: None))
 
     return run
@@ -81,9 +72,10 @@ def test_honest_weights_of_every_scheme_pass(check_weights, scheme, method):
 
 
 @pytest.mark.parametrize("fault", [one_row_lost, a_norm_in_the_wrong_layer])
-def test_a_damaged_quantize_stage_is_rejected(check_weights, fault):
+@pytest.mark.parametrize("outliers", [0, 32])
+def test_a_damaged_quantize_stage_is_rejected(check_weights, fault, outliers):
     with pytest.raises(VerificationError, match=r"quantized layers\.\d\.\w+ is too far"):
-        check_weights("quant=8da4w", fault=fault)
+        check_weights("quant=8da4w", f"quant.outlier_columns={outliers}", fault=fault)
 
 
 def test_a_wrong_fold_is_rejected(check_weights):

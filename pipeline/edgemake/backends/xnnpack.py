@@ -2,4 +2,4 @@
 
 from edgemake.backends.cpu import CpuBackend
 
-BACKEND = CpuBackend("xnnpack", True, ("none", "8da8w", "8da4w"), ("fp32", "fp16"))
+BACKEND = CpuBackend("xnnpack", True, ("none", "8da8w", "8da4w", "qc4w"), ("fp32", "fp16"))

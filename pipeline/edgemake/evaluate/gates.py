@@ -41,7 +41,7 @@ _FINE = (
     Constraint("agreement", ">=", 0.9),
 )
 _MOST_DROPPED = 0.1
-_WIDER_SCHEME = {"8da4w": "8da8w", "8a8w": "8da8w", "4w": "8w", "16a4w": "16a8w"}
+_WIDER_SCHEME = {"8da4w": "8da8w", "qc4w": "8da8w", "8a8w": "8da8w", "4w": "8w", "16a4w": "16a8w"}
 
 
 def limits(gates: Gates) -> list[tuple[str, Constraint]]:

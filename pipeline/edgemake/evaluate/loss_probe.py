@@ -13,12 +13,13 @@ from edgemake.backends.protocol import Steps
 from edgemake.engine.step import Input, Job, Stage, Step
 from edgemake.errors import Problem, VerificationError
 from edgemake.evaluate.statistics import mean_and_error, rounded, share_error
+from edgemake.graph.layout import Int8Inputs
 from edgemake.graph.spec import Floats, ModelSpec
 from edgemake.linker.target import Target
 from edgemake.recipe.schema.backend import CpuOptions, PluginOptions
 from edgemake.runtime.native import do_without_torch
 from edgemake.runtime.open import describe_runner, find_model, open_runner, running
-from edgemake.verify.steps import RUNTIME, int8_inputs, past_metadata
+from edgemake.verify.steps import RUNTIME, past_metadata
 
 _RUNTIMES = ("torch", "executorch", "onnxruntime-qnn", "openvino")
 _OF_FILE = Stage("loss", f"{__name__}:of_file", _RUNTIMES)
@@ -32,7 +33,7 @@ class Simulation:
 
     spec: ModelSpec
     context: int
-    rounded: tuple[str, ...]
+    rounded: Int8Inputs
     cache_bits: int | None
 
 
@@ -54,7 +55,7 @@ def probe_step(
         if not isinstance(target.options, CpuOptions):
             return step
         return past_metadata(replace(step, stage=replace(_OF_FILE, loads=RUNTIME)), target)
-    params = Simulation(spec, target.export.context_length, int8_inputs(target), target.cache_bits)
+    params = Simulation(spec, target.export.context_length, target.int8_inputs, target.cache_bits)
     needs = _LIBRARIES + 6 * spec.block_weights
     return Step(_OF_WEIGHTS, params, {**weights, "float": judge}, file or "", needs)
 
@@ -109,7 +110,7 @@ def of_weights(job: Job[Simulation]) -> dict[str, Any]:
 
     spec, context = job.params.spec, job.params.context
     weights = with_updates(open_tensors(job.files["tensors"], spec), job.files)
-    linear = reference.int8_linear(set(job.params.rounded))
+    linear = reference.int8_linear(job.params.rounded)
     kept = {8: reference.round_activations, 16: lambda x: x.half().float()}
     with torch.no_grad():
         ids = torch.tensor([_tokens(job.files["float"], context)])

@@ -119,7 +119,7 @@ def open_scored(
         spec,
         open_tensors(files["tensors"], spec),
         params.model.rope_context or context_length,
-        reference.int8_linear(set(params.int8_activations)),
+        reference.int8_linear(params.int8_activations),
         by_length=params.model.rope_context is None,
     )
     return stand_in, "the file's weights in PyTorch on the CPU; the file itself was not run"

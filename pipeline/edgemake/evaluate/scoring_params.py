@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from edgemake.graph.layout import Int8Inputs
 from edgemake.graph.spec import ModelSpec
 
 
@@ -28,7 +29,7 @@ class Scoring:
     model: FloatModel | None  # None: perplexity alone
     twin: bool = False
     constants: dict[str, Any] | None = None  # of a .bin that is not a link stage's output
-    int8_activations: tuple[str, ...] = ()  # when tensors are scored in place of a file
+    int8_activations: Int8Inputs = ()  # when tensors are scored in place of a file
     last_only: bool = False  # each whole window gives one score, for its last token
     file: str | None = None  # an adapter's, in place of the model
 

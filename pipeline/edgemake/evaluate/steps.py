@@ -17,9 +17,7 @@ from edgemake.evaluate.gates import limits
 from edgemake.evaluate.metrics import COMPARED, METRICS, SCORED
 from edgemake.evaluate.scoring_params import FloatModel, Scoring, Timing
 from edgemake.evaluate.windows import WindowParams
-from edgemake.graph.layout import Layout
 from edgemake.linker.target import Target, Upstream
-from edgemake.quant.schemes import SCHEMES
 from edgemake.recipe.schema import Recipe
 from edgemake.recipe.schema.evaluation import Eval
 from edgemake.tokenizer.text import check_text, is_jsonl
@@ -101,11 +99,6 @@ def scoring_step(
     return Step(_SCORE, params, inputs, label, memory=memory)
 
 
-def int8_layers(scheme: str, layout: Layout) -> tuple[str, ...]:
-    """The layers whose activations the scheme's kernels round."""
-    return tuple(layout) if SCHEMES[scheme].activations == "dynamic int8" else ()
-
-
 def score_step(
     target: Target, upstream: Upstream, steps: Steps, settings: Eval, text: File | None
 ) -> Step:
@@ -122,8 +115,7 @@ def score_step(
         params = Scoring(spec.vocab_size, model, twin=steps.twin is not None)
         subject = {"model": steps.twin or steps.link}
     else:
-        rounded = int8_layers(target.scheme, target.layout)
-        params = Scoring(spec.vocab_size, model, int8_activations=rounded)
+        params = Scoring(spec.vocab_size, model, int8_activations=target.int8_inputs)
         subject = {"tensors": upstream.tensors}
     tokens = tokens_step(target, upstream, settings, text)
     weights = uncut.reordered if uncut else upstream.weights

@@ -1,6 +1,6 @@
 """Quantized rows in memory, and 4-bit packing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,13 @@ class Quantized:
     scale: Floats
     zero: NDArray[np.uint8] | None = None
     group: NDArray[np.int32] | None = None  # None: consecutive columns
+    outliers: "Quantized | None" = None  # the columns before these
 
     def dequantize(self) -> Floats:
+        if self.outliers:
+            return np.hstack(
+                [self.outliers.dequantize(), replace(self, outliers=None).dequantize()]
+            )
         rows, columns = self.q.shape
         weights = self.q.astype(np.float32)
         if self.group is not None:

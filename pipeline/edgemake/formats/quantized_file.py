@@ -3,7 +3,7 @@
 A matrix NAME in the layout is `NAME:q` (int8, or uint8 holding two 4-bit values, the even column
 in the low nibble, symmetric ones as q + 8) and `NAME:scale` (float32 [rows, groups]). An affine one
 also has `NAME:zero` (uint8 [rows, groups]) and `NAME:group` (int32 [columns], each column's group).
-Any other tensor is float32 under its own name.
+Outlier columns are the matrix `NAME:outliers`. Any other tensor is float32 under its own name.
 """
 
 import json
@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgemake.formats.quantized import Quantized, pack4, unpack4
-from edgemake.graph.layout import Format, Layout
+from edgemake.graph.layout import OUTLIERS, Format, Layout
 from edgemake.graph.spec import Floats, ModelSpec
 
 FILE_NAME = "quantized.safetensors"
@@ -38,8 +38,10 @@ def _entries(spec: ModelSpec, layout: Layout) -> dict[str, dict[str, Any]]:
             kinds[name] = ("F32", shape)
             continue
         rows, columns = shape
-        kinds[f"{name}:q"] = ("U8", (rows, columns // 2)) if form.bits == 4 else ("I8", shape)
-        kinds[f"{name}:scale"] = ("F32", (rows, form.groups(columns)))
+        for suffix, piece, own in form.pieces(columns):
+            integers = "U8" if piece.bits == 4 else "I8"
+            kinds[f"{name}{suffix}:q"] = (integers, (rows, len(own) * piece.bits // 8))
+            kinds[f"{name}{suffix}:scale"] = ("F32", (rows, piece.groups(len(own))))
         if form.affine:
             kinds[f"{name}:zero"] = ("U8", (rows, form.groups(columns)))
             kinds[f"{name}:group"] = ("I32", (columns,))
@@ -75,6 +77,10 @@ class QuantizedWriter:
             f"{name}:q", pack4(value.q, _offset(form)) if form.bits == 4 else value.q, first_row
         )
         self._rows(f"{name}:scale", value.scale, first_row)
+        if form.outliers:
+            assert value.outliers
+            self._rows(f"{name}{OUTLIERS}:q", value.outliers.q, first_row)
+            self._rows(f"{name}{OUTLIERS}:scale", value.outliers.scale, first_row)
         if form.affine:
             assert value.zero is not None
             columns = value.q.shape[1]
@@ -145,6 +151,9 @@ class QuantizedFile:
             q = unpack4(q, _offset(form))
         if form.affine:
             return Quantized(q, scale, self.raw(f"{name}:zero", rows), self.raw(f"{name}:group"))
+        if form.outliers:
+            first, own = (self.raw(f"{name}{OUTLIERS}:{key}", rows) for key in ("q", "scale"))
+            return Quantized(q, scale, outliers=Quantized(first, own))
         return Quantized(q, scale)
 
     def read(self, name: str, rows: slice = slice(None)) -> Floats:

@@ -88,6 +88,7 @@ OPERATIONS = {
         rule="the slice must lie inside its input",
         holds=lambda n, x: 0 <= n.start <= x[n.axis] - n.shape[n.axis],
     ),
+    "concat": Operation("*a, *b -> *c"),
     # Element by element
     **dict.fromkeys(("add", "subtract", "multiply"), _BINARY),
     **dict.fromkeys(("scale", "shift"), Operation("* -> *", attributes="value?")),
@@ -133,7 +134,6 @@ OPERATIONS = {
     "matmul": Operation("*mk, *kn -> *mn"),
     "masked_softmax": Operation("*k, #k -> *k"),
     "transpose": Operation("* -> #", attributes="order"),
-    "concat": Operation("*a, *b -> *c"),
 }
 _UNSET = {field.name: field.default for field in fields(Node)[4:-1]}
 

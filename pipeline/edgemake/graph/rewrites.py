@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import groupby, pairwise
 
 from edgemake.graph.builder import Builder, Value
+from edgemake.graph.layout import Format, Layout
 from edgemake.graph.ops import INPUTS, Graph, Node, Weight
 
 # Gets a node's index and the new values of the nodes before it. None keeps the node.
@@ -83,6 +84,36 @@ def join_linears(graph: Graph, form: Callable[[str], Hashable]) -> Graph:
         return made[run[0]].slice(sum(rows[: run.index(index)]), nodes[index].shape[0])
 
     return rebuilt(graph, rule)
+
+
+def split_outliers(graph: Graph, layout: Layout) -> tuple[Graph, dict[str, Format]]:
+    """A matrix or a table with outlier columns becomes two. Also gives each stored one's format.
+
+    A joined matrix has the format of its first member.
+    """
+    forms: dict[str, Format] = {}
+
+    def rule(index: int, values: Sequence[Value]) -> Value | None:
+        node = graph.nodes[index]
+        if not (node.weights and (form := layout.get(node.weights[0].name.partition("+")[0]))):
+            return None
+        (whole, *bias), x = node.weights, values[node.inputs[0]]
+        pieces = form.pieces(whole.shape[1])
+        forms.update({whole.name + suffix: piece for suffix, piece, _ in pieces})
+        if not form.outliers:
+            return None
+        first, rest = (
+            replace(whole, name=whole.name + suffix, shape=(whole.shape[0], len(own)))
+            for suffix, _, own in pieces
+        )
+        if node.op == "linear":
+            a, b = x.split(first.shape[1], rest.shape[1])
+            product = a.apply("linear", shape=node.shape, weights=(first,))
+            return product + b.apply("linear", shape=node.shape, weights=(rest, *bias))
+        a, b = (x.lookup(table.name, *table.shape) for table in (first, rest))
+        return a.apply("concat", b, shape=node.shape)
+
+    return rebuilt(graph, rule), forms
 
 
 def add_lora(graph: Graph, ranks: Mapping[str, int]) -> Graph:

@@ -1,12 +1,13 @@
 """A whole model in PyTorch, one part at a time. Artifacts are held to this."""
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from edgemake.graph.layout import Int8Inputs
 from edgemake.graph.ops import INPUTS, Graph, Part
 from edgemake.graph.spec import Floats, ModelSpec, Weights
 from edgemake.graph.state import states
@@ -17,17 +18,20 @@ _KEPT_BYTES = 1 << 30  # decoding reads every weight for every token, so it keep
 Values = dict[str, Tensor]  # what parts hand to later ones, by name
 
 
-def round_activations(x: Tensor) -> Tensor:
+def round_activations(x: Tensor, outliers: int = 0) -> Tensor:
     """What dynamic quantization does to each token: asymmetric int8 over a range that holds 0."""
+    if outliers:
+        return torch.cat([*map(round_activations, x.tensor_split([outliers], -1))], -1)
     low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
     scale = ((high - low) / 255).clamp(min=torch.finfo(torch.float32).tiny)
     zero = torch.round(-128 - low / scale)
     return (x / scale).round_().add_(zero).clamp_(-128, 127).sub_(zero).mul_(scale)
 
 
-def int8_linear(quantized: Container[str]) -> Linear:
+def int8_linear(rounded: Int8Inputs) -> Linear:
     """A `Linear` that rounds the activations of the layers named, by their canonical names."""
-    return lambda name, x, w: F.linear(round_activations(x) if name in quantized else x, w)
+    split = dict(rounded)
+    return lambda name, x, w: F.linear(round_activations(x, split[name]) if name in split else x, w)
 
 
 class Reader:

@@ -28,6 +28,11 @@ def rope_names(node: Node, dtype: str) -> list[str]:
     return [name_of("rope", table=table, dtype=dtype, **settings) for table in (0, 1)]
 
 
+def stored_width(turned: int, width: int) -> int:
+    """Of RoPE's tables. Where it turns the whole head, a row's two halves are equal."""
+    return width // 2 if turned == width else width
+
+
 def is_positional(name: str) -> bool:
     return name.startswith("{")
 
@@ -57,15 +62,22 @@ class _Positions:
         """A position past the context fails here, before any state is written."""
         tables = rope_tables(Rope(**rope), width, np.arange(self._context), factor)
         rows = self.a.reshape(self._positions, 1, self._tokens, 1)
-        arguments = (literal(tables[table], dtype), rows, -1, False, False)
-        return self.a.tensor_of("aten::embedding.out", arguments, dtype, *rows.shape, width)
+        stored = stored_width(rope["dim"], width)
+        arguments = (literal(tables[table][:, :stored], dtype), rows, -1, False, False)
+        found = self.a.tensor_of("aten::embedding.out", arguments, dtype, *rows.shape, stored)
+        if stored == width:
+            return found
+        return self.a.tensor_of("aten::cat.out", ([found, found], 3), dtype, *rows.shape, width)
 
-    def slots(self, rows: int, batched: bool) -> Value:
-        """Where each token lies in a cache of `rows`."""
+    def slots(self, rows: int, batch: int) -> Value:
+        """Where each token lies in a cache of `rows`: [tokens], or [batch, tokens]."""
         slots = self._positions
         if rows < self._context:
             slots = self._binary("remainder", slots, rows, self._tokens)
-        return self.a.reshape(slots, *[1] * batched, self._tokens)
+        row = self.a.reshape(slots, *[1] * bool(batch), self._tokens)
+        if batch <= 1:
+            return row
+        return self.a.tensor_of("aten::cat.out", ([row] * batch, 0), "LONG", batch, self._tokens)
 
     def filled(self, rows: int) -> Value:
         """[1]: how many of a cache's `rows` this text has written, this call included."""

@@ -6,8 +6,9 @@ from typing import Any
 
 from edgemake.engine.step import File, Input, Step
 from edgemake.formats.discover import KEPT_IDS
-from edgemake.graph.layout import Layout
+from edgemake.graph.layout import Int8Inputs, Layout
 from edgemake.graph.spec import ModelSpec
+from edgemake.quant.schemes import int8_inputs
 from edgemake.recipe.schema import BackendOptions, Export
 from edgemake.recipe.schema.backend import CpuOptions
 
@@ -29,7 +30,13 @@ class Target:
 
     @property
     def cache_bits(self) -> int | None:
-        return self.options.kv_cache_bits if isinstance(self.options, CpuOptions) else None
+        """None for a cache of the file's float type."""
+        bits = self.options.kv_cache_bits if isinstance(self.options, CpuOptions) else None
+        return None if bits == 32 else bits
+
+    @property
+    def int8_inputs(self) -> Int8Inputs:
+        return int8_inputs(self.scheme, self.layout)
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,7 @@ def _choice(
     for_four_bits = {
         "group_size": quant.group_size or any(s.group_size and not s.bits for s in sections),
         "budget_mb": quant.budget_mb is not None,
+        "budget_share": bool(quant.budget_share),
         "method": quant.method != Quant.method or composed.stated("quant.method"),
     }
     if stated := next((key for key, is_stated in for_four_bits.items() if is_stated), None):

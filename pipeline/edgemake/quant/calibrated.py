@@ -27,6 +27,7 @@ _READ = Stage(
     "calibrate", "edgemake.quant.user_text:read_text", ("numpy", "tokenizers"), light=True
 )
 _WRAP = replace(_READ, run="edgemake.quant.user_text:read_whole_texts")
+_RANK = Stage("order", "edgemake.quant.ranking:rank", _TORCH, wide=True)
 _SENSE = Stage("gradients", "edgemake.quant.sensitivity:measure", _TORCH, wide=True)
 _QUANTIZE = Stage("quantize", "edgemake.quant.sequential:quantize", _TORCH, wide=True)
 _GRADIENT_TOKENS = 4096
@@ -110,6 +111,13 @@ def _layer_memory(spec: ModelSpec) -> int:
     return _TORCH_MEMORY + 4 * (3 * spec.block_weights + 5 * spec.widest**2)
 
 
+def order_step(spec: ModelSpec, weights: Input, tokens: Step) -> Step:
+    """Every method and budget of a checkpoint shares it."""
+    inputs = {"weights": weights, "tokens": tokens}
+    memory = _TORCH_MEMORY + 6 * spec.block_weights + 8 * _GRADIENT_TOKENS * spec.dim
+    return Step(_RANK, (spec, _GRADIENT_TOKENS), inputs, memory=memory)
+
+
 def sensitivity_step(spec: ModelSpec, quant: Quant, weights: Input, tokens: Step) -> Step:
     """It starts from the recipe's own layout, so all budgets of a sweep share it."""
     guided = quant.method == "guided"
@@ -123,15 +131,15 @@ def sensitivity_step(spec: ModelSpec, quant: Quant, weights: Input, tokens: Step
     )
     traces = 4 * _GRADIENT_TOKENS * (10 * spec.dim + 5 * spec.widest)
     disk = 4 * _GRADIENT_TOKENS * spec.dim + guided * 10 * min(spec.dim, _GRADIENT_TOKENS) ** 2
-    inputs = {"weights": weights, "tokens": tokens}
+    inputs = {"weights": weights, "tokens": tokens, "orders": order_step(spec, weights, tokens)}
     return Step(_SENSE, params, inputs, "", _layer_memory(spec) + traces, spec.n_layers * disk)
 
 
 def quantize_step(
-    spec: ModelSpec, layout: Layout, quant: Quant, weights: Input, tokens: Step
+    spec: ModelSpec, layout: Layout, quant: Quant, weights: Input, tokens: Step, orders: Step | None
 ) -> Step:
     """Gives the same file as the data-free quantize stage."""
-    inputs = {"weights": weights, "tokens": tokens}
+    inputs = {"weights": weights, "tokens": tokens} | ({"orders": orders} if orders else {})
     if quant.method == "guided":
         inputs["guides"] = sensitivity_step(spec, quant, weights, tokens)
     states = 4 * quant.calibration.tokens * (2 * spec.dim + spec.widest)

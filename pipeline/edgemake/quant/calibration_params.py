@@ -6,12 +6,22 @@ from dataclasses import dataclass
 from edgemake.graph.layout import Format, Layout
 from edgemake.graph.spec import ModelSpec
 from edgemake.graph.state import states
+from edgemake.quant.schemes import OUTLIER_STEP
 
 FILE_NAME = "tokens.npy"
 WIDE = Format(8)  # what a size budget buys
 HELD_WEIGHTS = 1 << 30  # bytes kept while the model writes; the others are read at each token
 _KV_CACHE = 3 << 28
 _WINDOW = 256
+_OUTLIER_SHARES = (1 / 9, 1 / 5, 1 / 3, 1 / 2, 2 / 3)
+
+
+def outlier_counts(name: str, form: Format, width: int) -> list[int]:
+    """The counts among which a budget chooses. The LM head's few serve its activations."""
+    step = math.lcm(OUTLIER_STEP, form.group_size or 1)
+    shares = () if name == "classifier" else _OUTLIER_SHARES
+    counts = {0, step, 2 * step, *(round(share * width / step) * step for share in shares)}
+    return sorted(count for count in counts if count < width)
 
 
 def windows_of(tokens: int, longest: int) -> tuple[int, int]:

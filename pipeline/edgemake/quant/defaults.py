@@ -4,15 +4,17 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from edgemake.graph.channels import stream_readers
 from edgemake.graph.layout import Format, Layout
 from edgemake.graph.spec import ModelSpec
-from edgemake.quant.schemes import pinned
+from edgemake.quant.schemes import OUTLIER_STEP, pinned
 from edgemake.recipe.schema.quant import Quant, Rule, Table
 
 # Every token reads the whole classifier. At 8 bits and not 4, a table with a third of the weights
 # makes that a quarter more bytes; a larger one would slow decoding by more than its size is worth.
 _LARGEST_SHARE = 1 / 3
 _LEAST_BLOCKS = 24  # of which one at 8 bits adds at most 3% to a file, and to what a token reads
+_LEAST_WIDTH = 256  # under it, a second product costs more time than it is worth
 
 
 def share_table(
@@ -57,4 +59,23 @@ def widen_first_block(
         < file_size({**layout, "classifier": layout[narrow[0]]})
     ):
         return replace(quant, rules=tuple(Rule(name, bits=8) for name in narrow))
+    return quant
+
+
+def split_outliers(
+    spec: ModelSpec, quant: Quant, layout: Layout, file_size: Callable[[Layout], int]
+) -> Quant:
+    """`quant` with outlier columns, where int8 activations would be most of its loss.
+
+    A few channels of a language model's residual stream are tens of times as large as the others,
+    and in one range they would leave those only a few steps.
+    """
+    if (
+        quant.scheme == "8da8w"
+        and (quant.outlier_columns, quant.budget_mb) == (None, None)
+        and spec.continues_text
+        and spec.dim >= _LEAST_WIDTH
+        and {layout[name] for name in stream_readers(spec) if name in layout} == {Format(8)}
+    ):
+        return replace(quant, outlier_columns=OUTLIER_STEP)
     return quant

@@ -23,21 +23,17 @@ _TOKENS = 2048  # that stand for the activations' ranges
 class Fold:
     """What becomes of the channels that each group reads, by its first matrix's name.
 
-    They are put in an order. Then a scale multiplies the matrices' columns, and divides what feeds
-    them. A basis is [kv heads, head_dim, head_dim]: a head's values become basis @ values.
+    A scale multiplies the matrices' columns, and divides what feeds them. A basis is
+    [kv heads, head_dim, head_dim]: a head's values become basis @ values.
     """
 
     groups: Sequence[Group]
-    orders: Mapping[str, Tensor]
     scales: Mapping[str, Tensor]
     bases: Mapping[str, Tensor]
 
     def apply(self, layer: Mapping[str, Tensor]) -> dict[str, Tensor]:
         new = dict(layer)
         for group in self.groups:
-            if (order := self.orders.get(group.names[0])) is not None:
-                new |= {name: new[name][order] for name in group.ordered}
-                new |= {name: new[name][:, order] for name in group.names}
             if (scale := self.scales.get(group.names[0])) is not None:
                 new |= {name: (new[name].t() / scale).t().contiguous() for name in group.scaled}
                 new |= {name: new[name] * scale for name in group.names}
@@ -49,14 +45,12 @@ class Fold:
     def inputs(self, name: str, x: Tensor) -> Tensor:
         """What the folded matrix reads where the original read `x`."""
         first = next(group.names[0] for group in self.groups if name in group.names)
-        x = x[:, self.orders.get(first, slice(None))] / self.scales.get(first, 1.0)
+        x = x / self.scales.get(first, 1.0)
         return _by_head(x, self.bases[first].mT) if first in self.bases else x
 
     def gradients(self, name: str, gradient: Tensor) -> Tensor:
         """Likewise for the gradient at its output."""
         for group in self.groups:
-            if name in group.ordered:
-                gradient = gradient[:, self.orders[group.names[0]]]
             if name in group.scaled:
                 gradient = gradient * self.scales[group.names[0]]
             if name in group.values:

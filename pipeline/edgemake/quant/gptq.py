@@ -16,6 +16,7 @@ from edgemake.quant.device import linear
 _SMALLEST = {"fp32": 2.0**-100, "bf16": 2.0**-100, "fp16": 2.0**-14}  # kernels want normal scales
 _SCALE_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FACTORS = torch.linspace(0.8, 1.16, 16)  # multiples of the smallest scale that clips nothing
+_ROW_FACTORS = torch.linspace(0.45, 1, 12)  # for one 4-bit scale a row, which must clip more
 _RUN = 32  # columns rounded between two updates of the others, where there are no groups
 _ROW_BLOCKS = 8
 _MOST_ROWS = 4096
@@ -38,8 +39,9 @@ class Columns:
 
     @classmethod
     def of(cls, inputs: Tensor, form: Format) -> "Columns":
-        """The most active first. A group of consecutive columns stays together."""
-        activity = inputs.diagonal()
+        """The most active first. A group of consecutive columns stays together. The outlier
+        columns come last, since their fine grid can take up almost any error."""
+        activity = inputs.diagonal()[form.outliers :]
         if form.group_size and not form.affine:
             groups = activity.view(-1, form.group_size)
             within = groups.argsort(dim=1, descending=True, stable=True)
@@ -47,6 +49,7 @@ class Columns:
             order = (ranked[:, None] * form.group_size + within[ranked]).flatten()
         else:
             order = activity.argsort(descending=True, stable=True)
+        order = torch.cat([order + form.outliers, torch.arange(form.outliers, device=order.device)])
         root = _upper_root(inputs, order)
         return cls(order, (root / root.diagonal()).T.contiguous(), root.diagonal().square())
 
@@ -91,16 +94,29 @@ def _round_run(
     return q.view(len(aim), *scales.shape)[:, best, rows], scales[best, rows]
 
 
+def _row_scale(weights: Tensor, form: Format, cost: Tensor) -> Tensor:
+    """For a whole row of [columns, rows]: the scale with which plain rounding would lose least."""
+    scale, _ = _grid(weights, form)
+    if form.bits == 8:
+        return _storable(scale, form)
+    scales = _storable(scale * _ROW_FACTORS.to(scale.device)[:, None], form)
+    errors = ((weights / s).round_().clamp_(*form.limits).mul_(s).sub_(weights) for s in scales)
+    best = torch.stack([cost @ error.square_() for error in errors]).argmin(0)
+    return scales.gather(0, best[None])[0]
+
+
 def _round_rows(weights: Tensor, form: Format, columns: Columns) -> tuple[Tensor, ...]:
-    """Integers, scales, zero points and the values they stand for, with the columns in order."""
-    weights = weights.T.contiguous()
+    """Integers, scales, zero points and the values they stand for, with the columns in order.
+    The last scale is the outlier columns', if there are any."""
+    weights, count = weights.T.contiguous(), weights.shape[1] - form.outliers
     q, errors = torch.empty_like(weights), torch.empty_like(weights)
     step, scales, zeros = form.group_size or _RUN, [], []
     factors = _FACTORS if form.bits == 4 else _FACTORS[_FACTORS > 0.97][:4]
-    scale, zero = _grid(weights, form)
-    candidates = _storable(scale, form)[None]
-    for first in range(0, len(weights), step):
-        run = slice(first, first + step)
+    zero = weights.new_zeros(weights.shape[1])
+    if not form.group_size:
+        candidates = _row_scale(weights[:count], form, columns.cost[:count])[None]
+    for first in range(0, count, step):
+        run = slice(first, min(first + step, count))
         owed = columns.feedback[run, :first] @ errors[:first]
         aim = weights[run] + owed
         if form.group_size:
@@ -112,6 +128,15 @@ def _round_rows(weights: Tensor, form: Format, columns: Columns) -> tuple[Tensor
         if form.group_size or not first:
             scales.append(scale)
             zeros.append(zero)
+    if form.outliers:
+        own, owed = (
+            columns.feedback[count:, count:],
+            columns.feedback[count:, :count] @ errors[:count],
+        )
+        aim = weights[count:] + torch.linalg.solve_triangular(own, owed, upper=False)
+        scales.append(scale := _row_scale(aim, Format(8), columns.cost[count:]))
+        q[count:] = (aim / scale).round_()
+        errors[count:] = weights[count:] - q[count:] * scale
     return q.T, torch.stack(scales, 1), torch.stack(zeros, 1), (weights - errors).T
 
 
@@ -150,7 +175,10 @@ def gptq(
         pieces.append((q.to(torch.int8), scale, zero.to(torch.uint8)))
     q, scale, zero = (torch.cat(part)[rows.argsort()].cpu() for part in zip(*pieces, strict=True))
     place = columns.order.argsort().cpu()
+    first, place = q[:, place[: form.outliers]], place[form.outliers :]
     q, group = q[:, place], place // (form.group_size or len(place))
     if form.affine:
         return Quantized(q.numpy(), scale.numpy(), zero.numpy(), group.int().numpy())
-    return Quantized(q.numpy(), scale[:, group[:: form.group_size or len(place)]].numpy())
+    outliers = Quantized(first.numpy(), scale[:, -1:].numpy()) if form.outliers else None
+    scale = scale[:, group[:: form.group_size or len(place)]]
+    return Quantized(q.numpy(), scale.numpy(), outliers=outliers)

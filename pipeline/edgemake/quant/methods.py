@@ -1,6 +1,6 @@
 """The quantization methods that need no data. A plugin adds one in the same way."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -29,6 +29,10 @@ class Method:
 
     def rounded(self, rows: Floats, form: Format, costs: Floats | None = None) -> Quantized:
         """What `round` gives, if a file can hold it. Packing would hide a fault from verify."""
+        if count := form.outliers:
+            first = self.rounded(np.ascontiguousarray(rows[:, :count]), Format(8))
+            rest, costs = rows[:, count:].copy(), None if costs is None else costs[count:]
+            return replace(self.rounded(rest, replace(form, outliers=0), costs), outliers=first)
         found, (low, high) = self.round(rows, form, costs), form.limits
         groups = len(rows), form.groups(rows.shape[1])
         is_whole = isinstance(found, Quantized) and found.q.shape == rows.shape

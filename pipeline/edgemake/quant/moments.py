@@ -10,6 +10,7 @@ from edgemake.quant.device import linear
 INPUT_DAMPING, OUTPUT_DAMPING = 0.03, 0.3
 _BAND = 192  # rows of the lower triangle that are computed at once
 _TOKENS = 1024
+_LOUDEST = 4  # times the median token's size
 
 
 class Moments:
@@ -47,3 +48,13 @@ def damped(moments: Tensor, share: float) -> Tensor:
     result = moments.clone()
     result.diagonal().add_(share * diagonal + floor)
     return result
+
+
+def evening(*streams: Tensor) -> Tensor:
+    """A factor for each token, [windows, tokens, 1], under 1 where a stream is far above its usual.
+
+    A norm follows, so an error counts against its token's size. A first token can be a thousand
+    times the others, and a fit of its errors at full weight would ruin theirs.
+    """
+    size = torch.stack([each.norm(dim=-1, keepdim=True) for each in streams]).amax(0)
+    return ((_LOUDEST * size.median() + 1e-30) / (size + 1e-30)).clamp(max=1)

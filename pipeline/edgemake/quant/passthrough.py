@@ -14,7 +14,7 @@ import numpy as np
 
 from edgemake.checkpoint.packed import stored_integers
 from edgemake.checkpoint.packing import Packing
-from edgemake.checkpoint.weights import open_tensors, open_weights
+from edgemake.checkpoint.weights import open_weights
 from edgemake.engine.step import Input, Job, Stage, Step
 from edgemake.errors import InputError, Problem
 from edgemake.formats.quantized import Quantized
@@ -22,6 +22,7 @@ from edgemake.formats.quantized_file import QuantizedWriter
 from edgemake.graph.layout import Format, Layout
 from edgemake.graph.spec import ModelSpec
 from edgemake.quant.methods import METHODS
+from edgemake.quant.orders import open_both
 from edgemake.quant.rounding import round_scale
 from edgemake.quant.schemes import SCHEMES, plan_layout
 from edgemake.quant.stage import Rounding, rounding_step
@@ -234,8 +235,7 @@ def cost_step(
 
 def measure_cost(job: Job[Cost]) -> dict[str, Any]:
     spec = job.params.spec
-    before = open_weights(job.files["weights"], spec)
-    after = open_tensors(job.files["tensors"], spec)
+    before, after = open_both(job.files, spec)
     change = size = 0.0
     for name, rows in _pieces(spec):
         if name in job.params.names:

@@ -2,11 +2,12 @@
 
 import fnmatch
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from edgemake.errors import Problem
-from edgemake.graph.layout import Format, Layout
+from edgemake.graph.channels import stream_readers
+from edgemake.graph.layout import Format, Int8Inputs, Layout
 from edgemake.graph.spec import ModelSpec
 from edgemake.recipe.schema.quant import Quant
 
@@ -26,6 +27,7 @@ SCHEMES = {
     "none": Scheme(None),
     "8da8w": Scheme(8, "dynamic int8"),
     "8da4w": Scheme(4, "dynamic int8"),
+    "qc4w": Scheme(4, "dynamic int8", grouped=()),
     "8a8w": Scheme(8, "static int8"),
     "8w": Scheme(8, group_scale="fp16"),
     "4w": Scheme(4, group_scale="fp16"),
@@ -34,7 +36,13 @@ SCHEMES = {
     "q8_0": Scheme(8, "float", (8,), 1, "fp32", tables=("embedding", "classifier")),
     "gptq4": Scheme(4, group_scale="fp32", affine=True, tables=()),
 }
+OUTLIER_STEP = 32  # outlier columns come in multiples of the kernels' blocks
 _DEFAULT_GROUP = 32  # for a 4-bit matrix in a scheme that states no group size
+
+
+def int8_inputs(scheme: str, layout: Layout) -> Int8Inputs:
+    rounds = SCHEMES[scheme].activations == "dynamic int8"
+    return tuple((name, form.outliers) for name, form in layout.items() if rounds)
 
 
 @dataclass(frozen=True)
@@ -118,6 +126,32 @@ def _idle(key: str, why: str) -> Problem:
     return Problem(f"{key} has no effect: {why}", f"remove {key}, or set it to null", key=key)
 
 
+def with_outliers(spec: ModelSpec, layout: Layout, name: str, count: int) -> dict[str, Format]:
+    """The formats that change with that matrix's count. A table that is stored once stays so."""
+    form = replace(layout[name], outliers=count)
+    shared = name == "classifier" and spec.tied and layout.get("embedding") == layout[name]
+    return {name: form} | ({"embedding": form} if shared and form.bits == 8 else {})
+
+
+def _split_stream(spec: ModelSpec, quant: Quant, layout: dict[str, Format]) -> list[Problem]:
+    """Gives `quant.outlier_columns` to the quantized matrices that read the residual stream."""
+    key, count = "quant.outlier_columns", quant.outlier_columns
+    if not count:
+        return []
+    if SCHEMES[quant.scheme].activations != "dynamic int8":
+        return [_idle(key, f"quant={quant.scheme} does not round activations as they come")]
+    if not (readers := [name for name in stream_readers(spec) if name in layout]):
+        return [_idle(key, "no quantized matrix reads channels that can be put in another order")]
+    step = math.lcm(OUTLIER_STEP, *(layout[name].group_size or 1 for name in readers))
+    width = spec.weights[readers[0]].shape[1]
+    if count % step or count >= width:
+        message = f"{key} is {count}, which does not fit rows of {width}"
+        return [Problem(message, f"use a multiple of {step} that is less than {width}", key=key)]
+    for name in readers:
+        layout |= with_outliers(spec, layout, name, count)
+    return []
+
+
 def plan_layout(spec: ModelSpec, quant: Quant) -> tuple[Layout, list[Problem]]:
     """The format of every quantized matrix, and all that is wrong with the section."""
     scheme, shapes = SCHEMES[quant.scheme], spec.shapes()
@@ -142,7 +176,7 @@ def plan_layout(spec: ModelSpec, quant: Quant) -> tuple[Layout, list[Problem]]:
         lookup = is_table and "embedding" not in scheme.tables
         stated_here = choice.group_key != "quant.group_size"
         size = None
-        if bits in scheme.grouped or (lookup and stated_here):
+        if bits in scheme.grouped or (lookup and (stated_here or bits == 4)):
             size = choice.group_size or _DEFAULT_GROUP
             multiple = 8 // bits if lookup else scheme.group_multiple
             rows_of.setdefault((choice.group_key, size, multiple), set()).add(shapes[name][1])
@@ -160,6 +194,7 @@ def plan_layout(spec: ModelSpec, quant: Quant) -> tuple[Layout, list[Problem]]:
     used = {key for key, _, _ in rows_of}
     why = "no matrix takes it; float ones have no groups, and 8-bit ones have one scale a row"
     problems += [_idle(key, why) for key, size in stated.items() if size and key not in used]
+    problems += _split_stream(spec, quant, layout)
     kept = (w.name for name, w in spec.weights.items() if w.sensitive and name not in layout)
     if scheme.bits and (small := ", ".join(dict.fromkeys(kept))):
         message = f"each layer's {small} stays float: it is small, and gates a whole head"

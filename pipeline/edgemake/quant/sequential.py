@@ -13,11 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgemake.checkpoint.weights import open_weights
 from edgemake.engine.step import Job
 from edgemake.formats.quantized import Quantized
 from edgemake.formats.quantized_file import QuantizedWriter
-from edgemake.graph.layout import Format, Layout
+from edgemake.graph.layout import Format, Layout, forms_of
 from edgemake.graph.ops import Node, Part
 from edgemake.graph.patterns import Group, groups
 from edgemake.graph.spec import ModelSpec, Weights
@@ -26,24 +25,15 @@ from edgemake.interpreter.reference import Frame, Values, inputs_of, still_neede
 from edgemake.quant.calibration_params import FILE_NAME, GptqParams
 from edgemake.quant.device import Layer, best_device, chunk_size, linear, narrow, table_pieces
 from edgemake.quant.gptq import Columns, gptq
-from edgemake.quant.moments import INPUT_DAMPING, Moments, damped
-from edgemake.quant.rounding import round_rows
+from edgemake.quant.methods import LeastSquaredError
+from edgemake.quant.moments import INPUT_DAMPING, Moments, damped, evening
+from edgemake.quant.orders import open_ordered
 from edgemake.quant.sensitivity import Guide, guide_name
 
 # How much of an error from upstream a matrix tries to undo. All of it would fit the text's noise.
 _UNDO_INPUT, _UNDO_RESIDUAL = 0.7, 0.4
 _RIDGE = 0.3
-_LOUDEST = 4  # times the median token's size
-
-
-def _evening(*streams: Tensor) -> Tensor:
-    """A factor for each token, [windows, tokens, 1], under 1 where a stream is far above its usual.
-
-    A norm follows, so an error counts against its token's size. A first token can be a thousand
-    times the others, and a fit of its errors at full weight would ruin theirs.
-    """
-    size = torch.stack([each.norm(dim=-1, keepdim=True) for each in streams]).amax(0)
-    return ((_LOUDEST * size.median() + 1e-30) / (size + 1e-30)).clamp(max=1)
+_MSE = LeastSquaredError()  # for the tables
 
 
 class _Fit:
@@ -78,7 +68,7 @@ class _Rounded(Interpreter):
         x = super().lookup(node, tokens)
         if not (form := self.forms.get(node.weights[0].name)):
             return x
-        rows = round_rows(x.flatten(0, 1).cpu().numpy(), form, "mse").dequantize()
+        rows = _MSE.rounded(x.flatten(0, 1).cpu().numpy(), form).dequantize()
         return torch.from_numpy(rows).to(x.device).view_as(x)
 
 
@@ -128,9 +118,9 @@ class _Pass:
                 at, factor = group.residual
                 before = exact.get(at, self._exact)
                 error += _UNDO_RESIDUAL / factor * (before - rounded.get(at, so_far))
-                share = _evening(before, before + factor * written)
+                share = evening(before, before + factor * written)
             else:
-                share = _evening(written)
+                share = evening(written)
             fit.add(share * error, share * real)
         return fit.solve()
 
@@ -168,7 +158,7 @@ def _copy_table(
 ) -> None:
     for rows in table_rows(*spec.weights[name].shape):
         values = weights.read(name, rows)
-        writer.write(name, round_rows(values, form, "mse") if form else values, rows.start)
+        writer.write(name, _MSE.rounded(values, form) if form else values, rows.start)
 
 
 def _classifier(params: GptqParams, weights: Weights, tail: _Pass, writer: QuantizedWriter) -> None:
@@ -186,7 +176,7 @@ def _classifier(params: GptqParams, weights: Weights, tail: _Pass, writer: Quant
 @torch.inference_mode()
 def quantize(job: Job[GptqParams]) -> dict[str, Any]:
     spec, layout, device = job.params.spec, job.params.layout, best_device()
-    weights = open_weights(job.files["weights"], spec)
+    weights = open_ordered(job, spec)
     tokens = torch.from_numpy(np.load(job.files["tokens"][FILE_NAME]))
     chunks = tokens.split(chunk_size(tokens.shape[1], device))
     streams = [[inputs_of(spec, chunk, device) for chunk in chunks] for _ in ("float", "quantized")]
@@ -198,9 +188,7 @@ def quantize(job: Job[GptqParams]) -> dict[str, Any]:
             if path := job.files.get("guides", {}).get(guide_name(part)):
                 guide = Guide.load(path, groups(part.graph), device)
                 layer.tensors, outputs = guide.fold.apply(layer.tensors), guide.outputs
-            names = (weight.name for weight in part.graph.weights)
-            forms = {n: layout[part.prefix + n] for n in names if part.prefix + n in layout}
-            both = _Pass(part, layer, forms, streams)
+            both = _Pass(part, layer, forms_of(part, layout), streams)
             for group in groups(part.graph):
                 if group.names == ("classifier",):
                     _classifier(job.params, weights, both, writer)

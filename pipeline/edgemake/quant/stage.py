@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from edgemake.checkpoint.weights import open_weights
 from edgemake.engine.step import Input, Job, Stage, Step
 from edgemake.formats.quantized_file import QuantizedWriter
 from edgemake.graph.layout import Layout
 from edgemake.graph.spec import ModelSpec
 from edgemake.quant.methods import METHODS, Method
+from edgemake.quant.orders import open_ordered
 from edgemake.quant.rounding import column_costs
 
 __all__ = ["METHODS"]
@@ -25,21 +25,25 @@ class Rounding:
     method: Method
 
 
-def rounding_step(spec: ModelSpec, layout: Layout, method: str, weights: Input) -> Step:
+def rounding_step(
+    spec: ModelSpec, layout: Layout, method: str, weights: Input, orders: Step | None = None
+) -> Step:
     disk = sum(
         math.prod(shape) * (layout[name].bits + 1 if name in layout else 32) // 8
         for name, shape in spec.shapes().items()
     )
     params = Rounding(spec, layout, METHODS[method])
-    return Step(_QUANTIZE, params, {"weights": weights}, memory=200 << 20, disk=disk)
+    inputs = {"weights": weights} | ({"orders": orders} if orders else {})
+    return Step(_QUANTIZE, params, inputs, memory=200 << 20, disk=disk)
 
 
 def quantize(job: Job[Rounding]) -> dict[str, Any]:
     spec, layout = job.params.spec, job.params.layout
-    weights = open_weights(job.files["weights"], spec)
+    weights = open_ordered(job, spec)
     method, pieces = job.params.method, list[tuple[str, list[slice], bool]]()
     for name, (count, *rest) in spec.shapes().items():
-        step = max(1, _CHUNK // math.prod(rest))
+        # Rows that have moved come from all over the tensor, so it is read once.
+        step = count if (name, 0) in weights.orders else max(1, _CHUNK // math.prod(rest))
         runs = [slice(i, min(i + step, count)) for i in range(0, count, step)]
         weighed = name in layout and method.weighs(name, layout[name])
         pieces += [(name, runs, True)] if weighed else [(name, [run], False) for run in runs]

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job
-from edgemake.graph.layout import Layout
+from edgemake.graph.layout import Int8Inputs, Layout
 from edgemake.graph.patterns import groups
 from edgemake.graph.spec import Floats, ModelSpec, Weights
 from edgemake.interpreter import reference
+from edgemake.quant.orders import open_both
 from edgemake.verify.expected_logits import probe_tokens
 from edgemake.verify.rounding import fail, step_sizes
 from edgemake.verify.steps import Quantization
@@ -55,14 +55,14 @@ def _writers(spec: ModelSpec) -> set[str]:
 @torch.no_grad()
 def verify(job: Job[Quantization]) -> dict[str, Any]:
     params, spec = job.params, job.params.spec
-    original, quantized = (open_tensors(job.files[name], spec) for name in ("weights", "tensors"))
+    original, quantized = open_both(job.files, spec)
     tokens = torch.from_numpy(probe_tokens(job.files, spec.vocab_size, min(_TOKENS, spec.longest)))[
         None
     ]
     exact: dict[str, Tensor] = {}
     writers = _writers(spec)
 
-    def errors(weights: Weights, rounded: tuple[str, ...] = ()) -> dict[str, float]:
+    def errors(weights: Weights, rounded: Int8Inputs = ()) -> dict[str, float]:
         """The median token's relative error. The first weights given are the exact ones."""
         found, product, stream = {}, reference.int8_linear(rounded), torch.zeros(())
 

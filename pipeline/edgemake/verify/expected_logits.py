@@ -20,9 +20,9 @@ from edgemake.verify.distance import relative_errors
 from edgemake.verify.steps import DECODED, PLAIN_ENGLISH, Expectation
 
 
-def _round_second(x: Tensor) -> Tensor:
+def _round_second(x: Tensor, outliers: int = 0) -> Tensor:
     """Row 0 of a batch stays exact, and row 1 is rounded as the runtime rounds."""
-    return torch.stack([x[0], reference.round_activations(x[1])])
+    return torch.stack([x[0], reference.round_activations(x[1], outliers)])
 
 
 def _halve_second(x: Tensor) -> Tensor:
@@ -44,10 +44,10 @@ def compute(job: Job[Expectation]) -> dict[str, Any]:
     tokens = probe_tokens(job.files, spec.vocab_size, params.positions)
     text = np.resize(tokens, max(params.positions, *params.prompts))
     weights = with_updates(open_tensors(job.files["tensors"], spec), job.files)
-    rounded = set(params.rounded)
+    rounded = dict(params.rounded)
 
     def linear(name: str, x: Tensor, weight: Tensor) -> Tensor:
-        return device.linear(_round_second(x) if name in rounded else x, weight)
+        return device.linear(_round_second(x, rounded[name]) if name in rounded else x, weight)
 
     ids = torch.from_numpy(text).expand(2 if rounded or params.cache_bits else 1, -1)
     attended = {8: _round_second, 16: _halve_second}.get(params.cache_bits or 0)

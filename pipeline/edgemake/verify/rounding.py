@@ -5,11 +5,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job
 from edgemake.errors import Problem, VerificationError
 from edgemake.graph.layout import Format
 from edgemake.graph.spec import Floats
+from edgemake.quant.orders import open_both
 from edgemake.verify.steps import Quantization
 
 # Of each tensor, so many runs of rows of so many weights. All would take as long as rounding.
@@ -28,7 +28,13 @@ def fail(name: str, error: float, limit: float, fix: str = _FIX) -> NoReturn:
 
 
 def step_sizes(rows: Floats, form: Format) -> Floats:
-    """[rows, groups]: the grid that holds each group's largest weight."""
+    """[rows, groups]: the grid that holds each group's largest weight. With outlier columns,
+    each column has an entry."""
+    if form.outliers:
+        pieces = [
+            (step_sizes(rows[:, own], f), len(own)) for _, f, own in form.pieces(rows.shape[1])
+        ]
+        return np.hstack([steps.repeat(count // steps.shape[1], 1) for steps, count in pieces])
     low, high = form.limits
     peaks, size = np.abs(rows).ravel(), form.group_size or rows.shape[1]
     while size % 2 == 0:  # several times as fast as a maximum along a short axis
@@ -44,7 +50,7 @@ def _mean_squares(rows: Floats) -> Floats:
 
 def verify(job: Job[Quantization]) -> dict[str, Any]:
     spec, layout = job.params.spec, job.params.layout
-    original, quantized = (open_tensors(job.files[name], spec) for name in ("weights", "tensors"))
+    original, quantized = open_both(job.files, spec)
     for done, (name, shape) in enumerate(spec.shapes().items(), 1):
         width = math.prod(shape[1:])
         count = min(max(1, _WEIGHTS // width), shape[0])

@@ -13,12 +13,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from edgemake.engine.step import Input, Stage, Step
-from edgemake.graph.layout import Layout
+from edgemake.graph.layout import Int8Inputs, Layout
 from edgemake.graph.spec import ModelSpec
 from edgemake.graph.state import states
 from edgemake.linker.contract import most_tokens
 from edgemake.linker.target import Target, Upstream
-from edgemake.quant.schemes import SCHEMES
 
 ON_DEVICE = "verify-device"  # the input whose result "settles" how one of `not_checked` begins
 RUNTIME = "edgemake.runtime.loaded"
@@ -67,7 +66,7 @@ class Expectation:
     spec: ModelSpec
     context: int
     positions: int
-    rounded: tuple[str, ...]  # layers whose input the runtime quantizes
+    rounded: Int8Inputs
     cache_bits: int | None
     prompts: tuple[int, ...]  # lengths, after each of which the logits are wanted too
 
@@ -76,7 +75,7 @@ class Expectation:
 class Quantization:
     spec: ModelSpec
     layout: Layout
-    rounded: tuple[str, ...] = ()
+    rounded: Int8Inputs = ()
 
 
 @dataclass(frozen=True)
@@ -94,10 +93,6 @@ def multiplications(spec: ModelSpec, tokens: int) -> int:
     return tokens * (layers + spec.n_layers * spec.dim * tokens)
 
 
-def int8_inputs(target: Target) -> tuple[str, ...]:
-    return tuple(target.layout) if SCHEMES[target.scheme].activations == "dynamic int8" else ()
-
-
 def _layer_memory(spec: ModelSpec) -> int:
     return 6 * max(math.prod(s) for name, s in spec.shapes().items() if name.startswith("layers."))
 
@@ -111,7 +106,7 @@ def reference_step(target: Target, tensors: Input, tokenizer: Step | None) -> St
     prompts = {min(length, context) for length in _SHORT_PROMPTS}
     prompts |= {context} if multiplications(spec, context) <= _CHEAP else set()
     params = Expectation(
-        spec, context, positions, int8_inputs(target), target.cache_bits, tuple(sorted(prompts))
+        spec, context, positions, target.int8_inputs, target.cache_bits, tuple(sorted(prompts))
     )
     inputs = {"tensors": tensors} | ({"tokenizer": tokenizer} if tokenizer else {})
     return Step(_REFERENCE, params, inputs, memory=_RUNTIME + _layer_memory(spec))
@@ -167,7 +162,7 @@ def weight_checks(target: Target, upstream: Upstream, *, calibrated: bool) -> di
     """The step, if any, that holds the quantized weights to the checkpoint's."""
     spec, inputs = target.spec, {"weights": upstream.weights, "tensors": upstream.tensors}
     if calibrated:
-        params = Quantization(spec, target.layout, int8_inputs(target))
+        params = Quantization(spec, target.layout, target.int8_inputs)
         inputs |= {"tokenizer": upstream.tokenizer} if upstream.tokenizer else {}
         memory = _RUNTIME + 3 * _layer_memory(spec)
         return {_CALIBRATED.name: Step(_CALIBRATED, params, inputs, memory=memory)}

@@ -17,6 +17,7 @@ from edgemake.graph.layout import Format
 from edgemake.graph.ops import Part, operations
 from edgemake.graph.state import states
 from edgemake.linker.contract import check_extra, constant_methods, most_tokens
+from edgemake.linker.positions import stored_width
 from edgemake.linker.stage import Linking
 from edgemake.linker.target import Target, Upstream
 from edgemake.recipe.schema.backend import CpuOptions
@@ -32,12 +33,13 @@ _COMPILE_WHOLE = Stage(
 _LINK = Stage("link", "edgemake.linker.stage:link_model", _LIBRARIES, light=True)
 _COMPILER_MEMORY = 750 << 20
 # Upper bounds on the bytes of code and padding, from files that were built.
-_CODE_PER_NODE, _CODE_ONCE = 1_100, 80_000
+_CODE_PER_NODE, _CODE_PER_SPLIT, _CODE_ONCE = 1_100, 1_300, 80_000
 _COPIES_OF_FIXED_ROWS = 16  # that an encoder's arena and XNNPACK's workspace hold at once
 
 
 def _width(form: Format | None) -> str:
     group = f"/{form.group_size}" if form and form.group_size else ""
+    group += f"+{form.outliers}" if form and form.outliers else ""
     return f"{form.bits}-bit{group}" if form else "float"
 
 
@@ -52,13 +54,16 @@ def _compiled_as(part: Part, target: Target, settings: Settings) -> tuple[Settin
     """The part's own settings, and a word for it."""
     chain, fixed = target.spec.parts_of(part.method), bool(part.graph.nodes[0].sizes)
     generates, last_only = chain[-1].outputs == ("logits",), target.export.logits == "last"
+    is_last_block = chain[-2:-1] == [part] and part.is_block and part.outputs == ("x",)
     own = replace(
         settings,
+        last_block=generates and last_only and is_last_block and settings.decode_path,
         chunk=1 if fixed else target.spec.methods[part.method].chunk or settings.chunk,
         decode_path=settings.decode_path and generates and part.is_block and not fixed,
         last_only=generates and last_only and part is chain[-1],
     )
     kind = "block" if part.is_block else "head" if part is chain[0] else "tail"
+    kind = "last block" if own.last_block else kind
     kind = "all-logits tail" if kind == "tail" and generates and not last_only else kind
     return own, kind if part.method == "forward" else f"{part.method} {kind}"
 
@@ -81,6 +86,7 @@ def linking(
         own, kind = _compiled_as(part, target, settings)
         identity = (
             id(part.graph),
+            own,
             *(target.layout.get(part.prefix + w.name) for w in part.graph.weights),
         )
         if (name := names.setdefault(identity, f"part{len(names)}")) not in steps:
@@ -145,8 +151,10 @@ class CpuBackend:
         distinct = {id(part.graph): part.graph for part in spec.parts}.values()
         nodes = [node for graph in distinct for node in graph.nodes]
         code = _CODE_ONCE + _CODE_PER_NODE * sum(len(part.graph.nodes) for part in spec.parts)
+        code += _CODE_PER_SPLIT * sum(bool(form.outliers) for form in layout.values())
         turned = {(node.rope, node.shape[1]) for node in nodes if node.rope}
-        tables = sum((2 * context + width) * width * item for _, width in turned)
+        stored = [(stored_width(r.dim, n) if export.link else n, n) for r, n in turned]
+        tables = sum((2 * context * half + width**2) * item for half, width in stored)
         loaded = sizes.total() + tables + code
         table = layout.get("embedding")
         same_bytes = table == layout.get("classifier") and (table is None or table.bits == 8)

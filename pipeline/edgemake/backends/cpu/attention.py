@@ -13,7 +13,7 @@ from typing import Any
 from edgemake.backends.cpu.delegates import delegated
 from edgemake.backends.cpu.primitives import Primitive
 from edgemake.backends.cpu.writer import Shared, Writer
-from edgemake.graph.ops import Graph, Node
+from edgemake.graph.ops import Node
 from edgemake.graph.state import cache_rows
 from edgemake.linker.assembly import Assembly, Axis, Extent, Value, either
 from edgemake.linker.positions import name_of
@@ -22,8 +22,6 @@ from edgemake.linker.positions import name_of
 FEW_KEYS = 80
 # Products hold all of a key head's scores at once. Where that could be more, the kernel prefills.
 MOST_SCORES = 1 << 23
-# Query heads to a key head from which products beat the kernel on a cache that they must transpose.
-_LEAST_SHARING = 3
 _SWAP = (1, 0, 2, 3)
 _INT8 = 1  # ScalarType::Char, as an argument
 
@@ -31,7 +29,8 @@ _INT8 = 1  # ScalarType::Char, as an argument
 @dataclass(frozen=True)
 class Cache:
     """The rows that this text has filled, [1, keys, heads, width]. An int8 cache has three
-    tensors: integers, zero points and scales. One that lies by head is the whole state."""
+    tensors: integers, zero points and scales. One that lies by head is the whole state, and
+    if an earlier part fills it, also each head's rows."""
 
     tensors: tuple[Value, ...]
     keys: Axis
@@ -41,12 +40,6 @@ class Cache:
 def cache_forms(shared: Shared, width: int) -> list[tuple[str, int]]:
     forms = {8: [("CHAR", width), ("CHAR", 1), ("FLOAT", 1)], 16: [("HALF", width)]}
     return forms.get(shared.settings.cache_bits or 0, [(shared.dtype, width)])
-
-
-def can_lie_by_head(graph: Graph) -> bool:
-    """A mask must be as long as the kernel's cache, and another part cannot make a head's view."""
-    masked = any(node.window or node.cap for node in graph.nodes)
-    return not masked and not set(graph.of("cache")) & set(graph.outputs)
 
 
 def _rows(w: Writer, window: int | None) -> int:
@@ -75,8 +68,28 @@ def _quantized(w: Writer, x: Value) -> list[Value]:
 
 def shared_cache(w: Writer, node: Node, name: str) -> Cache:
     (heads, width), keys = node.shape, _keys(w, node.window)
+    if w.by_head:
+        ((dtype, _),) = cache_forms(w.shared, width)
+        head: tuple[Extent, ...] = (1, 1, keys, width)
+        shapes = [(heads, keys.bound, 1, width), *[head] * heads]
+        given = (w.given(f"{name}:{at}", dtype, *shape) for at, shape in enumerate(shapes))
+        return Cache(tuple(given), keys, by_head=True)
     forms = enumerate(cache_forms(w.shared, width))
     return Cache(tuple(w.given(f"{name}:{i}", t, 1, keys, heads, n) for i, (t, n) in forms), keys)
+
+
+def handed_on(w: Writer, cache: Cache) -> list[Value]:
+    """What `shared_cache` takes. Only the part that holds a state can make views of it."""
+    return [cache.tensors[0], *_rows_by_head(w, cache)] if cache.by_head else [*cache.tensors]
+
+
+def _update(w: Writer, state: Value, new: Value) -> None:
+    batch, rows = state.bounds[:2]
+    if rows < w.settings.context:
+        slots = w.given(name_of("slots", rows=rows, batch=batch), "LONG", batch, w.tokens)
+        w.a.tensor_of("llama::update_cache_with_indices.out", (new, state, 0, slots), new.dtype, 1)
+    else:
+        w.a.tensor_of("llama::update_cache.out", (new, state, w.shared.start), new.dtype, 1)
 
 
 def cache(w: Writer, node: Node, x: Value) -> Cache:
@@ -84,21 +97,15 @@ def cache(w: Writer, node: Node, x: Value) -> Cache:
     x = w.cast(x, "HALF") if w.settings.cache_bits == 16 else x
     if w.by_head:
         heads, width = node.shape
-        state, new = w.state(x.dtype, heads, rows, 1, width), _heads_first(w, x, heads)
-        w.a.tensor_of("llama::update_cache.out", (new, state, w.shared.start), x.dtype, 1)
+        _update(w, state := w.state(x.dtype, heads, rows, 1, width), _heads_first(w, x, heads))
         return Cache((state,), keys, by_head=True)
     for new in _quantized(w, x) if w.settings.cache_bits == 8 else [x]:
         state = w.state(new.dtype, 1, rows, *new.bounds[2:])
-        if not w.settings.xnnpack:
-            slots = w.given(name_of("slots", rows=rows, batched=False), "LONG", w.tokens)
-            w.a.kernel("aten::index_put_", state, [None, slots], new, False, state)
-        elif rows < w.settings.context:
-            slots = w.given(name_of("slots", rows=rows, batched=True), "LONG", *w.lead)
-            w.a.tensor_of(
-                "llama::update_cache_with_indices.out", (new, state, 0, slots), new.dtype, 1
-            )
+        if w.settings.xnnpack:
+            _update(w, state, new)
         else:
-            w.a.tensor_of("llama::update_cache.out", (new, state, w.shared.start), new.dtype, 1)
+            slots = w.given(name_of("slots", rows=rows, batch=0), "LONG", w.tokens)
+            w.a.kernel("aten::index_put_", state, [None, slots], new, False, state)
         views.append(w.view(state, 1, keys, *new.shape[2:]))
     return Cache(tuple(views), keys)
 
@@ -112,11 +119,10 @@ def attention(w: Writer, node: Node, q: Value, k: Cache, v: Cache) -> Value:
     if k.by_head:
         attend = _prefill_by_head if w.tokens.bound > 1 else _decode_by_head
         return attend(w, node, q if node.value == 1 else w.number("mul", q, node.value), k, v)
-    settings, sharing = w.settings, node.shape[0] // k.tensors[0].bounds[2]
+    settings = w.settings
     if settings.cache_bits == 16:
         k, v = (Cache((w.cast(c.tensors[0], q.dtype),), c.keys) for c in (k, v))
-    quick = settings.quick_attention and w.tokens.bound == 1 and sharing >= _LEAST_SHARING
-    if node.cap or quick or not settings.xnnpack:
+    if node.cap or not settings.xnnpack:
         return _attend_by_products(w, node, q, k, v)
     mask = _mask(w, node, k.keys, 1, "FLOAT") if node.window else None
     queries = _quantized(w, q) if settings.cache_bits == 8 else [q]
@@ -137,6 +143,12 @@ def swap(w: Writer, x: Value) -> Value:
     return w.emit("transpose", x, shape=shape, order=(0, 2, 1, 3)[: len(shape)])
 
 
+def _capped(w: Writer, node: Node, scores: Value) -> Value:
+    if not node.cap:
+        return scores
+    return w.number("mul", w.emit("tanh", w.number("mul", scores, 1 / node.cap)), node.cap)
+
+
 def _attend_by_products(w: Writer, node: Node, q: Value, k: Cache, v: Cache) -> Value:
     """The query heads that share a key head are rows of one product."""
     (heads, width), groups, one = node.shape, k.tensors[0].bounds[2], w.tokens.bound == 1
@@ -147,8 +159,7 @@ def _attend_by_products(w: Writer, node: Node, q: Value, k: Cache, v: Cache) -> 
     x = w.emit("reshape", x, shape=(1, groups, rows, width))
     keys = swap(w, k.tensors[0])
     x = w.emit("matmul", x, keys, shape=(1, groups, rows, k.keys), transposed=True)
-    if node.cap:
-        x = w.number("mul", w.emit("tanh", w.number("mul", x, 1 / node.cap)), node.cap)
+    x = _capped(w, node, x)
     if node.window or not one:
         x = w.emit("add", x, _mask(w, node, k.keys, 1 if one else sharing, x.dtype))
     x = w.emit("softmax", x)
@@ -185,13 +196,17 @@ def _heads(w: Writer, whole: Value, rows: Extent) -> list[Value]:
     return [w.view(whole, 1, 1, rows, width, offset=at) for at in starts]
 
 
+def _rows_by_head(w: Writer, cache: Cache) -> Sequence[Value]:
+    return cache.tensors[1:] or _heads(w, cache.tensors[0], cache.keys)
+
+
 def _widened(w: Writer, cache: Cache) -> Value:
     """For the kernel, which is slow in fp16. All layers use the same memory for this copy."""
-    (state,) = cache.tensors
+    state = cache.tensors[0]
     if state.dtype == "FLOAT":
         return state
     wide = Value("FLOAT", state.shape)
-    heads, places = (_heads(w, each, cache.keys) for each in (state, wide))
+    heads, places = _rows_by_head(w, cache), _heads(w, wide, cache.keys)
     with _apart(w, w.a.steps, places):
         w.a.steps += [Primitive("cast", (x,), y) for x, y in zip(heads, places, strict=True)]
     return wide
@@ -203,15 +218,18 @@ def _kernel(w: Writer, x: Value, k: Cache, v: Cache, start: Value, y: Value, cau
 
 
 def _by_products(
-    w: Writer, queries: Iterable[Value], k: Cache, v: Cache, mask: Value | None = None
+    w: Writer, node: Node, queries: Iterable[Iterable[Value]], k: Cache, v: Cache
 ) -> Iterator[Value]:
     """A key head at a time, whose rows then stay in the CPU's cache while they are packed."""
-    rows = [_heads(w, cache.tensors[0], cache.keys) for cache in (k, v)]
-    for x, keys, values in zip(queries, *rows, strict=True):
-        shape = (*x.shape[:-1], k.keys)
-        scores = w.emit("matmul", x, w.cast(keys, x.dtype), shape=shape, transposed=True)
-        shares = w.emit("softmax", w.emit("add", scores, mask) if mask else scores)
-        yield w.emit("matmul", shares, w.cast(values, x.dtype), shape=x.shape)
+    masked = node.window or w.tokens.bound > 1
+    mask = _mask(w, node, k.keys, 1, w.shared.dtype) if masked else None
+    for group, *rows in zip(queries, _rows_by_head(w, k), _rows_by_head(w, v), strict=True):
+        for x in group:
+            shape = (*x.shape[:-1], k.keys)
+            scores = w.emit("matmul", x, w.cast(rows[0], x.dtype), shape=shape, transposed=True)
+            scores = _capped(w, node, scores)
+            shares = w.emit("softmax", w.emit("add", scores, mask) if mask else scores)
+            yield w.emit("matmul", shares, w.cast(rows[1], x.dtype), shape=x.shape)
 
 
 def _joined(w: Writer, heads: Sequence[Value]) -> Value:
@@ -224,12 +242,13 @@ def _joined(w: Writer, heads: Sequence[Value]) -> Value:
 def _prefill_by_head(w: Writer, node: Node, q: Value, k: Cache, v: Cache) -> Value:
     (heads, width), groups = node.shape, k.tensors[0].bounds[0]
     sharing = heads // groups
-    if sharing * w.tokens.bound * k.keys.bound <= MOST_SCORES:
-        x, shape = swap(w, q), (1, sharing, w.tokens, width)
-        starts = range(0, heads, sharing)
-        queries = (w.emit("slice", x, shape=shape, axis=1, start=at) for at in starts)
-        mask = _mask(w, node, k.keys, 1, x.dtype)
-        return swap(w, _joined(w, [*_by_products(w, queries, k, v, mask)]))
+    fits = sharing * w.tokens.bound * k.keys.bound <= MOST_SCORES
+    if fits or node.window or node.cap:  # the kernel has no cap, and its mask spans the whole cache
+        x, step = swap(w, q), sharing if fits else 1
+        shape = (1, step, w.tokens, width)
+        starts = (range(first, first + sharing, step) for first in range(0, heads, sharing))
+        queries = ((w.emit("slice", x, shape=shape, axis=1, start=i) for i in at) for at in starts)
+        return swap(w, _joined(w, [*_by_products(w, node, queries, k, v)]))
     x = _heads_first(w, q, groups)
     _kernel(w, x, k, v, w.shared.start, y := Value(x.dtype, x.shape), causal=True)
     if groups == 1:
@@ -244,15 +263,18 @@ def _decode_by_head(w: Writer, node: Node, q: Value, k: Cache, v: Cache) -> Valu
     sharing = heads // groups
     x = w.emit("reshape", q, shape=(groups, sharing, 1, width))
     y, few, many = Value(x.dtype, x.shape), list[Any](), list[Any]()
-    with _apart(w, few, ()):
-        start = w.shared.integer("executorch_prim::sub.Scalar", keys, sharing)
-        _kernel(w, x, k, v, start, y, causal=False)
     with _apart(w, many, results := list[Value]()):
-        results += _by_products(w, _heads(w, x, sharing), k, v)
+        results += _by_products(w, node, zip(_heads(w, x, sharing)), k, v)
         for result, place in zip(results, _heads(w, y, sharing), strict=True):
             result.base, result.offset = y, place.offset
-    deep = w.a.scalar_of("executorch_prim::gt.Scalar", keys, FEW_KEYS, dtype="Bool")
-    w.a.steps += either(deep, many, few)
+    if node.cap or (node.window or FEW_KEYS) < FEW_KEYS:
+        w.a.steps += many
+    else:  # so few keys all lie inside the window
+        with _apart(w, few, ()):
+            start = w.shared.integer("executorch_prim::sub.Scalar", keys, sharing)
+            _kernel(w, x, k, v, start, y, causal=False)
+        deep = w.a.scalar_of("executorch_prim::gt.Scalar", keys, FEW_KEYS, dtype="Bool")
+        w.a.steps += either(deep, many, few)
     return w.emit("reshape", y, shape=q.shape)
 
 

@@ -7,7 +7,7 @@ compiler lower the same graph, and the tests hold the two to the same bits.
 
 from typing import Any
 
-from edgemake.backends.cpu.attention import Cache, can_lie_by_head
+from edgemake.backends.cpu.attention import Cache, handed_on
 from edgemake.backends.cpu.delegates import delegated
 from edgemake.backends.cpu.operations import LOWERINGS
 from edgemake.backends.cpu.params import PartCompile
@@ -16,22 +16,38 @@ from edgemake.backends.cpu.writer import Shared, Writer
 from edgemake.engine.step import Job
 from edgemake.graph import rewrites
 from edgemake.graph.decompositions import decomposed
-from edgemake.graph.ops import INPUTS, Graph, Node
+from edgemake.graph.ops import INPUTS, Graph
 from edgemake.linker.assembly import Assembly, Axis, Skip, Value, either
 from edgemake.linker.stage import ASSEMBLED
+
+# After a block's last of these, each token's values depend on that token's alone.
+_ACROSS_TOKENS = ("attention", "conv", "delta_rule", "rope", "add_positions", "position_bias")
+
+
+def _walk(graph: Graph, way: Writer, inputs: list[Any]) -> list[Any]:
+    """Lowers every node. The last block finishes only the last token, whose logits are wanted."""
+    values: dict[int, Any] = dict(zip(graph.of(*INPUTS), inputs, strict=True))
+    shortens = way.settings.last_block and way.tokens.bound > 1
+    cut = max(graph.of("cache", *_ACROSS_TOKENS, *INPUTS)) if shortens else None
+    for index, node in enumerate(graph.nodes):
+        if index not in values:
+            values[index] = LOWERINGS[node.op](way, node, *(values[i] for i in node.inputs))
+        for at, x in values.items() if index == cut else ():
+            if max(graph.users[at], default=0) > index:
+                arguments = (x, 1, -1, None, 1)
+                values[at] = way.a.tensor_of(
+                    "aten::slice_copy.Tensor_out", arguments, x.dtype, *x.shape
+                )
+    return [values[index] for index in graph.outputs]
 
 
 def _lower(graph: Graph, shared: Shared, tokens: Axis) -> tuple[list[Any], dict[str, Value]]:
     """One way through the part: its steps, and its outputs by name."""
     settings, inputs = shared.settings, list[Any]()
-    way = Writer(shared, tokens, by_head=settings.quick_attention and can_lie_by_head(graph))
-
-    def lower(node: Node, *arguments: Any) -> Any:
-        return LOWERINGS[node.op](way, node, *arguments)
-
+    way = Writer(shared, tokens)
     for at, node in enumerate(graph.nodes[index] for index in graph.of(*INPUTS)):
         if node.op != "input":
-            inputs.append(lower(node, str(at)))
+            inputs.append(LOWERINGS[node.op](way, node, str(at)))
         else:
             dtype, lead = shared.dtype if node.shape else "LONG", (1, *(node.sizes or [tokens]))
             inputs.append(way.given(str(at), dtype, *lead, *node.shape))
@@ -40,11 +56,11 @@ def _lower(graph: Graph, shared: Shared, tokens: Axis) -> tuple[list[Any], dict[
         x, way.lead = inputs[0], (1,)
         inputs = [way.a.tensor_of("aten::select_copy.int_out", (x, 1, -1), x.dtype, 1, x.shape[2])]
     outputs: dict[str, Value] = {}
-    for at, value in enumerate(graph.walk(lower, inputs)):
-        is_cache = isinstance(value, Cache)
-        outputs |= (
-            {f"{at}:{i}": t for i, t in enumerate(value.tensors)} if is_cache else {str(at): value}
-        )
+    for at, value in enumerate(_walk(graph, way, inputs)):
+        if isinstance(value, Cache):
+            outputs |= {f"{at}:{i}": tensor for i, tensor in enumerate(handed_on(way, value))}
+        else:
+            outputs[str(at)] = value
     if settings.xnnpack:
         cut, results = settings.decode_path, list(outputs.values())
         views = cut and tokens.bound == 1
@@ -60,6 +76,7 @@ def compile_part(job: Job[PartCompile]) -> dict[str, Any]:
     graph = rewrites.fold_attention_scale(decomposed(graph, LOWERINGS))
     if settings.xnnpack:
         graph = rewrites.join_ropes(rewrites.join_linears(graph, forms.get))
+    graph, forms = rewrites.split_outliers(graph, forms)
     shared, first, one = Shared(settings, forms), graph.nodes[0], Axis("tokens", 1, 1)
     if not first.sizes:
         dtype = shared.dtype if first.shape else "LONG"

@@ -44,7 +44,7 @@ def lookup(w: Writer, node: Node, ids: Value) -> Value:
 
 def linear(w: Writer, node: Node, x: Value) -> Value:
     (name, shape), slots = (node.weights[0].name, node.weights[0].shape), w.shared.slots
-    form, dtype, scale = w.shared.forms.get(name.partition("+")[0]), w.settings.dtype, None
+    form, dtype, scale = w.shared.forms.get(name), w.settings.dtype, None
     if form:
         packed = (shape[0], shape[1] * form.bits // 8)
         values = Value("CHAR", shape, slots.blob(f"{name}:q", packed, "bytes"))
@@ -65,7 +65,7 @@ def norm(w: Writer, node: Node, x: Value) -> Value:
 
 
 def add_positions(w: Writer, node: Node, x: Value) -> Value:
-    name = positions.name_of("slots", rows=w.settings.context, batched=True)
+    name = positions.name_of("slots", rows=w.settings.context, batch=1)
     return w.emit("add", x, lookup(w, node, w.given(name, "LONG", *w.lead)))
 
 
@@ -278,6 +278,9 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "multiply": _primitive("mul"),
     "exact_gelu": _primitive("gelu"),
     "slice": _slice,
+    "concat": lambda w, node, x, y: w.emit(
+        "concat", x, y, shape=(*w.lead, *node.shape), axis=len(x.shape) - 1
+    ),
     "mean": lambda w, node, x: _mean(w, x),
     "scale": lambda w, node, x: w.number("mul", x, node.value),
     "shift": lambda w, node, x: w.number("add", x, node.value),

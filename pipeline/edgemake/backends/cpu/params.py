@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from edgemake.graph.layout import Format, Layout
+from edgemake.graph.layout import Format, Layout, forms_of
 from edgemake.graph.ops import Graph, Part
 from edgemake.graph.rewrites import drop_long_windows
 from edgemake.graph.spec import ModelSpec
@@ -16,6 +16,7 @@ class Settings:
     context: int
     chunk: int  # the most tokens in a call; 1 makes shapes static
     last_only: bool = False
+    last_block: bool = False  # only its output for a call's last token is read
     decode_path: bool = False  # blocks get code of their own for one token
     cache_bits: int | None = None  # if the KV cache is not in `dtype`
     table: str | None = None  # the type of a float table, if that is not `dtype`
@@ -34,8 +35,7 @@ class PartCompile:
 
     @staticmethod
     def of(part: Part, layout: Layout, settings: Settings) -> "PartCompile":
-        names = (weight.name for weight in part.graph.weights)
-        forms = tuple((n, layout[part.prefix + n]) for n in names if part.prefix + n in layout)
+        forms = tuple(forms_of(part, layout).items())
         return PartCompile(drop_long_windows(part.graph, settings.context), forms, settings)
 
 

@@ -55,8 +55,8 @@ class Shared:
 class Writer:
     """The steps of one way. Values are [*lead, *node.shape], with `lead` (1, tokens)."""
 
-    def __init__(self, shared: Shared, tokens: Axis, *, by_head: bool) -> None:
-        self.by_head, self._states = by_head, 0  # how the part's own caches lie
+    def __init__(self, shared: Shared, tokens: Axis) -> None:
+        self.by_head, self._states = shared.settings.quick_attention, 0  # how caches lie
         self.shared, self.settings, self.tokens = shared, shared.settings, tokens
         self.a = Assembly()  # of steps alone, primitives among them
         self.lead: tuple[Extent, ...] = (1, tokens)

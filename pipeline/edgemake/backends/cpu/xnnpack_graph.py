@@ -92,7 +92,7 @@ class _Graph:
         data, (rows, groups) = self._data(matrix.values), matrix.scale.bounds
         scales: Tree = {"scale": [], "channel_dim": 0, "num_scales": rows * groups}
         scales["scale_buffer_idx"] = self._data(matrix.scale, "scale_")
-        kind, how = "qcint8", ("PerChannelQuant", scales)
+        kind, how = f"qcint{matrix.form.bits}", ("PerChannelQuant", scales)
         if group := matrix.form.group_size:
             kind, how = "qbint4", ("PerChannelGroupQuant", scales | {"group_size": group})
         weights = self.declare(kind, _dims(matrix.values), how, constant_buffer_idx=data)

@@ -14,10 +14,12 @@ from edgemake.backends.traced.interpreter import Module, Traced, lower, rope_key
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job
 from edgemake.formats.pte.program import read_program
+from edgemake.formats.quantized import Quantized, unpack4
 from edgemake.formats.quantized_file import QuantizedFile
 from edgemake.graph.decompositions import decomposed
+from edgemake.graph.layout import forms_of
 from edgemake.graph.ops import Node, Part
-from edgemake.graph.rewrites import drop_long_windows, fold_attention_scale
+from edgemake.graph.rewrites import drop_long_windows, fold_attention_scale, split_outliers
 from edgemake.graph.rope import rope_tables
 from edgemake.graph.spec import Weights
 from edgemake.interpreter.reference import run_part
@@ -99,18 +101,23 @@ class _Cpu(Traced):
         return (scores.softmax(-1) @ v.transpose(0, 1)).transpose(0, 1)[None]
 
 
-def _hold_weights(module: Module, part: Part, tensors: Weights, dtype: torch.dtype) -> None:
-    for weight in part.graph.weights:
+def _held(module: Module, part: Part, tensors: Weights, dtype: torch.dtype) -> Part:
+    """Puts the part's weights into `module`, and gives the part that reads them as they lie."""
+    layout = tensors.layout if isinstance(tensors, QuantizedFile) else {}
+    graph, forms = split_outliers(part.graph, forms_of(part, layout))
+    for weight in graph.weights:
         name = part.prefix + weight.name
-        if not (isinstance(tensors, QuantizedFile) and (form := tensors.layout.get(name))):
+        if not (isinstance(tensors, QuantizedFile) and (form := forms.get(weight.name))):
             module.hold(name, torch.from_numpy(tensors.read(name)).to(dtype))
-        elif weight.role == "matrix":
-            module.hold_matrix(name, tensors.quantized(name), grouped=form.bits == 4)
+            continue
+        q, scale = (tensors.raw(f"{name}:{key}") for key in ("q", "scale"))
+        if weight.role == "matrix":
+            module.hold_matrix(name, Quantized(unpack4(q, 8) if form.bits == 4 else q, scale), form)
         else:
-            q, scale = (tensors.raw(f"{name}:{key}") for key in ("q", "scale"))
             # The 4-bit kernel has the even column in the high nibble.
             module.hold(f"{name}:q", torch.from_numpy(q << 4 | q >> 4 if form.bits == 4 else q))
             module.hold(f"{name}:scale", torch.from_numpy(scale).to(_DTYPES[form.scale_dtype]))
+    return replace(part, graph=graph)
 
 
 def _hold_constants(module: Module, part: Part, settings: Settings) -> None:
@@ -164,8 +171,8 @@ def compile_whole(job: Job[WholeCompile]) -> dict[str, Any]:
         return run_part(parts[-1], interpreter, {"x": x})["logits"]
 
     module, tensors = Module(forward), open_tensors(job.files["tensors"], spec)
+    parts = [_held(module, part, tensors, _DTYPES[settings.dtype]) for part in parts]
     for part in parts:
-        _hold_weights(module, part, tensors, _DTYPES[settings.dtype])
         _hold_constants(module, part, settings)
     tokens, position = (torch.zeros(n, dtype=torch.int64) for n in ((1, min(settings.chunk, 3)), 1))
     partitioners = [XnnpackPartitioner()] if settings.xnnpack else []

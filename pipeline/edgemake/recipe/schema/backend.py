@@ -9,7 +9,10 @@ from edgemake.recipe.schema.fields import doc
 @dataclass(frozen=True)
 class CpuOptions:
     name: Literal["xnnpack", "portable"] = doc("The backend.", "xnnpack")
-    kv_cache_bits: Literal[8, 16] | None = doc("A KV cache of int8 or fp16; null is float.", None)
+    kv_cache_bits: Literal[8, 16, 32] | None = doc(
+        "A KV cache of int8, fp16 or fp32. null is fp16 in a quantized text model that it fits.",
+        None,
+    )
     decode_path: bool = doc("On xnnpack, one-token calls get faster code of their own.", True)
 
 

@@ -33,7 +33,18 @@ class Calibration:
 @dataclass(frozen=True)
 class Quant:
     scheme: Literal[
-        "auto", "none", "8da8w", "8da4w", "8a8w", "4w", "8w", "16a8w", "16a4w", "q8_0", "gptq4"
+        "auto",
+        "none",
+        "8da8w",
+        "8da4w",
+        "qc4w",
+        "8a8w",
+        "4w",
+        "8w",
+        "16a8w",
+        "16a4w",
+        "q8_0",
+        "gptq4",
     ] = doc("Widths of activations and weights. A group of conf/quant sets it.", "none")
     group_size: int | None = doc("Weights of a row that share a scale.", None, minimum=1)
     method: Literal["rtn", "mse", "gptq", "guided"] | str = doc(
@@ -44,8 +55,16 @@ class Quant:
         "The LM head. Unless stated, it follows a tied embedding, or else the blocks.", Table
     )
     rules: tuple[Rule, ...] = doc("Widths by tensor name. A later rule wins.", ())
+    outlier_columns: int | None = doc(
+        "Columns that get 8 bits and an activation range of their own; 0 is none.", None, minimum=0
+    )
     budget_mb: float | None = doc(
-        "Largest file, in 10^6 bytes. Spare room goes to 8-bit matrices.", None, minimum=0
+        "Largest file, in 10^6 bytes. Spare room goes to 8-bit columns.", None, minimum=0
+    )
+    budget_share: float | None = doc(
+        "Without budget_mb, how much the file may grow for 8-bit columns: 0.1 is a tenth.",
+        None,
+        minimum=0,
     )
     calibration: Calibration = doc("Text for the methods that need it.", Calibration)
     requantize: bool = doc("Allow quantizing a checkpoint that is quantized already.", False)

@@ -1,5 +1,6 @@
 """Checks a recipe against a family's checkpoint, and chooses the format of each matrix."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,12 +20,13 @@ from edgemake.linker.one_call import SCHEMA, TASK
 from edgemake.linker.target import Target, Uncut
 from edgemake.quant import budget, calibrated, passthrough
 from edgemake.quant.auto import NARROW, WIDE, choose_scheme
-from edgemake.quant.defaults import share_table, widen_first_block
+from edgemake.quant.defaults import share_table, split_outliers, widen_first_block
 from edgemake.quant.schemes import plan_layout
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.schema import Recipe, Vocabulary
 from edgemake.recipe.schema.quant import Quant
 from edgemake.routes.family.adapter_checks import Adapter, check_adapters, read_adapters
+from edgemake.routes.family.half_cache import with_half_cache
 from edgemake.routes.family.plan import FamilyChecked, file_size, in_pytorch
 from edgemake.routes.family.vocabulary import Cut, cut_vocabulary
 from edgemake.routes.protocol import Model, Reference
@@ -181,10 +183,15 @@ def _check_memory(recipe: Recipe, estimate: Estimate) -> Iterator[Problem]:
         )
 
 
-def _over_size_gate(recipe: Recipe, checkpoint: Checkpoint, quant: Quant) -> bool:
+def _size_gate(recipe: Recipe) -> float:
+    """The most bytes that the gates allow."""
     gates = (limit for _, limit in limits(recipe.gates))
-    ceilings = [g.limit for g in gates if g.metric == "size_mb" and g.relation.startswith("<")]
-    if not ceilings:
+    ceilings = (g.limit for g in gates if g.metric == "size_mb" and g.relation.startswith("<"))
+    return min(ceilings, default=math.inf) * 1e6
+
+
+def _over_size_gate(recipe: Recipe, checkpoint: Checkpoint, quant: Quant) -> bool:
+    if (ceiling := _size_gate(recipe)) == math.inf:
         return False
     spec = checkpoint.spec.for_context(recipe.export.context_length)
     layout, problems = plan_layout(spec, quant)
@@ -192,7 +199,16 @@ def _over_size_gate(recipe: Recipe, checkpoint: Checkpoint, quant: Quant) -> boo
     backend = get_backend(recipe.backend.name)
     if any(problem.severity == "error" for problem in (*problems, *backend.check(target))):
         return False
-    return backend.estimate(target).file_bytes > min(ceilings) * 1e6
+    return backend.estimate(target).file_bytes > ceiling
+
+
+def _fixed_order(composed: Composed, packed: str) -> Iterator[Problem]:
+    quant = composed.recipe.quant
+    why = "the checkpoint's integers pass through" if packed == "pass" else "source.adapters is set"
+    for key in ("outlier_columns", "budget_share"):
+        if getattr(quant, key) and (key == "outlier_columns" or composed.stated(f"quant.{key}")):
+            message = f"quant.{key} puts the channels in another order, which it cannot: {why}"
+            yield Problem(message, "remove it", key=f"quant.{key}")
 
 
 def _check(composed: Composed, model: FamilyModel, cut: Cut | None) -> FamilyChecked:
@@ -228,26 +244,34 @@ def _check(composed: Composed, model: FamilyModel, cut: Cut | None) -> FamilyChe
     backend = get_backend(recipe.backend.name)
     of_backend = backend.check(target)
     fits = not any(problem.severity == "error" for problem in (*of_layout, *of_backend))
+    # Stored integers, and the adapters beside the matrices, have the checkpoint's order.
+    in_any_order, size = packed != "pass" and not recipe.source.adapters, file_size(backend, target)
+    problems += [] if in_any_order else _fixed_order(composed, packed)
+    if fits and in_any_order:
+        quant = budget.with_share(spec, layout, quant, size, _size_gate(recipe))
     if fits and not (packing and packing.covers("classifier")):
         free = not (packing or quant.rules or composed.stated("quant.rules"))
-        for default in (share_table, widen_first_block) if free else (share_table,):
-            if (chosen := default(spec, quant, layout, file_size(backend, target))) != quant:
-                quant, layout = chosen, plan_layout(spec, chosen)[0]
-                target = replace(target, layout=layout)
+        for default in [share_table, *[widen_first_block] * free, *[split_outliers] * in_any_order]:
+            if (chosen := default(spec, quant, layout, size)) != quant:
+                wider = plan_layout(spec, chosen)[0]
+                if not size(layout) <= _size_gate(recipe) < size(wider):
+                    quant, layout, target = chosen, wider, replace(target, layout=wider)
     problems += [*of_ids, *of_layout, *of_packed, *of_backend]
     if fits:
         problems += budget.check_budget(
             spec,
             layout,
             quant,
-            file_size(backend, target),
+            size,
             lambda other: backend.check(replace(target, layout=other)),
         )
-        problems += _check_memory(recipe, backend.estimate(target))
     problems += calibrated.check_calibration(spec, quant, packed)
     problems += _check_export(composed, checkpoint)
     for_runner = None if checkpoint.reading else checkpoint.tokenizer
     problems += check_min_runtime(recipe, spec, for_runner, built.paths)
+    if not any(problem.severity == "error" for problem in (*model.problems, *problems)):
+        target = with_half_cache(target, built.weights, model.store)
+        problems += _check_memory(recipe, backend.estimate(target))
     sizes = f"{spec.n_layers} layers of width {spec.dim}, {spec.vocab_size} tokens"
     return FamilyChecked(
         composed=composed,

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 from edgemake.backends.protocol import Backend, Estimate, Steps
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.step import Input, Step
-from edgemake.evaluate.steps import int8_layers
-from edgemake.graph.layout import Layout
+from edgemake.graph.layout import Int8Inputs, Layout
 from edgemake.graph.spec import ModelSpec
 from edgemake.linker.contract import constant_methods
 from edgemake.linker.target import Target, Upstream
 from edgemake.quant import budget, calibrated, passthrough
+from edgemake.quant.orders import guess_step
 from edgemake.quant.stage import METHODS, rounding_step
+from edgemake.recipe.schema.backend import CpuOptions
 from edgemake.recipe.schema.quant import Quant
 from edgemake.routes.family.adapters import plan_adapters
 from edgemake.routes.family.reference import KEPT_BYTES, GraphOpener
@@ -34,7 +35,7 @@ def file_size(backend: Backend, target: Target) -> budget.FileSize:
 
 
 def in_pytorch(
-    spec: ModelSpec, context: int, tensors: Input, rounded: tuple[str, ...] = ()
+    spec: ModelSpec, context: int, tensors: Input, rounded: Int8Inputs = ()
 ) -> Reference:
     size = 4 * sum(map(math.prod, spec.shapes().values()))
     memory = _TORCH + min(size, KEPT_BYTES) + 6 * spec.block_weights
@@ -76,8 +77,11 @@ class FamilyChecked(Checked):
     def resolved_recipe(self) -> dict[str, Any]:
         recipe = super().resolved_recipe()
         recipe["quant"]["group_size"] = self.quant.group_size
+        recipe["quant"]["outlier_columns"] = self.quant.outlier_columns
         recipe["quant"]["classifier"]["bits"] = self.quant.classifier.bits
         recipe["quant"]["rules"] = [asdict(rule) for rule in self.quant.rules]
+        if isinstance(options := self.target.options, CpuOptions):
+            recipe["backend"]["kv_cache_bits"] = options.kv_cache_bits
         recipe["export"]["external_weights"] = self.target.export.external_weights
         return recipe
 
@@ -115,9 +119,14 @@ class FamilyChecked(Checked):
             return passthrough.pass_step(spec, layout, quant, weights)
         if not layout:
             return weights
-        if quant.method in METHODS:
-            return rounding_step(spec, layout, quant.method, weights)
-        return calibrated.quantize_step(spec, layout, quant, weights, tokens)
+        orders, data_free = None, quant.method in METHODS
+        if quant.outlier_columns and data_free and quant.budget_mb is None:
+            orders = guess_step(spec, weights)
+        elif quant.outlier_columns or quant.budget_mb is not None or quant.method == "guided":
+            orders = calibrated.order_step(spec, weights, tokens)
+        if data_free:
+            return rounding_step(spec, layout, quant.method, weights, orders)
+        return calibrated.quantize_step(spec, layout, quant, weights, tokens, orders)
 
     def plan(self, engine: Engine | None) -> FamilyProgram:
         target, weights, tokenizer = self.target, self.built.weights, self._tokenizer()
@@ -137,7 +146,7 @@ class FamilyChecked(Checked):
         if packing and self.packed == "requantize" and passthrough.compares_weights(self.quant):
             costs = passthrough.cost_step(spec, layout, packing, weights, tensors)
         export, fused = target.export, target.options.name == "xnnpack"
-        rounded = int8_layers(target.scheme, layout)
+        rounded = target.int8_inputs
         return FamilyProgram(
             link=steps.link,
             tokenizer=tokenizer,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgemake.families.common.pooled import POOLINGS
+from edgemake.graph.layout import Int8Inputs
 from edgemake.graph.spec import ModelSpec
 from edgemake.runtime.methods import Arrays, Methods
 
@@ -17,7 +18,7 @@ class GraphOpener:
 
     spec: ModelSpec
     context: int
-    rounded: tuple[str, ...] = ()
+    rounded: Int8Inputs = ()
 
     def open(self, files: Mapping[str, Path]) -> Methods:
         """As in the file, only a call's last token gets the logits of a next token."""

@@ -40,7 +40,8 @@ def inapplicable_keys(
     # Keys that quant=best, or a device's group such as backend=qnn, sets for a language model.
     device = not isinstance(recipe.backend, CpuOptions)
     of_groups = ["export.logits", "export.dtype", "quant.calibration"] * device
-    inherited = (key for key in ("quant.classifier.bits", *of_groups) if not composed.stated(key))
+    of_groups += ["quant.classifier.bits", "quant.budget_share"]
+    inherited = (key for key in of_groups if not composed.stated(key))
     for key in _changed(
         plain(recipe), plain(usual), (*_APPLIES, *task.KEYS, *of_route, *inherited)
     ):

@@ -71,6 +71,7 @@ class WholeTextTask(Task):
         "export.dtype",
         "quant.calibration",
         "quant.budget_mb",
+        "quant.budget_share",
         "eval.text",
         "eval.tokens",
     )

@@ -24,6 +24,8 @@ from edgemake.evaluate.task_files import find_suite
 from edgemake.formats.discover import KEPT_IDS
 from edgemake.formats.kept_ids import read_kept
 from edgemake.formats.quantized_file import FILE_NAME, QuantizedFile, is_quantized
+from edgemake.graph.layout import Int8Inputs
+from edgemake.quant.schemes import int8_inputs
 from edgemake.routes.family.model import FamilyModel
 from edgemake.routes.family.vocabulary import uncovered
 from edgemake.runtime.open import why_unrunnable
@@ -156,7 +158,7 @@ def _tokenizer(
 
 def _stand_in(
     subject: Subject, reason: str, model: FamilyModel | None, request: EvalRequest
-) -> tuple[Mapping[str, File], tuple[str, ...]]:
+) -> tuple[Mapping[str, File], Int8Inputs]:
     """For a file that cannot run here: its weights, and the layers with int8 activations."""
     if subject.manifest is None:
         fix = "measure it on a machine whose runtime has that backend"
@@ -167,7 +169,7 @@ def _stand_in(
     tensors = request.quantized_weights(Artifact(subject.path, subject.manifest), model)
     file = tensors.get(FILE_NAME)
     layout = QuantizedFile(file.path).layout if file and is_quantized(file.path) else {}
-    return tensors, planning.int8_layers(subject.manifest["recipe"]["quant"]["scheme"], layout)
+    return tensors, int8_inputs(subject.manifest["recipe"]["quant"]["scheme"], layout)
 
 
 def _method(subject: Subject, count: int, window: int) -> str:

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from edgemake.checkpoint.weights import open_tensors
 from edgemake.engine.step import Job
 from edgemake.graph.ops import Part
 from edgemake.graph.spec import ModelSpec, Weights
 from edgemake.interpreter import reference
 from edgemake.interpreter.operations import Interpreter
 from edgemake.interpreter.reference import Values
+from edgemake.quant.orders import open_both
 
 _TOKENS = 128
 
@@ -22,7 +22,7 @@ _TOKENS = 128
 def measure(job: Job[tuple[ModelSpec, int]]) -> dict[str, Any]:
     """One pass over the layers. At each, another copy of the text leaves the float path."""
     spec, context_length = job.params
-    exact, rounded = (open_tensors(job.files[name], spec) for name in ("weights", "tensors"))
+    exact, rounded = open_both(job.files, spec)
     ids = np.load(job.files["tokens"]["tokens.npy"])
     tokens = torch.from_numpy(ids[:1, :_TOKENS].astype(np.int64))
     head, *blocks, _ = spec.for_context(context_length).parts
