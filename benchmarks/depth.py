@@ -30,8 +30,8 @@ def _load(path: Path, context: int, depth: int) -> float:
     runtime_for(path) if is_ours else __import__("llama_cpp")
     before = psutil.Process().memory_info().rss
     _runner = open_runner(path) if is_ours else LlamaRunner(path, context)
-    for start in range(0, depth, _PROMPT):
-        _runner.feed(range(start, min(start + _PROMPT, depth)), start)
+    for start in range(0, max(depth, 1), _PROMPT):
+        _runner.feed(range(start, min(start + _PROMPT, max(depth, 1))), start)
     return float(psutil.Process().memory_info().rss - before) / 1e6
 
 

@@ -121,6 +121,11 @@ class Bench:
         """A new empty folder, such as an empty store."""
         return Path(tempfile.mkdtemp(dir=self.work))
 
+    @property
+    def calibrated(self) -> Path:
+        """The store in which benchmarks share SmolLM2's calibration, which takes minutes."""
+        return self.work / "calibrated"
+
     def edgemake(self, *arguments: object, store: Path) -> Run:
         """A command with --json, as a process of its own. It runs in `work`."""
         command = [sys.executable, "-m", "edgemake", *arguments, "--json"]

@@ -5,7 +5,6 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import checkpoints
 import llama_cpp_peer
 from depth import PREFILL, after, race
 from edgemake.evaluate.scoring import compare
@@ -13,8 +12,9 @@ from edgemake.evaluate.statistics import mean_and_error
 from harness import Bench
 
 _LONG = ("export.context_length=4096", "export.prefill_chunk=512")  # llama.cpp's own chunk
-_TARGETS = {after(0): 1.3, after(896): 1.4, after(3968): 1.6, PREFILL: 1.25}
 _WINDOW, _WINDOWS = 512, 8
+_MEASURES = (after(0), after(3968), PREFILL)
+_FAST = {"VNNI": (1.3, 1.6, 2.0), "no VNNI": (1.0, 1.7, 1.0)}  # llama.cpp does better without it
 
 
 def _gguf(bench: Bench, checkpoint: Path) -> Path:
@@ -22,39 +22,22 @@ def _gguf(bench: Bench, checkpoint: Path) -> Path:
     return path
 
 
-def _build(bench: Bench, checkpoint: Path, store: Path, *overrides: str) -> Path:
-    """Other benchmarks verify these builds."""
-    arguments = (f"source.uri={checkpoint}", "verify.enabled=false", "quant=8da4w", *overrides)
-    done = bench.edgemake("build", *arguments, "--out", bench.folder(), store=store)
-    return Path(done.data["model"])
-
-
-def files(bench: Bench, checkpoint: Path, *overrides: str, half: bool = False) -> dict[str, Path]:
-    store = bench.folder()
-    found = {
-        "llama.cpp": llama_cpp_peer.quantize(_gguf(bench, checkpoint), "Q4_0", {}),
-        "edgemake": _build(bench, checkpoint, store, *overrides),
-    }
-    if half:
-        small = (*overrides, "backend.kv_cache_bits=16")
-        found["fp16 cache"] = _build(bench, checkpoint, store, *small)
-    return found
-
-
-def speed(bench: Bench, paths: dict[str, Path], context: int, *, held: bool = False) -> None:
-    depths = [depth for depth in (0, 896, 3968) if depth < context]
-    for what, speeds in race(bench, paths, context, depths).items():
-        ratio, name = speeds["edgemake"] / speeds["llama.cpp"], f"{what}, against llama.cpp's"
-        bench.target(name, ratio, least=_TARGETS[what]) if held else bench.note(
-            name, f"{ratio:.2f}"
+def _build(bench: Bench, *overrides: str, budget_mb: float | None = None) -> Path:
+    """For 4,096 positions. RoPE's longer tables are added to the budget, so that the file has the
+    weights that `quality` verifies and scores."""
+    if budget_mb:
+        short, long = (
+            bench.edgemake("check", "smollm2", *more, store=bench.calibrated).data["file_bytes"]
+            for more in ((), _LONG)
         )
-        if small := speeds.get("fp16 cache"):
-            bench.target("  the fp16 cache against ours", small / speeds["edgemake"], least=0.9)
+        overrides += (f"quant.budget_mb={budget_mb + (long - short) / 1e6}",)
+    arguments = ("smollm2", "verify.enabled=false", *_LONG, *overrides, "--out", bench.folder())
+    return Path(bench.edgemake("build", *arguments, store=bench.calibrated).data["model"])
 
 
 @torch.inference_mode()
-def quality(bench: Bench, checkpoint: Path, text: Path) -> None:
-    """On the windows that `quality` scores. The importance matrix is from later ones."""
+def quality(bench: Bench, checkpoint: Path, text: Path) -> list[Path]:
+    """Q4_0 and Q4_K_M, scored on `quality`'s windows. The importance matrix is from later ones."""
     model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     ids = AutoTokenizer.from_pretrained(checkpoint).encode(text.read_text()[:100_000])
     scored, later = torch.tensor(ids[: 2 * _WINDOWS * _WINDOW]).view(2, _WINDOWS, _WINDOW)
@@ -70,15 +53,26 @@ def quality(bench: Bench, checkpoint: Path, text: Path) -> None:
     for path, found in rows.items():
         figures = "KL {:.4f} ± {:.4f}".format(*mean_and_error(torch.cat(found).numpy()))
         bench.note(f"llama.cpp's {path.stem}", f"{path.stat().st_size / 1e6:.1f} MB, {figures}")
+    return paths
 
 
 def run(bench: Bench) -> None:
-    small = bench.smollm2()
-    bench.note("SmolLM2-135M", "")
-    speed(bench, files(bench, small, *_LONG, half=True), 4096, held=True)
+    checkpoint = bench.smollm2()
     if bench.text:
-        quality(bench, small, bench.text)
-    bench.note("SmolLM2-360M", "")
-    speed(bench, files(bench, checkpoints.smollm2("360M"), *_LONG), 4096)
-    bench.note("TinyLlama's shape", "")
-    speed(bench, files(bench, bench.random_model("tinyllama")), 1024)
+        theirs = quality(bench, checkpoint, bench.text)
+    else:
+        source = _gguf(bench, checkpoint)
+        theirs = [llama_cpp_peer.quantize(source, kind, {}) for kind in ("Q4_0", "Q4_K_M")]
+    files = {path.stem: path for path in theirs} | {
+        "fast": _build(bench, "quant=fast", budget_mb=92),
+        "best, 92 MB": _build(bench, "quant=best", budget_mb=92),
+        "best, 103.7 MB": _build(bench, "quant=best", budget_mb=103.7),
+        "8da4w": _build(bench, "quant=8da4w"),
+        "default": _build(bench),
+    }
+    speeds = race(bench, files, 4096, (0, 896, 3968))
+    kind = "VNNI" if torch.cpu.get_capabilities().get("avx512_vnni") else "no VNNI"
+    for what, least in zip(_MEASURES, _FAST[kind], strict=True):
+        found = speeds[what]
+        bench.target(f"{what}, fast / Q4_0 ({kind})", found["fast"] / found["Q4_0"], least=least)
+        bench.target(f"{what}, best / Q4_K_M", found["best, 103.7 MB"] / found["Q4_K_M"], least=1.2)

@@ -17,6 +17,7 @@ NAMES = (
     "runtime",
     "quality",
     "llama",
+    "vocabulary",
     "sweep",
     "flat",
     "state_dict",
