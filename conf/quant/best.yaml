@@ -5,4 +5,4 @@ group_size: 32
 method: guided
 embedding: {bits: 8}
 classifier: {bits: 8} # a tied table is then stored once
-budget_share: 0.05 # for the columns that lose most
+budget_share: 0.04 # for the columns that lose most

@@ -44,7 +44,7 @@ def test_float_pte_matches_transformers(tmp_path, config, overrides):
         ["quant=none"],
         ["quant=8da8w"],
         ["quant=8da4w", "quant.embedding.bits=4"],
-        ["quant=qc4w", "quant.outlier_columns=32"],
+        ["quant.outlier_columns=32", "quant.group_size=32"],
     ],
     ids=lambda scheme: scheme[0],
 )

@@ -68,6 +68,7 @@ def test_a_later_rule_wins_and_a_stated_width_is_not_for_sale(tiny_llama, checke
         (["quant=8da8w", "quant.group_size=32"], "has no effect"),
         (["quant=8da8w", "quant.outlier_columns=8"], "a multiple of 32 that is less than 64"),
         (["quant=8da8w", "quant.outlier_columns=64"], "a multiple of 32 that is less than 64"),
+        (["quant=fast", "export.link=false"], "needs the linker"),
         (["backend=vulkan", "quant.outlier_columns=32"], "has no effect"),
         (["quant=8da8w", "quant.budget_mb=1"], "none is free to change"),
         (["quant=none", "quant.budget_mb=1"], "none is free to change"),

@@ -279,7 +279,7 @@ class Interpreter:
         return x.reshape(x.shape[0], -1, *node.shape)
 
     def slice(self, node: Node, x: Tensor) -> Tensor:
-        return x.narrow(2 + node.axis, node.start, node.shape[node.axis])
+        return x.narrow(node.axis - len(node.shape), node.start, node.shape[node.axis])
 
     def transpose(self, node: Node, x: Tensor) -> Tensor:
         return x.permute(0, 1, *(2 + axis for axis in node.order))

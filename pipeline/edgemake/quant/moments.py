@@ -7,7 +7,7 @@ from edgemake.errors import InputError, Problem
 from edgemake.quant.device import linear
 
 # Shares of the diagonal that are added to it. Gradients come from fewer tokens, and are wilder.
-INPUT_DAMPING, OUTPUT_DAMPING = 0.03, 0.3
+INPUT_DAMPING, OUTPUT_DAMPING = 0.1, 0.3
 _BAND = 192  # rows of the lower triangle that are computed at once
 _TOKENS = 1024
 _LOUDEST = 4  # times the median token's size

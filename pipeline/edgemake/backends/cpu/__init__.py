@@ -132,6 +132,9 @@ class CpuBackend:
         elif bits == 8 and "capped_attention" in operations(target.spec.parts):
             message = f"{key} is 8, but that attention kernel lacks this model's soft_cap"
             problems.append(Problem(message, f"set {key} to 16, or remove it", key=key))
+        if target.scheme == "qc4w" and not export.link:
+            message = "one 4-bit scale a row needs the linker, but export.link is false"
+            problems.append(Problem(message, "remove it, or use quant=8da4w", key="export.link"))
         if export.external_weights and not export.link:
             message = "export.external_weights needs the linker, but export.link is false"
             problems.append(Problem(message, "remove one of the two", key="export.link"))

@@ -17,7 +17,6 @@ from executorch.exir.passes import MemoryPlanningPass
 from torch import Tensor, nn
 
 from edgemake.formats.quantized import Quantized
-from edgemake.graph.layout import Format
 from edgemake.graph.ops import Node
 from edgemake.interpreter.operations import Interpreter
 
@@ -28,13 +27,11 @@ class Module(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self._function, self._names = function, dict[str, str]()
-        self.forms: dict[str, Format] = {}
 
     def hold(self, key: str, tensor: Tensor) -> None:
         self.register_buffer(self._names.setdefault(key, f"t{len(self._names)}"), tensor)
 
-    def hold_matrix(self, name: str, matrix: Quantized, form: Format) -> None:
-        self.forms[name], grouped = form, bool(form.group_size)
+    def hold_matrix(self, name: str, matrix: Quantized, *, grouped: bool) -> None:
         scale = torch.from_numpy(matrix.scale if grouped else matrix.scale[:, 0].copy())
         self.hold(f"{name}:q", torch.from_numpy(matrix.q))
         self.hold(f"{name}:scale", scale)
@@ -74,8 +71,7 @@ class Traced(Interpreter):
         if name in self.module:
             return F.linear(x, self.module[name], bias)
         q, scale, zero = (self.module[f"{name}:{key}"] for key in ("q", "scale", "zero"))
-        form = self.module.forms[name]
-        groups, limits = form.groups(q.shape[1]), form.limits if form.bits == 4 else (-128, 127)
+        groups, limits = (scale.shape[1], (-8, 7)) if scale.dim() == 2 else (1, (-128, 127))
         x, dequantize = self.rounded(x), torch.ops.torchao.dequantize_affine
         weight = dequantize(q, [1, q.shape[1] // groups], scale, zero, torch.int8, *limits, x.dtype)
         return F.linear(x, weight, bias)

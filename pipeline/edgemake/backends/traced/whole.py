@@ -112,7 +112,8 @@ def _held(module: Module, part: Part, tensors: Weights, dtype: torch.dtype) -> P
             continue
         q, scale = (tensors.raw(f"{name}:{key}") for key in ("q", "scale"))
         if weight.role == "matrix":
-            module.hold_matrix(name, Quantized(unpack4(q, 8) if form.bits == 4 else q, scale), form)
+            integers = unpack4(q, 8) if form.bits == 4 else q
+            module.hold_matrix(name, Quantized(integers, scale), grouped=form.bits == 4)
         else:
             # The 4-bit kernel has the even column in the high nibble.
             module.hold(f"{name}:q", torch.from_numpy(q << 4 | q >> 4 if form.bits == 4 else q))

@@ -60,7 +60,7 @@ class _StandIns:
         scale = np.ones((len(values), form.groups(weight.shape[1])), np.float32)
         scale[:32] = random.integers(128, 256, scale[:32].shape) / 128
         self._arrays |= {f"{name}:q": pack4(values, 8), f"{name}:scale": scale}
-        return module.hold_matrix(name, Quantized(values, scale), form)
+        return module.hold_matrix(name, Quantized(values, scale), grouped=True)
 
     def raw(self, key: str, rows: slice = slice(None)) -> NDArray[Any]:
         return self._arrays[key][rows]
