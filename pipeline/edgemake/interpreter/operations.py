@@ -20,6 +20,7 @@ Linear = Callable[[str, Tensor, Tensor], Tensor]  # name, input, weight -> outpu
 ALL = slice(0, None)
 _PIECE = 1 << 22  # elements of the classifier held at once
 _DELTA_CHUNK = 64
+_MANY_ROWS = 16  # for which oneDNN's packing of the weights pays
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {  # the operations of their inputs alone
     **{name: getattr(torch, name) for name in ("add", "abs", "log", "square", "sigmoid", "tanh")},
     "subtract": torch.sub,
@@ -39,6 +40,13 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {  # the operations of their inpu
 
 
 def plain_linear(name: str, x: Tensor, weight: Tensor) -> Tensor:
+    is_plain = x.dtype == weight.dtype == torch.float32 and x.is_cpu and not x.requires_grad
+    many = x.numel() >= _MANY_ROWS * x.shape[-1]
+    if is_plain and many and torch.cpu.get_capabilities().get("avx512_f"):
+        # MKL, which F.linear calls for float32, leaves AVX-512 unused on AMD's CPUs.
+        x, weight = x.contiguous(), weight.contiguous()
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+        return result
     return F.linear(x, weight)
 
 

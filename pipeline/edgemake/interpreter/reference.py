@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from edgemake.graph.layout import Int8Inputs
@@ -31,7 +30,11 @@ def round_activations(x: Tensor, outliers: int = 0) -> Tensor:
 def int8_linear(rounded: Int8Inputs) -> Linear:
     """A `Linear` that rounds the activations of the layers named, by their canonical names."""
     split = dict(rounded)
-    return lambda name, x, w: F.linear(round_activations(x, split[name]) if name in split else x, w)
+
+    def linear(name: str, x: Tensor, weight: Tensor) -> Tensor:
+        return plain_linear(name, round_activations(x, split[name]) if name in split else x, weight)
+
+    return linear
 
 
 class Reader:

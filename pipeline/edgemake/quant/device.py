@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from edgemake.graph.ops import Part
 from edgemake.graph.spec import ModelSpec, Weights
-from edgemake.interpreter.operations import Interpreter, table_rows
+from edgemake.interpreter.operations import Interpreter, plain_linear, table_rows
 
 _CHUNK = 512  # tokens at a time, whose activations stay in a CPU's cache
 
@@ -75,11 +74,4 @@ def narrow(values: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T, multiplied in the weight's type and returned as float32."""
-    x = x.to(weight.dtype)
-    plain = x.dtype == torch.float32 and x.is_cpu and not x.requires_grad
-    if plain and torch.cpu.get_capabilities().get("avx512_f"):
-        # MKL, which F.linear calls for float32, leaves AVX-512 unused on AMD's CPUs.
-        x, weight = x.contiguous(), weight.contiguous()
-        result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-        return result
-    return F.linear(x, weight).float()
+    return plain_linear("", x.to(weight.dtype), weight).float()

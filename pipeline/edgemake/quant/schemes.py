@@ -197,6 +197,6 @@ def plan_layout(spec: ModelSpec, quant: Quant) -> tuple[Layout, list[Problem]]:
     problems += _split_stream(spec, quant, layout)
     kept = (w.name for name, w in spec.weights.items() if w.sensitive and name not in layout)
     if scheme.bits and (small := ", ".join(dict.fromkeys(kept))):
-        message = f"each layer's {small} stays float: it is small, and gates a whole head"
+        message = f"each layer's {small} stays float: it is small, and rounding it loses much"
         problems.append(Problem(message, "a rule in quant.rules can quantize it", severity="note"))
     return layout, list(dict.fromkeys(problems))
