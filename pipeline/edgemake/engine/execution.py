@@ -52,6 +52,7 @@ class Run:
                 self._users[need].append(step)
         self._unblocked = [step for step in reversed(order) if not self._unmet[step]]
         self._loading = Counter(step.stage.loads for step in order if step.stage.loads)
+        self._largest = max((step.memory for step in order if step.stage.loads), default=0)
         self._nodes: dict[str, Node] = {}
         self._ready: list[Node] = []
         self._running: dict[Node, threading.Thread] = {}
@@ -208,7 +209,7 @@ class Run:
         """Only beside a step that is running here, whose users will most likely run too."""
         is_working = any(n.is_local and not n.step.stage.exclusive for n in self._running)
         if is_working and not self._resources.on_ray and (modules := self._awaited()):
-            self._resources.open_pool().warm(modules)
+            self._resources.open_pool().warm(modules, self._largest)
 
     def _claim(self, node: Node) -> Output | None:
         """Start the node, unless another build is making its output or has just made it."""

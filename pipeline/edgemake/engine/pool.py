@@ -166,8 +166,13 @@ class Pool:
             return None
         return max(worker.import_seconds[module] for worker in having)
 
-    def warm(self, modules: Sequence[str]) -> None:
-        """Have each spare worker load one of these, unless a worker has loaded it before."""
+    def warm(self, modules: Sequence[str], memory: int) -> None:
+        """Have each spare worker load one of these, unless a worker has loaded it before.
+
+        `memory` is the most that their steps take. A large build would gain little but peak higher.
+        """
+        if memory > _WARM_BYTES:
+            return
         for module in (each for each in modules if each not in self._loaded):
             idle = (w for w in self._workers if not w.busy and not w.has(modules))
             worker = next(idle, None) or (self._add() if len(self._workers) < self._size else None)

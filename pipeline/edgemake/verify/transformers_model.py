@@ -33,6 +33,7 @@ from edgemake.formats.discover import (
 from edgemake.formats.faults import some
 from edgemake.formats.json_file import read_json
 from edgemake.formats.stored import Tensor
+from edgemake.quant import device
 from edgemake.verify.judge_steps import Override, config_name
 
 _WEIGHTS_AT_ONCE = 1 << 22
@@ -166,7 +167,7 @@ class _Streaming(TorchFunctionMode):
             x, _, bias = (*args, None)[:3]
             step = max(1, _WEIGHTS_AT_ONCE // matrix.shape[1])
             rows = (_read(matrix, at, at + step) for at in range(0, matrix.shape[0], step))
-            product = torch.cat([F.linear(x, each) for each in rows], -1)
+            product = torch.cat([device.linear(x, each) for each in rows], -1)
             return product if bias is None else product.add_(bias)
         if func is torch.Tensor.__getitem__ and (table := self._source(args[0])):
             row, *rest = args[1] if isinstance(args[1], tuple) else (args[1],)
