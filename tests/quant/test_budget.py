@@ -68,6 +68,9 @@ def test_a_later_rule_wins_and_a_stated_width_is_not_for_sale(tiny_llama, checke
         (["quant=8da8w", "quant.group_size=32"], "has no effect"),
         (["quant=8da8w", "quant.outlier_columns=8"], "a multiple of 32 that is less than 64"),
         (["quant=8da8w", "quant.outlier_columns=64"], "a multiple of 32 that is less than 64"),
+        (["quant=8da8w", "quant.budget_share=0.1"], "budget_share has no effect"),
+        (["backend=vulkan", "quant.budget_share=0.1"], "budget_share widens matrices"),
+        (["backend.kv_cache_bits=32", "export.dtype=fp16"], "kv_cache_bits is 32"),
         (["quant=fast", "export.link=false"], "needs the linker"),
         (["backend=vulkan", "quant.outlier_columns=32"], "has no effect"),
         (["quant=8da8w", "quant.budget_mb=1"], "none is free to change"),
@@ -109,9 +112,22 @@ def test_without_a_budget_a_share_is_spent_within_the_size_gate(tiny_llama, chec
     def size(*overrides):
         return checked(tiny_llama, f"quant={option}", *overrides).estimate.file_bytes
 
-    start, share = size("quant.budget_share=0"), checked(tiny_llama, f"quant={option}").quant
-    assert size() == pytest.approx(start * (1 + share.budget_share), abs=2)
+    start = size("quant.budget_share=0")
+    assert size() == pytest.approx(start * {"best": 1.04, "fast": 1.08}[option], abs=2)
     assert size(f"gates.max_size_mb={(start + 1000) / 1e6}") == pytest.approx(start + 1000, abs=2)
+
+
+def test_a_share_is_of_the_file_that_stores_its_table_once(checked, tmp_path):
+    tiny.save_model(tmp_path, tie_word_embeddings=True)
+    start, grown = (
+        checked(tmp_path, "quant=8da4w", f"quant.budget_share={share}").estimate.file_bytes
+        for share in (0, 0.01)
+    )
+    assert grown == pytest.approx(1.01 * start, abs=2)
+
+
+def test_a_groups_share_makes_no_other_method_calibrate(tiny_llama, checked):
+    assert not checked(tiny_llama, "quant=best", "quant.method=mse").before_planning()
 
 
 def test_another_budget_only_rounds_again(tiny_llama, checked, tmp_path):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tiny
+from edgemake import api
 from edgemake.build.stages import check
 from edgemake.checkpoint.weights import open_tensors
 from edgemake.families import FAMILIES
@@ -115,7 +116,20 @@ def checked_size(folder, *overrides):
 def test_the_default_does_not_take_a_file_past_its_size_gate(loud):
     plain = checked_size(loud[0], "quant.outlier_columns=0")
     assert checked_size(loud[0], f"gates.max_size_mb={(plain + 10) / 1e6}") == plain
+    assert checked_size(loud[0], "quant=8da8w", f"gates.max_size_mb={plain / 1.01e6}") == plain
     assert checked_size(loud[0]) > plain
+
+
+@pytest.mark.parametrize("option", ["8da8w", "best", "fast"])
+def test_the_manifests_recipe_holds_what_a_size_gate_decided(loud, checked, tmp_path, option):
+    """`reproduce` builds that recipe without its gates."""
+    plain = checked_size(
+        loud[0], f"quant={option}", "quant.outlier_columns=0", "quant.budget_share=0"
+    )
+    gated = checked(loud[0], f"quant={option}", f"gates.max_size_mb={(plain + 9) / 1e6}")
+    recipe = {key: value for key, value in gated.resolved_recipe().items() if key != "gates"}
+    again = api.check(recipe, [f"source.uri={loud[0]}"], root=tmp_path)
+    assert (again.file_bytes, again.recipe["quant"]) == (gated.estimate.file_bytes, recipe["quant"])
 
 
 def test_a_budget_buys_columns_unless_told_to_buy_whole_matrices(loud, checked, run_here):

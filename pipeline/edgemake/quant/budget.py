@@ -171,13 +171,18 @@ def with_share(
 ) -> Quant:
     """`quant` with the budget that `quant.budget_share` means, if there is something to buy. It
     stays within the `gate` on the file's bytes."""
-    if quant.budget_mb is not None or not quant.budget_share:
-        return quant
-    if not (free := _free(spec, layout, quant)):
+    if not (quant.budget_share and (free := _free(spec, layout, quant))):
         return quant
     start, widest = file_size(layout), file_size({**layout, **_widened(layout, free)})
     size = max(start, min(start * (1 + quant.budget_share), widest, gate))
     return replace(quant, budget_mb=int(size) / 1e6)
+
+
+def of_share(problem: Problem) -> Problem:
+    """A problem of a budget that the recipe gave as `quant.budget_share`."""
+    share = "quant.budget_share"
+    texts = {name: getattr(problem, name) for name in ("message", "fix", "key")}
+    return replace(problem, **{n: text.replace(_KEY, share) for n, text in texts.items() if text})
 
 
 def _mb(size: int) -> str:

@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from edgemake.checkpoint.packing import Packing
+from edgemake.errors import Problem
 from edgemake.graph.channels import stream_readers
 from edgemake.graph.layout import Format, Layout
 from edgemake.graph.spec import ModelSpec
-from edgemake.quant.schemes import OUTLIER_STEP, pinned
+from edgemake.quant.budget import FileSize, with_share
+from edgemake.quant.methods import METHODS
+from edgemake.quant.schemes import OUTLIER_STEP, pinned, plan_layout
 from edgemake.recipe.schema.quant import Quant, Rule, Table
 
 # Every token reads the whole classifier. At 8 bits and not 4, a table with a third of the weights
@@ -17,9 +21,7 @@ _LEAST_BLOCKS = 24  # of which one at 8 bits adds at most 3% to a file, and to w
 _LEAST_WIDTH = 256  # under it, a second product costs more time than it is worth
 
 
-def share_table(
-    spec: ModelSpec, quant: Quant, layout: Layout, file_size: Callable[[Layout], int]
-) -> Quant:
+def share_table(spec: ModelSpec, quant: Quant, layout: Layout, file_size: FileSize) -> Quant:
     """`quant` with an 8-bit classifier, where that makes the file smaller and costs little speed.
 
     A size budget makes this choice itself.
@@ -39,9 +41,7 @@ def share_table(
     return quant
 
 
-def widen_first_block(
-    spec: ModelSpec, quant: Quant, layout: Layout, file_size: Callable[[Layout], int]
-) -> Quant:
+def widen_first_block(spec: ModelSpec, quant: Quant, layout: Layout, file_size: FileSize) -> Quant:
     """`quant` with an 8-bit first block, paid for by a table that is stored once.
 
     Without data, that is the best guess at where rounding hurts: the residual stream is still
@@ -62,9 +62,7 @@ def widen_first_block(
     return quant
 
 
-def split_outliers(
-    spec: ModelSpec, quant: Quant, layout: Layout, file_size: Callable[[Layout], int]
-) -> Quant:
+def split_outliers(spec: ModelSpec, quant: Quant, layout: Layout) -> Quant:
     """`quant` with outlier columns, where int8 activations would be most of its loss.
 
     A few channels of a language model's residual stream are tens of times as large as the others,
@@ -79,3 +77,50 @@ def split_outliers(
     ):
         return replace(quant, outlier_columns=OUTLIER_STEP)
     return quant
+
+
+@dataclass(frozen=True)
+class Limits:
+    file_size: FileSize
+    gate: float  # the most bytes that the gates allow
+    packing: Packing | None
+    fixed_order: str | None  # why the channels must stay in the checkpoint's order, if they must
+
+
+def with_default_widths(
+    spec: ModelSpec, quant: Quant, limits: Limits, stated: Callable[[str], bool]
+) -> tuple[Quant, list[Problem]]:
+    """No default takes a file past its size gate. The result states all that the gate decided, so
+    it builds the same bytes without the gate."""
+    size, packing, problems = limits.file_size, limits.packing, list[Problem]()
+    share = "quant.budget_share"
+
+    def layout(of: Quant) -> Layout:
+        return plan_layout(spec, of)[0]
+
+    def fits(wider: Quant) -> bool:
+        return wider is quant or size(layout(wider)) <= max(size(layout(quant)), limits.gate)
+
+    asked = {"quant.outlier_columns": quant.outlier_columns, share: quant.budget_share}
+    for key in (key for key in asked if limits.fixed_order and asked[key] and stated(key)):
+        message = f"{key} puts the channels in another order, but {limits.fixed_order}"
+        problems.append(Problem(message, "remove it", key=key))
+    # A share that comes with a group is for that group's method, which calibrates anyway.
+    if limits.fixed_order or (quant.method in METHODS and not stated(share)):
+        quant = replace(quant, budget_share=None)
+    has_float_head = not (packing and packing.covers("classifier"))
+    if has_float_head:
+        quant = share_table(spec, quant, layout(quant), size)
+    if quant.budget_share and quant.budget_mb is None:
+        quant = with_share(spec, layout(quant), quant, size, limits.gate)
+        if quant.budget_mb is None and stated(share):
+            message = f"{share} has no effect: no 4-bit matrix is free to change"
+            problems.append(Problem(message, "remove it", key=share))
+        quant = replace(quant, budget_share=None)
+    if not (packing or quant.rules or stated("quant.rules")):
+        wider = widen_first_block(spec, quant, layout(quant), size)
+        quant = wider if fits(wider) else quant
+    if has_float_head and not limits.fixed_order:
+        wider = split_outliers(spec, quant, layout(quant))
+        quant = wider if fits(wider) else replace(quant, outlier_columns=0)
+    return quant, problems

@@ -78,7 +78,8 @@ def adopt_formats(
         if packing.covers(name) and not chosen and _obstacle(own, form):
             size = own.group_size and math.gcd(own.group_size, _LARGEST_GROUP)
             wanted = Format(4, size or 32) if own.bits <= 4 else Format(8)
-            if not (size and size % 32) and not _obstacle(own, wanted):
+            has_kernel = wanted.bits == 8 or scheme.grouped or name == "embedding"
+            if has_kernel and not (size and size % 32) and not _obstacle(own, wanted):
                 rules.append(Rule(name, wanted.bits, wanted.group_size))
     return replace(quant, rules=(*rules, *quant.rules))
 

@@ -122,8 +122,9 @@ class CpuBackend:
             message = f"the {self.name} backend has no kernels for export.dtype={export.dtype}"
             fix = f"use {' or '.join(self.dtypes)}, or another backend"
             problems.append(Problem(message, fix, key="export.dtype"))
-        key, bits = "backend.kv_cache_bits", target.cache_bits
-        if bits and not (self.xnnpack and export.dtype == "fp32"):
+        assert isinstance(target.options, CpuOptions)
+        key, bits = "backend.kv_cache_bits", target.options.kv_cache_bits
+        if bits and not ((self.xnnpack or bits == 32) and export.dtype == "fp32"):
             message = f"{key} is {bits}, but only xnnpack with export.dtype=fp32 has such a cache"
             problems.append(Problem(message, f"use those, or remove {key}", key=key))
         elif bits == 16 and not export.link:

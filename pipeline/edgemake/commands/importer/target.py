@@ -22,7 +22,7 @@ _SCHEMES = {
     "8da8w": ("8da8w", ""),
     "8da4w-gptq": ("8da4w", ""),
     "xnnpack_dynamic": ("8da8w", ""),
-    "xnnpack_dynamic_qc4": ("8da4w", _PER_ROW),
+    "xnnpack_dynamic_qc4": ("qc4w", ""),
     "openvino_4wo": ("4w", ""),
     "openvino_8wo": ("8w", ""),
     "vulkan_8w": ("8w", ""),
@@ -108,7 +108,7 @@ def _group_size(draft: Draft, mode: str) -> None:
     option = nncf if nncf in draft.given and mode == "openvino_4wo" else _GROUP
     size = draft.take(option)
     if size == 0:
-        draft.decline(option, _PER_ROW)
+        draft.decline(option, f"{_PER_ROW}; on xnnpack, quant=fast has one a row")
     elif size:
         draft.put("quant.group_size", size, option)
     elif theirs := _DEFAULT_GROUPS.get(mode):
@@ -168,7 +168,7 @@ def translate_target(draft: Draft) -> None:
     if option:
         if difference:
             draft.decline(option, f"{difference}; the recipe has quant={scheme}")
-        if SCHEMES[scheme].bits == 4:
+        if SCHEMES[scheme].bits == 4 and SCHEMES[scheme].grouped:
             _group_size(draft, draft.take(option))
         _method(draft, draft.take(option), scheme)
     _embedding(draft, scheme)

@@ -15,12 +15,13 @@ from edgemake.engine.step import File, Input, Step
 from edgemake.engine.store import Store
 from edgemake.errors import Problem
 from edgemake.evaluate.gates import limits
+from edgemake.graph.layout import Layout
 from edgemake.graph.spec import ModelSpec
 from edgemake.linker.one_call import SCHEMA, TASK
 from edgemake.linker.target import Target, Uncut
 from edgemake.quant import budget, calibrated, passthrough
 from edgemake.quant.auto import NARROW, WIDE, choose_scheme
-from edgemake.quant.defaults import share_table, split_outliers, widen_first_block
+from edgemake.quant.defaults import Limits, with_default_widths
 from edgemake.quant.schemes import plan_layout
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.schema import Recipe, Vocabulary
@@ -202,15 +203,6 @@ def _over_size_gate(recipe: Recipe, checkpoint: Checkpoint, quant: Quant) -> boo
     return backend.estimate(target).file_bytes > ceiling
 
 
-def _fixed_order(composed: Composed, packed: str) -> Iterator[Problem]:
-    quant = composed.recipe.quant
-    why = "the checkpoint's integers pass through" if packed == "pass" else "source.adapters is set"
-    for key in ("outlier_columns", "budget_share"):
-        if getattr(quant, key) and (key == "outlier_columns" or composed.stated(f"quant.{key}")):
-            message = f"quant.{key} puts the channels in another order, which it cannot: {why}"
-            yield Problem(message, "remove it", key=f"quant.{key}")
-
-
 def _check(composed: Composed, model: FamilyModel, cut: Cut | None) -> FamilyChecked:
     recipe, built = composed.recipe, cut.model if cut else model
     checkpoint, export = built.checkpoint, replace(recipe.export, vocabulary=Vocabulary())
@@ -244,28 +236,22 @@ def _check(composed: Composed, model: FamilyModel, cut: Cut | None) -> FamilyChe
     backend = get_backend(recipe.backend.name)
     of_backend = backend.check(target)
     fits = not any(problem.severity == "error" for problem in (*of_layout, *of_backend))
-    # Stored integers, and the adapters beside the matrices, have the checkpoint's order.
-    in_any_order, size = packed != "pass" and not recipe.source.adapters, file_size(backend, target)
-    problems += [] if in_any_order else _fixed_order(composed, packed)
-    if fits and in_any_order:
-        quant = budget.with_share(spec, layout, quant, size, _size_gate(recipe))
-    if fits and not (packing and packing.covers("classifier")):
-        free = not (packing or quant.rules or composed.stated("quant.rules"))
-        for default in [share_table, *[widen_first_block] * free, *[split_outliers] * in_any_order]:
-            if (chosen := default(spec, quant, layout, size)) != quant:
-                wider = plan_layout(spec, chosen)[0]
-                if not size(layout) <= _size_gate(recipe) < size(wider):
-                    quant, layout, target = chosen, wider, replace(target, layout=wider)
-    problems += [*of_ids, *of_layout, *of_packed, *of_backend]
+    size, problems = file_size(backend, target), [*problems, *of_ids, *of_layout, *of_packed]
     if fits:
-        problems += budget.check_budget(
-            spec,
-            layout,
-            quant,
-            size,
-            lambda other: backend.check(replace(target, layout=other)),
-        )
-    problems += calibrated.check_calibration(spec, quant, packed)
+        fixed_order = "source.adapters is set" if recipe.source.adapters else None
+        fixed_order = "the checkpoint's integers pass through" if packed == "pass" else fixed_order
+        bounds = Limits(size, _size_gate(recipe), packing, fixed_order)
+        quant, of_defaults = with_default_widths(spec, quant, bounds, composed.stated)
+        layout = plan_layout(spec, quant)[0]
+        target, problems = replace(target, layout=layout), [*problems, *of_defaults]
+
+    def objections(other: Layout) -> list[Problem]:
+        return backend.check(replace(target, layout=other))
+
+    spending = budget.check_budget(spec, layout, quant, size, objections) if fits else []
+    spending += calibrated.check_calibration(spec, quant, packed)
+    is_share = quant.budget_mb != recipe.quant.budget_mb
+    problems += [*of_backend, *(map(budget.of_share, spending) if is_share else spending)]
     problems += _check_export(composed, checkpoint)
     for_runner = None if checkpoint.reading else checkpoint.tokenizer
     problems += check_min_runtime(recipe, spec, for_runner, built.paths)

@@ -76,8 +76,8 @@ class FamilyChecked(Checked):
 
     def resolved_recipe(self) -> dict[str, Any]:
         recipe = super().resolved_recipe()
-        recipe["quant"]["group_size"] = self.quant.group_size
-        recipe["quant"]["outlier_columns"] = self.quant.outlier_columns
+        for key in ("group_size", "outlier_columns", "budget_mb", "budget_share"):
+            recipe["quant"][key] = getattr(self.quant, key)
         recipe["quant"]["classifier"]["bits"] = self.quant.classifier.bits
         recipe["quant"]["rules"] = [asdict(rule) for rule in self.quant.rules]
         if isinstance(options := self.target.options, CpuOptions):
