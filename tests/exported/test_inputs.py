@@ -116,8 +116,8 @@ def test_samples_become_calls_of_the_models_types():
     [
         ({"audio": np.zeros((1, 4))}, "takes audio, speaker"),
         ({"audio": np.zeros((1, 7)), "speaker": np.zeros(1)}, r"takes float32 \[1, 2..6\]"),
-        ({"audio": np.zeros((1, 4)), "speaker": np.array([0.5])}, "no int64"),
-        ({"audio": np.full((1, 4), 1e300), "speaker": np.zeros(1)}, "no float32"),
+        ({"audio": np.zeros((1, 4)), "speaker": np.array([0.5])}, "do not fit int64"),
+        ({"audio": np.full((1, 4), 1e300), "speaker": np.zeros(1)}, "do not fit float32"),
     ],
 )
 def test_samples_that_the_model_does_not_take_are_refused(arrays, said):

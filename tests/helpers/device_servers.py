@@ -66,7 +66,13 @@ class Sshd:
     def kill(self):
         """With its sessions and what they run, as a power cut would."""
         if self.process.poll() is None:
-            for process in [self.process, *self.process.children(recursive=True)]:
+            stopped = []  # first, or a session that starts meanwhile would live on
+            while new := {self.process, *self.process.children(recursive=True)} - {*stopped}:
+                for process in new:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.suspend()
+                stopped += new
+            for process in stopped:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
             self.process.wait()

@@ -11,7 +11,10 @@ def unworded(outcome):
 
 
 def test_recipes_give_the_values_and_error_lines_that_the_first_release_gave(project):
-    # With the changelog's upgrade step: here `auto` is the first release's default.
+    # With the changelog's upgrade steps: `auto` is the first release's default, and `best` has
+    # no share.
+    best = (bundled_folder() / "conf/quant/best.yaml").read_text()
+    project("conf/quant/best.yaml", best.partition("\nbudget_share")[0])
     project("conf/quant/auto.yaml", "defaults: [8da4w]\n")
     for name in recipe_spread.SHIPPED.split():
         text = (bundled_folder() / f"recipes/{name}.yaml").read_text().replace(": auto", ": 8da4w")

@@ -35,7 +35,7 @@ def test_every_signature_gives_the_same_logits(name, tmp_path):
 
 def test_tokens_beyond_the_vocabulary_or_the_context_never_reach_the_runtime(tmp_path):
     runner = open_runner(toy_programs.save(tmp_path))
-    with pytest.raises(InputError, match="token 384 is outside"):
+    with pytest.raises(InputError, match="token 384, outside"):
         runner.feed([1, 384], 0)
     with pytest.raises(ValueError, match="context of 12"):
         runner.feed([*TOKENS, 1], 0)

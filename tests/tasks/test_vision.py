@@ -183,7 +183,8 @@ def test_check_tells_of_one_tile_and_can_take_the_text_model_alone(smolvlm):
         for words in ([], ["params.model_type=llama"])
     )
     assert (whole.family, text.family) == ("smolvlm", "llama")
-    assert ["one tile" in each.message for each in whole.problems] == [True]
+    tile, note = (each.message for each in whole.problems)
+    assert "one tile" in tile and "v stays float" in note
     assert any("left out: connector, vision_model" in each.message for each in text.problems)
 
 

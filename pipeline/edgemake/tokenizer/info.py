@@ -179,8 +179,8 @@ def _tiktoken(name: str, path: Path) -> _Vocabulary:
     ends = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
     notes = []
     if size != _RUNNER_RANKS:
-        message = f"{name} does not have Llama 3's {_RUNNER_RANKS:,} ranks"
-        detail = "ExecuTorch's runner gives any tiktoken file Llama 3's pattern and special tokens."
+        message = f"{name} has {size:,} ranks, and ExecuTorch's runner expects {_RUNNER_RANKS:,}"
+        detail = "A tiktoken file has no pattern and no special tokens, so the runner uses its own."
         fix = "if the model has its own, set source.tokenizer to its tokenizer.json"
         notes.append(Problem(message, fix, detail, "source.tokenizer", severity="warning"))
     eos = tuple(number for number, text in special.items() if text in ends)
