@@ -51,9 +51,9 @@ def test_a_file_passes_with_both_kinds_of_kernel(qemu, tiny_llama, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", ["8da4w", "8da8w", "none"])
+@pytest.mark.parametrize("scheme", ["8da4w", "8da8w", "none", "qc4w quant.outlier_columns=32"])
 def test_a_new_qemu_runs_the_sme2_kernels_too(new_qemu, tiny_llama, tmp_path, scheme):
-    words = [f"source.uri={tiny_llama}", "verify.arm=true", f"quant={scheme}"]
+    words = [f"source.uri={tiny_llama}", "verify.arm=true", *f"quant={scheme}".split()]
     checks = api.build(None, words, out=tmp_path / "out").manifest["verified"]["checks"]
     assert any("with SME2 instructions" in check for check in checks)
 

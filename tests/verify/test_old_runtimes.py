@@ -194,6 +194,7 @@ FILES = {
     "fp32 cache": ({}, ["backend.kv_cache_bits=32"]),
     "outliers": ({"tie_word_embeddings": True}, ["quant.outlier_columns=32"]),
     "outliers of 4 bits": ({}, ["quant=8da4w", "quant.outlier_columns=32"]),
+    "outliers by row": ({}, ["quant=qc4w", "quant.outlier_columns=32"]),
     "fast": ({}, ["quant=fast", "quant.calibration.tokens=256"]),
     "long context": ({}, ["backend.kv_cache_bits=16", "export.context_length=4096"]),
     "external weights": ({}, ["export.external_weights=true"]),
