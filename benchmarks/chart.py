@@ -6,7 +6,7 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs/reference/benchmarks.md"
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 520, 340, 60, 505, 36, 292
-_KLS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4)
+_KLS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.4)
 _OURS, _THEIRS = "#0072b2", "#d55e00"
 
 
@@ -39,9 +39,9 @@ def _chart(values: dict[str, float], ticks: range, title: str) -> str:
         colour = _THEIRS if name.startswith("llama.cpp") else _OURS
         x, y = across(value), down(_column("KL")[name])
         label = re.sub(r"`|quant(\.method)?=", "", name)
-        label = re.sub(r" quant.budget_mb=(\d+)", r", \1 MB", label)
+        label = re.sub(r" quant.budget_mb=([\d.]+)", r", \1 MB", label)
         parts.append(f'<circle cx="{x:.0f}" cy="{y:.0f}" r="5" fill="{colour}"/>')
-        side, anchor = (-9, "end") if x > _RIGHT - 130 or label == "gptq" else (9, "start")
+        side, anchor = (-9, "end") if x > _RIGHT - 130 else (9, "start")
         parts.append(_text(x + side, y + 4, label, anchor, f'fill="{colour}"'))
     size = f'width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}"'
     head = (
@@ -55,7 +55,7 @@ def charts() -> dict[Path, str]:
     return {
         PAGE.with_name("kl-size.svg"): _chart(_column("MB"), range(80, 141, 10), "Size, MB"),
         PAGE.with_name("kl-speed.svg"): _chart(
-            _column("Decode after 0"), range(80, 201, 20), speed
+            _column("Decode after 0"), range(120, 221, 20), speed
         ),
     }
 

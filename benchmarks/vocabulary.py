@@ -14,8 +14,9 @@ def run(bench: Bench) -> None:
     measure([sys.executable, _EXAMPLES / "finetune.py", bench.smollm2(), train, adapter])
     recipe = [f"source.adapter={adapter}", "export.context_length=256", "quant.group_size=192"]
     recipe += [f"eval.examples={_EXAMPLES / 'dev.jsonl'}", "gates.min_exact_match=0.9"]
-    files = {}
-    for name, more in (("whole", []), ("cut", [f"export.vocabulary.text={train}"])):
+    # The training text alone lacks too many of the words that new tickets use.
+    files, cut = {}, [f"export.vocabulary.text={train}", "export.vocabulary.common=8192"]
+    for name, more in (("whole", []), ("cut", cut)):
         arguments = ("build", "smollm2", *recipe, *more, "--out", bench.folder())
         built = bench.edgemake(*arguments, store=store).data
         files[name] = Path(built["model"])

@@ -1,4 +1,4 @@
-# As best, with one 4-bit scale a row. That loses more, and its kernels are faster.
+# As best, with one 4-bit scale a row. That loses more, and reads a prompt faster.
 scheme: qc4w
 method: guided
 embedding: {bits: 8}

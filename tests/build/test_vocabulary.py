@@ -188,3 +188,12 @@ def test_multilingual_minilm_in_latin_gives_the_same_vectors_for_german_and_span
     ]
     for ours, theirs in zip(api.run(cut.out, texts), api.run(whole.out, texts), strict=True):
         assert ours.embedding == theirs.embedding
+
+
+@pytest.mark.parametrize("with_text", [False, True])
+def test_the_common_tokens_are_kept_too(project, built, tmp_path, with_text):
+    root, _, words, _ = project
+    common = [*words[: 1 + with_text], "export.vocabulary.common=300", "quant=none"]
+    kept = kept_of(api.build(None, common, root=root, out=tmp_path / "out").out)
+    assert {*range(300)} - {*kept_of(built.out)}, "the text alone must lack some of them"
+    assert {*range(300), *kept_of(built.out) * with_text} <= {*kept} and len(kept) < tiny.VOCAB

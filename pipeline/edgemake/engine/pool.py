@@ -24,7 +24,9 @@ _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
     "from edgemake.engine.worker import main; main()"
 )
-_DEFAULTS = {"OMP_WAIT_POLICY": "PASSIVE"}  # a spinning thread takes another worker's core
+# A thread that spins for long takes another worker's core. One that sleeps at once must be woken
+# for each of calibration's many small operations.
+_DEFAULTS = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "20000"}
 _LOG_LINES = 2000
 _SLOW_IMPORT_SECONDS = 2.0  # until the worker tells what it took
 _WARM_BYTES = 10**9  # a worker's allowance; torch and ExecuTorch's compiler fit in it

@@ -24,7 +24,7 @@ from edgemake.evaluate.metrics import (
 from edgemake.formats.pte.data_file import data_beside
 from edgemake.inspection.verdict import run_gate
 from edgemake.recipe.keys import suggest
-from edgemake.recipe.schema import Recipe
+from edgemake.recipe.schema import Recipe, Vocabulary
 from edgemake.recipe.schema.evaluation import Eval, Gates
 
 _WIDER = "give the model more bits, with quant=8da8w or quant=none"
@@ -173,7 +173,7 @@ def large_loss(metrics: Mapping[str, Any], names: Iterable[str], recipe: Recipe)
         return found
     name = limit.metric
     key, fix = _next_to_try(recipe)
-    if (vocabulary.scripts or vocabulary.text) and "dropped_mass" not in metrics:
+    if vocabulary != Vocabulary() and "dropped_mass" not in metrics:
         key, fix = "export.vocabulary", f"{more}, or else {fix}"
     figure = metric_named(name).text(metrics)
     message = f"the file's loss from the float model is large: {name} is {figure}"

@@ -41,7 +41,7 @@ class Splitting:
 class Choosing:
     splitting: Splitting
     scripts: tuple[str, ...]
-    ids: tuple[int, ...]  # that the metadata names
+    ids: tuple[int, ...]  # that the metadata names, and the common ones
     vocab_size: int
 
 

@@ -44,6 +44,9 @@ class Sweep:
 class Vocabulary:
     scripts: tuple[str, ...] = doc("Keep the tokens of these Unicode scripts, such as Latin.", ())
     text: str | None = doc("Keep the tokens of this plain text or JSONL.", None, path=True)
+    common: int = doc(
+        "Keep so many of the first tokens, which are the most frequent.", 0, minimum=0
+    )
 
 
 @dataclass(frozen=True)

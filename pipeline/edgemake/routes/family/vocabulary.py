@@ -110,7 +110,7 @@ def uncovered(
         tokens = some([*map(repr, found["tokens"])], 5)
         yield Problem(
             f"{len(lines)} of the {count} examples use tokens that were dropped, such as {tokens}",
-            f"give {_TEXT} more text of their kind, or name their script in {KEY}.scripts",
+            f"give {_TEXT} more text of their kind, or add {KEY}.common or {KEY}.scripts",
             f"{first.format(lines[0])} The model gets other pieces there than it was trained on.",
             KEY,
             severity="warning",
@@ -125,7 +125,7 @@ def uncovered(
 def cut_vocabulary(recipe: Recipe, model: "FamilyModel") -> Cut | None:
     """Raises InputError for what stops the cut."""
     vocabulary, checkpoint = recipe.export.vocabulary, model.checkpoint
-    if not (vocabulary.scripts or vocabulary.text):
+    if not (vocabulary.scripts or vocabulary.text or vocabulary.common):
         return None
     raise_errors([*model.problems, *_mistakes(recipe, model)])
     spec, text = checkpoint.spec, _file(model, vocabulary.text)
@@ -135,7 +135,8 @@ def cut_vocabulary(recipe: Recipe, model: "FamilyModel") -> Cut | None:
     named = {each for each in ids if each is not None and 0 <= each < spec.vocab_size}
     splitting, inputs = _reading(model, text)
     scripts = tuple(sorted({*vocabulary.scripts}))
-    params = Choosing(splitting, scripts, tuple(sorted(named)), spec.vocab_size)
+    wanted = named | {*range(min(vocabulary.common, spec.vocab_size))}
+    params = Choosing(splitting, scripts, tuple(sorted(wanted)), spec.vocab_size)
     files = _run(model, Step(_CHOOSE, params, inputs)).files
     paths, kept = {name: f.path for name, f in files.items()}, read_kept(files[KEPT_IDS].path)
     size, examples = len(kept.ids), _file(model, recipe.eval.examples)
