@@ -42,6 +42,7 @@ def _chart(values: dict[str, float], ticks: range, title: str) -> str:
         label = re.sub(r" quant.budget_mb=([\d.]+)", r", \1 MB", label)
         parts.append(f'<circle cx="{x:.0f}" cy="{y:.0f}" r="5" fill="{colour}"/>')
         side, anchor = (-9, "end") if x > _RIGHT - 130 else (9, "start")
+        y += 10 * label.endswith("103.7 MB")  # Q4_K_M's label is just above
         parts.append(_text(x + side, y + 4, label, anchor, f'fill="{colour}"'))
     size = f'width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}"'
     head = (
