@@ -13,17 +13,18 @@ CODE = Path(argparse.__file__)  # the second text: Python from the standard libr
 @dataclass(frozen=True)
 class Config:
     overrides: tuple[str, ...]
-    most_kl: float | None = None  # on WikiText-2's test split
+    most_mb: float
+    most_kl: float  # on WikiText-2's test split
     faster: float | None = None  # times, than export_llm builds
 
 
 # They share a store. The first finds it empty, and the second finds the first's calibration.
 CONFIGS = (
-    Config(("quant=best", "quant.budget_mb=92"), 0.055, faster=3),
-    Config(("quant=best", "quant.budget_mb=103.7"), 0.035, faster=6),
-    Config(("quant=fast", "quant.budget_mb=92"), 0.08),
-    Config(("quant=8da4w",)),
-    Config((), 0.012),
+    Config(("quant=best", "quant.budget_mb=92"), 92, 0.055, faster=3),
+    Config(("quant=best", "quant.budget_mb=103.7"), 103.7, 0.035, faster=6),
+    Config(("quant=fast", "quant.budget_mb=92"), 92, 0.08),
+    Config(("quant=8da4w",), 92, 0.18),
+    Config((), 137, 0.012),
 )
 
 
@@ -42,6 +43,7 @@ def run(bench: Bench) -> None:
         size, peak = model.stat().st_size / 1e6, built.peak_bytes / 1e9
         name = " ".join(config.overrides) or "default"
         bench.note(name, f"{size:.2f} MB in {built.seconds:.0f} s, {peak:.2f} GB (one run)")
+        bench.target("  MB", size, most=config.most_mb)
         slow = (each for each in built.data["stages"] if each["seconds"] >= 5)
         bench.note("  stages", ", ".join("{stage} {seconds:.0f} s".format(**each) for each in slow))
         if config.faster:
@@ -51,5 +53,5 @@ def run(bench: Bench) -> None:
         found = scored(model, bench.text)
         bench.note("  KL", "{kl} ± {kl_error}, perplexity {perplexity}".format(**found))
         bench.note("  on code", "{kl} ± {kl_error}".format(**scored(model, CODE)))
-        if config.most_kl and bench.text:
+        if bench.text:
             bench.target("  KL", found["kl"], most=config.most_kl)
