@@ -117,13 +117,16 @@ def allocate(job: Job[BudgetParams]) -> dict[str, Any]:
             if names := [block.prefix + n for n in group.names if block.prefix + n in losses]:
                 counts = [row[0] for row in losses[names[0]]]
                 items.append(list(_block_options(params, names, counts)))
-    price = loss = 0.0
     rated = [[(o.cost, _loss(o, params.layout, losses), _products(o)) for o in x] for x in items]
-    for _ in ("the loss that is left", "the choice at that price"):
+
+    def best_at(price: float) -> tuple[list[int], float]:
+        """The choice where each product costs so much loss, and the loss that it really leaves."""
         priced = [[(cost, lost + price * count) for cost, lost, count in x] for x in rated]
         chosen = choose(priced, params.room)
-        loss = sum(options[at][1] for options, at in zip(rated, chosen, strict=True))
-        price = _PRICE_OF_A_PRODUCT * loss
+        return chosen, sum(options[at][1] for options, at in zip(rated, chosen, strict=True))
+
+    _, least = best_at(0)
+    chosen, loss = best_at(_PRICE_OF_A_PRODUCT * least)
     layout = dict(params.layout)
     for options, at in zip(items, chosen, strict=True):
         layout |= options[at].forms

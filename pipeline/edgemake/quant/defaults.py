@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 
 from edgemake.checkpoint.packing import Packing
 from edgemake.errors import Problem
@@ -95,6 +96,7 @@ def with_default_widths(
     size, packing, problems = limits.file_size, limits.packing, list[Problem]()
     share = "quant.budget_share"
 
+    @cache
     def layout(of: Quant) -> Layout:
         return plan_layout(spec, of)[0]
 

@@ -68,7 +68,7 @@ def _quantized(w: Writer, x: Value) -> list[Value]:
 
 def shared_cache(w: Writer, node: Node, name: str) -> Cache:
     (heads, width), keys = node.shape, _keys(w, node.window)
-    if w.by_head:
+    if w.settings.quick_attention:
         ((dtype, _),) = cache_forms(w.shared, width)
         head: tuple[Extent, ...] = (1, 1, keys, width)
         shapes = [(heads, keys.bound, 1, width), *[head] * heads]
@@ -95,7 +95,7 @@ def _update(w: Writer, state: Value, new: Value) -> None:
 def cache(w: Writer, node: Node, x: Value) -> Cache:
     rows, keys, views = _rows(w, node.window), _keys(w, node.window), []
     x = w.cast(x, "HALF") if w.settings.cache_bits == 16 else x
-    if w.by_head:
+    if w.settings.quick_attention:
         heads, width = node.shape
         _update(w, state := w.state(x.dtype, heads, rows, 1, width), _heads_first(w, x, heads))
         return Cache((state,), keys, by_head=True)

@@ -24,6 +24,10 @@ from edgemake.linker.stage import ASSEMBLED
 _ACROSS_TOKENS = ("attention", "conv", "delta_rule", "rope", "add_positions", "position_bias")
 
 
+def _last_token(way: Writer, x: Value) -> Value:
+    return way.a.tensor_of("aten::slice_copy.Tensor_out", (x, 1, -1, None, 1), x.dtype, *x.shape)
+
+
 def _walk(graph: Graph, way: Writer, inputs: list[Any]) -> list[Any]:
     """Lowers every node. The last block finishes only the last token, whose logits are wanted."""
     values: dict[int, Any] = dict(zip(graph.of(*INPUTS), inputs, strict=True))
@@ -32,12 +36,9 @@ def _walk(graph: Graph, way: Writer, inputs: list[Any]) -> list[Any]:
     for index, node in enumerate(graph.nodes):
         if index not in values:
             values[index] = LOWERINGS[node.op](way, node, *(values[i] for i in node.inputs))
-        for at, x in values.items() if index == cut else ():
-            if max(graph.users[at], default=0) > index:
-                arguments = (x, 1, -1, None, 1)
-                values[at] = way.a.tensor_of(
-                    "aten::slice_copy.Tensor_out", arguments, x.dtype, *x.shape
-                )
+        if index == cut:
+            read_later = (at for at in values if max(graph.users[at], default=0) > index)
+            values |= {at: _last_token(way, values[at]) for at in read_later}
     return [values[index] for index in graph.outputs]
 
 

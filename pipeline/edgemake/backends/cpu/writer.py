@@ -56,7 +56,7 @@ class Writer:
     """The steps of one way. Values are [*lead, *node.shape], with `lead` (1, tokens)."""
 
     def __init__(self, shared: Shared, tokens: Axis) -> None:
-        self.by_head, self._states = shared.settings.quick_attention, 0  # how caches lie
+        self._states = 0
         self.shared, self.settings, self.tokens = shared, shared.settings, tokens
         self.a = Assembly()  # of steps alone, primitives among them
         self.lead: tuple[Extent, ...] = (1, tokens)
