@@ -90,10 +90,13 @@ def pack_words(values, bits=4, order=None):
     return words.view(np.int32)
 
 
-def save_packed(folder, form="gptq", *, bits=4, group=32, sym=False, desc_act=False, **changes):
+def save_packed(
+    folder, form="gptq", *, bits=4, group=32, sym=False, desc_act=False, factors=(1,), **changes
+):
     """`form` is gptq, gptqmodel (v1 as that library writes it), gptq_v2 or awq.
 
     Returns each linear's weights by canonical name. Unless `sym`, every zero point occurs.
+    The scales of each matrix are multiplied by `factors`, which repeat.
     """
     random, config = np.random.RandomState(1), configuration(**changes)
     tensors, weights, top = float_tensors(config), {}, 2**bits
@@ -108,6 +111,7 @@ def save_packed(folder, form="gptq", *, bits=4, group=32, sym=False, desc_act=Fa
             zeros = random.permutation(groups * rows).reshape(groups, rows) % top
             zeros = np.full_like(zeros, top // 2) if sym else zeros
             scales = (random.uniform(1, 3, zeros.shape) / top / columns**0.5).astype(np.float16)
+            scales *= np.resize(factors, scales.shape)
             weight = scales[g_idx].astype(np.float32) * (q - zeros[g_idx]).astype(np.float32)
             weights[f"layers.{layer}.{kind}"] = weight.T
             parts = {"qweight": pack_words(q.T, bits).T, "qzeros": pack_words(zeros, bits)}

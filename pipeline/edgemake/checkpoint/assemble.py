@@ -87,8 +87,10 @@ def assemble(files: Files, family: type[Family]) -> Assembly:
     unfused = _unfuse(tensors)
     if packing and not packing.kinds:
         whole = {n: t.whole if isinstance(t, Rows) else t for n, t in unfused.items()}
-        kinds = {n.rpartition(".")[2] for n, tensor in whole.items() if isinstance(tensor, Packed)}
-        packing = replace(packing, kinds=tuple(sorted(kinds)))
+        packed = {n: tensor for n, tensor in whole.items() if isinstance(tensor, Packed)}
+        kinds = tuple(sorted({n.rpartition(".")[2] for n in packed}))
+        negative = any((tensor.scales.read(0, 1) < 0).any() for tensor in packed.values())
+        packing = replace(packing, kinds=kinds, negative_scales=negative)
     survey = Survey(unfused, *_usual(unfused, scheme, family.SIZING), scheme, fused, parallel)
     params = next(iter(shards.values())).params
     return Assembly(

@@ -31,6 +31,7 @@ class Packing:
     zeros: Literal["plain", "less one", "word less ones"] = "plain"
     values: Literal["integers", "offset", "fp8"] = "integers"  # "offset": plus a float a group
     scale_dtype: str | None = None
+    negative_scales: bool = False  # with which a group's largest weight is -8, whatever its sign
     # Where each matrix has a format of its own, this replaces `kinds`.
     matrices: Mapping[str, "Packing"] = field(default_factory=dict, compare=False)
 

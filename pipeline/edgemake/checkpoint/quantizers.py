@@ -21,7 +21,7 @@ from edgemake.formats.views import Rows
 Parts = dict[str, Stored]  # a module's tensors; a reader takes out those that it uses
 Config = Mapping[str, Any]
 
-_SAMPLE = 64  # rows that show a matrix's width and symmetry; the others are held to them when read
+_SAMPLE = 64  # rows that show a matrix's format; the others are held to it when they are read
 _OF_ACTIVATIONS = ("input_scale", "input_zero_point", "output_scale", "k_scale", "v_scale")
 
 
@@ -169,8 +169,9 @@ def _integers(
     matrix = RowIntegers(packing, shape, values, scale, zero=zero, group=group)
     zeros = matrix.quantized(0, rows).zero if zero else None
     symmetric = zeros is None or bool((zeros == 1 << packing.bits - 1).all())
+    negative = bool((matrix.per_row(scale, 0, rows) < 0).any())
     packing = replace(packing, symmetric=symmetric, activation_order=bool(group))
-    return replace(matrix, packing=packing)
+    return replace(matrix, packing=replace(packing, negative_scales=negative))
 
 
 def _packing(method: str, module: str, shape: tuple[int, ...], scale: Stored, bits: int) -> Packing:

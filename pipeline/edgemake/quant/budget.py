@@ -20,7 +20,6 @@ from edgemake.quant.calibration_params import WIDE, outlier_counts
 from edgemake.quant.schemes import OUTLIER_STEP, SCHEMES, pinned, with_outliers
 from edgemake.recipe.schema.quant import Quant
 
-_KEY = "quant.budget_mb"
 _SIZES = 1 << 12  # that the knapsack tells apart
 # A further product takes time in every call, so it must save this share of the loss that is left.
 _PRICE_OF_A_PRODUCT = 0.002
@@ -181,13 +180,6 @@ def with_share(
     return replace(quant, budget_mb=int(size) / 1e6)
 
 
-def of_share(problem: Problem) -> Problem:
-    """A problem of a budget that the recipe gave as `quant.budget_share`."""
-    share = "quant.budget_share"
-    texts = {name: getattr(problem, name) for name in ("message", "fix", "key")}
-    return replace(problem, **{n: text.replace(_KEY, share) for n, text in texts.items() if text})
-
-
 def _mb(size: int) -> str:
     return f"{math.ceil(size / 1e4) / 100:g}"
 
@@ -198,33 +190,34 @@ def check_budget(
     quant: Quant,
     file_size: FileSize,
     objections: Callable[[Layout], list[Problem]],
+    key: str,
 ) -> list[Problem]:
     """A budget that cannot be met or has nothing to buy is an error. So is one that may choose
-    a layout to which the backend has `objections`."""
+    a layout to which the backend has `objections`. `key` is where the recipe gave the budget."""
     if quant.budget_mb is None:
         return []
-    instead = f"remove {_KEY}; to limit the size, use gates.max_size_mb"
+    instead = f"remove {key}; to limit the size, use gates.max_size_mb"
     if SCHEMES[quant.scheme].affine:
-        message = f"{_KEY} has no effect: quant={quant.scheme} has only 4-bit matrices"
-        return [Problem(message, instead, key=_KEY)]
+        message = f"{key} has no effect: quant={quant.scheme} has only 4-bit matrices"
+        return [Problem(message, instead, key=key)]
     spending, start = _spending(spec, layout, quant, file_size), file_size(layout)
     if not spending.free:
-        message = f"{_KEY} has no effect: it widens 4-bit matrices, and none is free to change"
+        message = f"{key} has no effect: it widens 4-bit matrices, and none is free to change"
         detail = "A matrix keeps a width that a rule or its own section states."
-        return [Problem(message, f"choose quant=best or quant=8da4w, or {instead}", detail, _KEY)]
+        return [Problem(message, f"choose quant=best or quant=8da4w, or {instead}", detail, key)]
     widest = {**layout, **_widened(layout, spending.free)}
     if refused := [problem for problem in objections(widest) if problem.severity == "error"]:
-        message = f"{_KEY} widens matrices to 8 bits, which this backend cannot build"
-        return [Problem(message, instead, f"Then {refused[0].message}.", _KEY)]
-    freed, stated = min([0, *(o.cost for o in spending.tables)]), f"{_KEY} is {quant.budget_mb:g}"
+        message = f"{key} widens matrices to 8 bits, which this backend cannot build"
+        return [Problem(message, instead, f"Then {refused[0].message}.", key)]
+    freed, stated = min([0, *(o.cost for o in spending.tables)]), f"{key} is {quant.budget_mb:g}"
     if spending.room < freed:
         least = _mb(start + freed)
         fix = f"set it to {least} or more, or shrink the start: larger groups, 4-bit tables"
         message = f"{stated}, but this recipe needs {least} MB before anything is widened"
-        return [Problem(message, fix, key=_KEY)]
+        return [Problem(message, fix, key=key)]
     if spending.room > (most := file_size(widest) - start):
         message = f"{stated}, but {_mb(start + most)} MB holds every matrix at its widest"
-        return [Problem(message, key=_KEY, severity="note")]
+        return [Problem(message, key=key, severity="note")]
     return []
 
 

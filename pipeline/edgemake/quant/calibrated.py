@@ -36,7 +36,7 @@ _LARGE = 10**9  # weights
 _TORCH_MEMORY = 600 << 20
 
 
-def check_calibration(spec: ModelSpec, quant: Quant, route: str) -> list[Problem]:
+def check_calibration(spec: ModelSpec, quant: Quant, route: str, budget_key: str) -> list[Problem]:
     """Warnings about text that would go unused, be too little, or take hours to write."""
     settings, key = quant.calibration, "quant.calibration.text"
     compensated = quant.method not in METHODS and route != "pass"
@@ -51,7 +51,7 @@ def check_calibration(spec: ModelSpec, quant: Quant, route: str) -> list[Problem
         )
         fix = f"choose quant=best, or remove {key}"
         return [Problem(f"{key} has no effect: {why}", fix, key=key, severity="warning")]
-    asked = "quant.scheme" if quant.budget_mb is None else "quant.budget_mb"
+    asked = "quant.scheme" if quant.budget_mb is None else budget_key
     asked = "quant.method" if compensated else asked
     if list(spec.methods) != ["forward"] or "tokens" not in spec.inputs:
         message = f"{asked} needs calibration, which takes a model of one method that reads tokens"

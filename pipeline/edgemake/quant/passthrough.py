@@ -16,7 +16,7 @@ from edgemake.checkpoint.packed import stored_integers
 from edgemake.checkpoint.packing import Packing
 from edgemake.checkpoint.weights import open_weights
 from edgemake.engine.step import Input, Job, Stage, Step
-from edgemake.errors import InputError, Problem
+from edgemake.errors import InputError, Problem, refuse
 from edgemake.formats.quantized import Quantized
 from edgemake.formats.quantized_file import QuantizedWriter
 from edgemake.graph.layout import Format, Layout
@@ -57,7 +57,15 @@ def _obstacle(packing: Packing, form: Format) -> str | None:
         return "it has activation order, and the target's groups are consecutive columns"
     if packing.bits == form.bits and not packing.symmetric:
         return "it has zero points, and the target is symmetric"
+    if packing.bits == form.bits and packing.negative_scales and _needs_positive_scales(form):
+        return "it has negative scales, which XNNPACK refuses"
     return None
+
+
+def _needs_positive_scales(form: Format) -> bool:
+    """Of the symmetric 4-bit formats, XNNPACK's are those without fp16 scales. A group of 8 bits
+    can always change its sign, as its integers stop at -127."""
+    return form.bits == 4 and form.scale_dtype != "fp16"
 
 
 def adopt_formats(
@@ -204,9 +212,13 @@ def _reformat(name: str, source: Quantized, form: Format) -> Quantized:
         raise _contradiction(name, "zero points")
     if name != "embedding":  # a lookup holds -128 too
         q = q.clip(*form.limits)
-    if form.scale_dtype != "fp32":
-        scale = np.copysign(round_scale(np.abs(scale), form.scale_dtype), scale)
-    return Quantized(q.astype(np.int8).reshape(rows, columns), scale)
+    mirrored = (scale < 0) & (-q.min(-1) <= form.limits[1])
+    q, negative = np.where(mirrored[..., None], -q, q), (scale < 0) & ~mirrored
+    if negative.any() and name != "embedding" and _needs_positive_scales(form):
+        message = f"{name} has negative scales in some of its groups, which XNNPACK refuses"
+        raise refuse(message, "build from the float checkpoint that it was made from")
+    scale = round_scale(np.abs(scale), form.scale_dtype)
+    return Quantized(q.astype(np.int8).reshape(rows, columns), np.where(negative, -scale, scale))
 
 
 def _contradiction(name: str, has: str) -> InputError:

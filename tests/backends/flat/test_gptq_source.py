@@ -68,6 +68,7 @@ def assert_exact(actual, expected):
         ("gptq_v2", {"group": -1}, 64),
         ("gptq", {"bits": 2, "desc_act": True}, 32),
         ("awq", {"group": 32}, 32),
+        ("gptq", {"sym": True, "factors": (1, -1)}, 32),
     ],
 )
 def test_every_weight_keeps_its_exact_value_in_llama2_rs(build, tmp_path, form, options, group):
@@ -89,9 +90,19 @@ def test_a_4_bit_file_is_a_source_that_builds_the_same_bytes(build, tmp_path):
     assert build(first.model, "backend=llama2rs").model.read_bytes() == first.model.read_bytes()
 
 
-def test_symmetric_groups_pass_through_to_a_pte(tmp_path):
-    expected = flat_models.save_packed(tmp_path / "model", sym=True)
-    composed = compose(None, [f"source.uri={tmp_path / 'model'}", "quant=8da4w"], root=tmp_path)
+@pytest.mark.parametrize(
+    ("scheme", "options"),
+    [
+        ("8da4w", {}),
+        ("8da4w", {"bits": 2, "factors": (1, -1, 1)}),
+        ("qc4w", {"group": -1, "factors": (1, 1, 1, 1, 0)}),
+    ],
+    ids=["plain", "negative scales with room to change their sign", "rows with a scale of 0"],
+)
+def test_symmetric_groups_pass_through_to_a_pte(tmp_path, scheme, options):
+    expected = flat_models.save_packed(tmp_path / "model", sym=True, **options)
+    overrides = [f"source.uri={tmp_path / 'model'}", f"quant={scheme}"]
+    composed = compose(None, overrides, root=tmp_path)
     checked = checking.check_recipe(composed, checking.load_model(composed, Store()))
     with Engine(checked.model.store, workers=1) as engine:
         plan = stages.plan(checked, engine)
@@ -99,7 +110,13 @@ def test_symmetric_groups_pass_through_to_a_pte(tmp_path):
     assert publish_plan(plan, outputs, tmp_path / "out").manifest["verified"]["ran_on"]
     tensors = QuantizedFile(outputs[plan.program.upstream.tensors].files[FILE_NAME].path)
     for name, weight in expected.items():  # only the scales are rounded, to bf16
-        np.testing.assert_allclose(tensors.read(name), weight, rtol=2**-8)
+        np.testing.assert_allclose(tensors.read(name), weight, rtol=2**-8, atol=1e-7)
+
+
+def test_a_negative_scale_past_the_sampled_ones_is_named(build, tmp_path):
+    flat_models.save_packed(tmp_path / "model", sym=True, factors=[1] * 300 + [-1] * 20, **WIDE)
+    with pytest.raises(InputError, match="has negative scales in some of its groups"):
+        build(tmp_path / "model", "quant=8da4w")
 
 
 @pytest.mark.parametrize(
@@ -107,6 +124,7 @@ def test_symmetric_groups_pass_through_to_a_pte(tmp_path):
     [
         ("gptq", {"sym": True, "desc_act": True}, "activation order"),
         ("awq", {}, "zero points"),
+        ("gptq", {"sym": True, "factors": (1, -1)}, "negative scales"),
         ("gptq", {"sym": True, "bits": 8}, "the target has 4 bits"),
     ],
 )

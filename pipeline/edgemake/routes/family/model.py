@@ -248,10 +248,10 @@ def _check(composed: Composed, model: FamilyModel, cut: Cut | None) -> FamilyChe
     def objections(other: Layout) -> list[Problem]:
         return backend.check(replace(target, layout=other))
 
-    spending = budget.check_budget(spec, layout, quant, size, objections) if fits else []
-    spending += calibrated.check_calibration(spec, quant, packed)
-    is_share = quant.budget_mb != recipe.quant.budget_mb
-    problems += [*of_backend, *(map(budget.of_share, spending) if is_share else spending)]
+    key = "quant.budget_mb" if quant.budget_mb == recipe.quant.budget_mb else "quant.budget_share"
+    problems += of_backend
+    problems += budget.check_budget(spec, layout, quant, size, objections, key) if fits else []
+    problems += calibrated.check_calibration(spec, quant, packed, key)
     problems += _check_export(composed, checkpoint)
     for_runner = None if checkpoint.reading else checkpoint.tokenizer
     problems += check_min_runtime(recipe, spec, for_runner, built.paths)
