@@ -159,12 +159,6 @@ def _signature(name: str, function: Any) -> str:
     return f"```python\n{text}\n```"
 
 
-def _summary(value: Any) -> str:
-    """A dataclass without a docstring has its signature as one."""
-    text = inspect.cleandoc(vars(value).get("__doc__") or "")
-    return "" if text.startswith(f"{value.__name__}(") else " ".join(text.split("\n\n")[0].split())
-
-
 def api() -> Iterator[str]:
     values = {name: getattr(edgemake.api, name) for name in edgemake.api.__all__}
     yield "## Functions"
@@ -176,18 +170,12 @@ def api() -> Iterator[str]:
     for name, method in inspect.getmembers(session, inspect.isfunction):
         if not name.startswith("_"):
             yield from (f"### Session.{name}", _signature(name, method), inspect.getdoc(method))
-    rows = (
-        [
-            _code(name),
-            _code(*(each.name for each in dataclasses.fields(value)))
-            if dataclasses.is_dataclass(value)
-            else "",
-            _summary(value),
-        ]
-        for name, value in values.items()
-        if inspect.isclass(value)
-    )
-    yield from ("## Results and errors", _table(["Class", "Fields", "Notes"], rows))
+    yield "## Results and errors"
+    for name, value in values.items():
+        if inspect.isclass(value):
+            yield from (f"### {name}", inspect.getdoc(value) or "")
+            if dataclasses.is_dataclass(value) and (own := dataclasses.fields(value)):
+                yield f"Its fields are {_code(*(each.name for each in own))}."
 
 
 def operations() -> Iterator[str]:

@@ -10,7 +10,10 @@ REPORT = "report this as a fault in edgemake, with the recipe"
 
 @dataclass(frozen=True)
 class Problem:
-    """One finding. `key` is the recipe key at fault; `where` is a file, or a file and line."""
+    """One error, warning or note.
+
+    `key` is the recipe key at fault, and `where` is a file, or a file and a line.
+    """
 
     message: str
     fix: str | None = None

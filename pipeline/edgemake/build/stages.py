@@ -39,9 +39,10 @@ class StageReport:
 
 @dataclass(frozen=True)
 class Built:
-    """A dry run has no manifest and no metrics.
+    """The result of `build`. After a dry run, `manifest` and `metrics` are None.
 
-    With `targets`, the metrics are by target, `stages` are those of all, and `model` is the first.
+    If the recipe has targets, `metrics` has an entry for each target, `stages` covers all the
+    targets, and `model` is the first target's file.
     """
 
     name: str
@@ -56,7 +57,11 @@ class Built:
 
 @dataclass(frozen=True)
 class CheckReport:
-    """With `targets`, the other fields are the first one's, and `problems` those of all."""
+    """The result of `check`.
+
+    If the recipe has targets, `problems` covers all of them, and the other fields describe the
+    first target.
+    """
 
     name: str
     family: str
@@ -147,7 +152,7 @@ def check(
     root: Path | None = None,
     store: Store | None = None,
 ) -> CheckReport:
-    """Find every mistake that can be found without building. Errors raise one InputError."""
+    """Find every mistake that can be found without building, and raise them as one InputError."""
     composed = compose(recipe, overrides, root=root)
     each = targets.check_targets(composed, store or Store(shared=composed.recipe.store.shared))
     reports = _for_each(each, lambda name: _report(each[name]))
@@ -184,10 +189,11 @@ def build(
     root: Path | None = None,
     store: Store | None = None,
 ) -> Built:
-    """Build a recipe, given by name or path, into `out` (by default artifacts/NAME).
+    """Build a recipe, given by name or path, into `out`, which defaults to artifacts/NAME.
 
-    Raises InputError for a bad recipe or input, and VerificationError for a failed verification
-    or gate. In both cases `out` stays as it was. Targets go into folders of `out`, all or none.
+    A bad recipe or input raises InputError, and a failed verification or gate raises
+    VerificationError. In both cases `out` stays as it was. If the recipe has targets, each goes
+    into a folder of `out`, and none is written unless all succeed.
     """
     composed = compose(recipe, overrides, root=root)
     store = store or Store(shared=composed.recipe.store.shared)

@@ -166,16 +166,20 @@ def evaluate(
     trust_code: bool = False,
     device: str | None = None,
 ) -> Report:
-    """Score the first `tokens` of `text` in independent windows, and time the file.
+    """Measure the quality and the speed of a built model.
 
-    `artifact` is an artifact's folder or name, or any language model's .pte or .bin. `reference`
-    is the float checkpoint, by default the one that the manifest names. `tasks` are lm-eval's, by
-    name, file or folder, each cut to `limit` examples. The file answers each of the `examples`, a
-    JSONL file, with the three settings after it as in a recipe's `eval`. All but speed is cached.
-    Pass an `engine` to keep its workers warm over several calls. `trust_code` lets the plugins run
-    that an artifact from elsewhere names. A `device`, ssh://HOST or adb://SERIAL, times the file.
+    - `artifact` is an artifact's folder or name, or any language model's .pte or .bin.
+    - `text` is scored on its first `tokens` tokens, in separate windows of `window` tokens.
+    - `reference` is the float checkpoint. It defaults to the one that the manifest names.
+    - `examples` is a file of inputs with their right answers. `match`, `template` and
+      `max_new_tokens` apply to them, and mean the same as in a recipe's `eval` section.
+    - `tasks` are lm-eval's tasks, as names, files or folders. Each uses at most `limit` examples.
+    - `device` is an address, ssh://HOST or adb://SERIAL, at which the file is timed.
+    - `engine` keeps its workers alive, which saves time over several calls.
+    - `trust_code` allows the plugins of an artifact from another project to run.
 
-    A text model gives `Evaluated`. Any other gives `TaskEvaluated`, and has its task's `examples`.
+    Every figure except the speed is cached. The result is an `Evaluated` for a model that writes
+    text, and a `TaskEvaluated` for any other model.
     """
     settings = Eval(
         text=None if text is None else str(text),

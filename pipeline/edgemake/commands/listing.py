@@ -12,7 +12,11 @@ from edgemake.recipe.project import find_root, list_groups, list_recipes
 
 @dataclass(frozen=True)
 class Listing:
-    """`recipes` have their files, `groups` their options. A family is a config's `model_type`."""
+    """The result of `list_choices`.
+
+    `recipes` maps each recipe to its file, and `groups` maps each group to its options. A family is
+    named by the `model_type` in its config.
+    """
 
     recipes: Mapping[str, Path]
     groups: Mapping[str, tuple[str, ...]]
@@ -21,7 +25,7 @@ class Listing:
 
 
 def list_choices(*, root: Path | None = None) -> Listing:
-    """The project's recipes and groups with the bundled ones, and what this version supports."""
+    """List the project's and the bundled recipes and groups, and the families and backends."""
     root = root or find_root()
     return Listing(
         list_recipes(root),

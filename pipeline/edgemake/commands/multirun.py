@@ -37,7 +37,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Multirun:
-    """`exit_status` is that of the first job that failed."""
+    """The result of `multirun`. `exit_status` is that of the first job that failed, or 0."""
 
     name: str
     out: Path
@@ -67,10 +67,10 @@ def multirun(
     root: Path | None = None,
     store: Store | None = None,
 ) -> Multirun:
-    """Build each combination of KEY=A,B into a folder of `out` (by default multirun/NAME).
+    """Build each combination of KEY=A,B into a folder of `out`, by default multirun/NAME.
 
-    They run as one graph, so what they share is built once. One that fails stops no other.
-    InputError is raised, before any work, if none is valid or a folder cannot be written.
+    Work that the combinations share is done once, and a combination that fails stops no other. If
+    no combination is valid, or a folder cannot be written, InputError is raised before any work.
     """
     recipe, overrides = split_arguments(recipe, overrides)
     composer = Composer(recipe, root=root)

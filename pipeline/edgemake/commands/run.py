@@ -97,6 +97,8 @@ class Session(Conversation):
         return request
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
+        """Give the token ids of a text, or of a conversation up to where the assistant answers."""
+
         if not self._task.CONVERSES:
             message = f"{self._path.parent} is {self._task.TITLE}, not a text model"
             raise refuse(message, "use `edgemake run`, or the session's `run`")
@@ -107,7 +109,10 @@ class Session(Conversation):
     @overload
     def run(self, prompt: list[str] | tuple[str, ...], **inputs: Any) -> list[Result]: ...
     def run(self, prompt: Any = None, **inputs: Any) -> Result | list[Result]:
-        """`inputs` are those of the function `run`. A list of prompts gives a list of results."""
+        """Run the model. `inputs` are the same as for the function `run`.
+
+        A list of prompts gives a list of results.
+        """
         if unknown := inputs.keys() - ({each.name for each in fields(Request)} - {*_OF_SESSION}):
             raise refuse(f"run has no argument {min(unknown)}", "remove it, or give it to Session")
         if isinstance(prompt, list | tuple):

@@ -36,7 +36,10 @@ class StageUsage:
 
 @dataclass(frozen=True)
 class CacheReport:
-    """The store after trimming. `in_use` counts entries that stayed because a build has them."""
+    """The store's size after any trimming.
+
+    `in_use` counts the entries that were not removed because a running build uses them.
+    """
 
     root: Path
     entries: int
@@ -140,9 +143,10 @@ def cache(
     dry_run: bool = False,
     store: Store | None = None,
 ) -> CacheReport:
-    """Show the store, after removing what was least recently used, if asked.
+    """Report the size of the store, after trimming it if you ask for that.
 
-    `trim_to` is bytes or text such as "10GB"; `older_than` is seconds or text such as "30d".
+    Trimming removes the least recently used entries first. `trim_to` is a number of bytes, or a
+    text such as "10GB". `older_than` is a number of seconds, or a text such as "30d".
     """
     store = store or Store()
     size = age = None

@@ -48,7 +48,7 @@ def _each(identify: Callable[[Path], File], paths: Sequence[Path]) -> list[File]
 
 
 class Store:
-    """`shared` is a folder or URL that other machines use too.
+    """The cache of the stages' outputs. `shared` is a folder or URL that other machines use too.
 
     The files of an `Output` are safe from trimming for as long as this object lives.
     """

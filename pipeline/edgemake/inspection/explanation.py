@@ -101,6 +101,8 @@ class Meaning:
 
 @dataclass(frozen=True)
 class Explanation:
+    """The result of `explain`: each error code's meaning, with its likely causes."""
+
     codes: tuple[Meaning, ...]
     notes: tuple[str, ...]
 
@@ -113,7 +115,11 @@ def explain(
     tokenizer: str | Path | None = None,
     data: str | Path | None = None,
 ) -> Explanation:
-    """`code` is a number, a name or a log's text; None gives all. The rest is as `inspect`."""
+    """Give the likely causes of an ExecuTorch error code.
+
+    `code` is the error's number or name, or the text of a log. Without it, all codes are listed.
+    The other arguments mean the same as for `inspect`, and help to rule causes out.
+    """
     reading = Reading(tuple(Code), {}) if code is None else read_codes(str(code))
     if file is None:
         if runtime or tokenizer or data:

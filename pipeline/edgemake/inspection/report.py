@@ -58,7 +58,11 @@ class ProgramReport:
 
 @dataclass(frozen=True)
 class Inspection:
-    """A .pte has `program`, unless it cannot be read; a .ptd has `data`; a .bin has `flat`."""
+    """The result of `inspect`.
+
+    The file's description is in `program` for a readable .pte, in `data` for a .ptd, and in `flat`
+    for a .bin.
+    """
 
     path: Path
     program: ProgramReport | None = None
@@ -81,10 +85,12 @@ def inspect(
     tokenizer: str | Path | None = None,
     data: str | Path | None = None,
 ) -> Inspection:
-    """`file` is a .pte, a .ptd, a .bin or an artifact. With `runtime`, the result has a verdict.
+    """Describe a .pte, a .ptd, a .bin or an artifact, without running it.
 
-    `tokenizer` defaults to an artifact's own, and alone implies the runtime "host". `data`
-    defaults to the .ptd of the same name. Without a runtime, a broken file raises InputError.
+    With a `runtime`, the result's `verdict` says whether that runtime will load the file. Without
+    one, a broken file raises InputError. `tokenizer` defaults to the artifact's own tokenizer; if
+    you give it without a `runtime`, the runtime is "host". `data` defaults to the .ptd file that
+    has the same name as the .pte.
     """
     path, shipped = find_model(file)
     with path.open("rb") as opened:

@@ -31,12 +31,15 @@ Prompt = str | Sequence[Message] | Chat
 
 @dataclass(frozen=True)
 class Generated(Result):
-    """`stop` is "eos" or "length", and `context_full` says that the context set that length.
+    """The text that a language model wrote.
 
-    `prompt_ids` are all that the model had before it wrote. It had `cached_tokens` of them from
-    the call before, and prefilled the rest. `runner` says what computed the text.
-    `tool_calls` are those in the text, in transformers' form. It is None without tools, and
-    where the chat template writes calls in no known format.
+    `stop` is "eos" or "length". `context_full` is true if the text stopped because the context was
+    full. `prompt_ids` are all the ids that the model had read before it wrote, and the first
+    `cached_tokens` of them were still in its cache from the call before. `runner` says what
+    computed the text.
+
+    `tool_calls` are the calls in the text, in transformers' form. It is None if there are no tools,
+    or if the chat template writes calls in an unknown format.
     """
 
     text: str
@@ -136,7 +139,10 @@ class Conversation:
         return self.tokenizer.opened(ids) if ids and isinstance(prompt, str) else ids
 
     def say(self, text: str) -> Iterator[str]:
-        """The answer to the user's next turn. Both join `messages`, as far as the answer got."""
+        """Send the user's next turn, and yield the answer in pieces.
+
+        The turn is added to `messages`, and so is as much of the answer as was written.
+        """
         return self._answer([_message("user", text)])
 
     @property
@@ -145,7 +151,10 @@ class Conversation:
         return [*(self.messages[-1].get("tool_calls") or ())] if self.messages else []
 
     def reply(self, *results: Any) -> Iterator[str]:
-        """As `say`, after the result of each of `open_calls`: a text, or a value to put as JSON."""
+        """Give the model a result for each of `open_calls`, and yield its answer in pieces.
+
+        A result is a text, or any value that can be written as JSON.
+        """
         calls = numbered([read_call(each) for each in self.open_calls])
         if not calls or len(results) != len(calls):
             message = (
@@ -167,14 +176,14 @@ class Conversation:
         self.messages = [*asked, {**_message("assistant", self._content), **calls}]
 
     def generate(self, prompt: Prompt) -> Generated:
-        """`stream`, all at once."""
+        """Do the same as `stream`, but return the whole result at once."""
         for _ in self.stream(prompt):
             pass
         assert self.last
         return self.last
 
     def stream(self, prompt: Prompt) -> Iterator[str]:
-        """Continues a text, or answers a conversation. It leaves `messages` as they are."""
+        """Continue a text or answer a conversation, in pieces. This does not change `messages`."""
         ids, eos_ids = self.prompt_ids(prompt), self._manifest["metadata"]["eos_ids"]
         room = self.context_length - len(ids)
         if not ids or room < 1:

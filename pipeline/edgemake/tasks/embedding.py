@@ -24,7 +24,7 @@ _DOCUMENT_ROLES = ("document", "passage", "corpus")  # in sentence-transformers'
 
 @dataclass(frozen=True)
 class Embedded(Result):
-    """`cut` says that the text was longer than the model's limit, so its end was left out."""
+    """A text's vector. `cut` is true if the text was too long, so that its end was left out."""
 
     embedding: tuple[float, ...]
     prompt_ids: tuple[int, ...]

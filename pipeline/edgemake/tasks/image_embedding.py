@@ -20,6 +20,8 @@ from edgemake.tasks.common.usage import TEMPLATES
 
 @dataclass(frozen=True)
 class ImageEmbedded(Result):
+    """A picture's vector."""
+
     embedding: tuple[float, ...]
     runner: str
 

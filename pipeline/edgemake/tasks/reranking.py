@@ -26,9 +26,10 @@ _QUERY_EVERY = 3  # sentences
 
 @dataclass(frozen=True)
 class Scored(Result):
-    """`scores` has one for each document, and `score` is the first. So are `prompt_ids`.
+    """A reranker's answer.
 
-    `cut` says that a pair was longer than the model's limit, so some of it was left out.
+    `scores` has a score for each document. `score` and `prompt_ids` belong to the first document.
+    `cut` is true if a pair was longer than the model's limit, so that some of it was left out.
     """
 
     score: float

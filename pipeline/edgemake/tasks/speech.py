@@ -51,7 +51,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class Transcript(Result):
-    """`cut` says that a window's text had not ended when the context did."""
+    """The words of a clip. `cut` is true if a segment's text was too long for the context."""
 
     text: str
     segments: tuple[Segment, ...]

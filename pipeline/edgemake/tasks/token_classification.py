@@ -27,7 +27,11 @@ _FORM = (
 
 @dataclass(frozen=True)
 class Entity:
-    """`text` is the prompt's from `start` to `end`. `score` is the mean of its tokens'."""
+    """An entity that was found in the prompt.
+
+    `text` is the prompt's characters from `start` to `end`. `score` is the mean probability of the
+    entity's tokens.
+    """
 
     label: str
     text: str
@@ -38,6 +42,8 @@ class Entity:
 
 @dataclass(frozen=True)
 class Tagged(Result):
+    """A token classifier's answer. `cut` is true if the end of a long text was left out."""
+
     entities: tuple[Entity, ...]
     cut: bool
     runner: str

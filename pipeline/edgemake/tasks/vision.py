@@ -45,8 +45,11 @@ _PROBED = 8  # tokens
 
 @dataclass(frozen=True)
 class Described(Result):
-    """In `prompt_ids`, the image token stands for each row of a tile. `cut` says that the text had
-    not ended at its limit."""
+    """An answer about pictures.
+
+    `prompt_ids` has the image token once for each embedding of a tile. `cut` is true if the answer
+    had not ended at its limit.
+    """
 
     text: str
     prompt_ids: tuple[int, ...]

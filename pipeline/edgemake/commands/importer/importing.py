@@ -24,7 +24,11 @@ _UNTELLING = re.compile(r"consolidated(\.\d+)?|(pytorch_)?model|checkpoint|weigh
 
 @dataclass(frozen=True)
 class Imported:
-    """`differences` are the ways in which the result differs though no option asked for it."""
+    """The result of `import_recipe`.
+
+    `not_honoured` lists the options that the recipe lacks. `differences` lists the defaults in
+    which the recipe differs from the exporter.
+    """
 
     name: str
     path: Path
@@ -89,7 +93,8 @@ def import_recipe(
 ) -> Imported:
     """Write recipes/NAME.yaml from the arguments of `export_llama` or `export_llm`.
 
-    The checkpoint is not opened; `check` does that. Another recipe is replaced only by `force`.
+    This does not open the checkpoint, so call `check` next. An existing recipe is replaced only
+    with `force`.
     """
     if name is not None and not NAME.fullmatch(name):
         message = f"{name!r} cannot name a recipe: a name has letters, digits, - and _ only"

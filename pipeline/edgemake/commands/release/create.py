@@ -36,7 +36,7 @@ from edgemake.sources.records import read_record, write_record, write_text
 
 @dataclass(frozen=True)
 class Released:
-    """`pushed` is None unless the release was to be pushed."""
+    """The result of `release`. `pushed` is None unless you asked for a push."""
 
     name: str
     version: str
@@ -180,7 +180,7 @@ def release(
     root: str | Path | None = None,
     store: Store | None = None,
 ) -> Released:
-    """Tag the tracked recipe's artifact as a version. After a failure, call it again."""
+    """Give a tracked recipe's artifact a version. After a failure, call this function again."""
     dvc_file.check_name(name)
     version = registry.parse_version(version)
     root = project_root(root)

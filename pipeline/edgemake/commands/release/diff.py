@@ -35,7 +35,11 @@ class MetricChange(Change):
 
 @dataclass(frozen=True)
 class Diff:
-    """`inputs` and `outputs` compare SHA-256 digests, and `size` the shipped files' bytes."""
+    """What differs between two models.
+
+    `inputs` and `outputs` compare the files' SHA-256 digests, and `size` compares the sizes of the
+    shipped files.
+    """
 
     before: str
     after: str
@@ -93,7 +97,7 @@ def _judged(change: Change, before: dict[str, Any], after: dict[str, Any]) -> Me
 
 
 def diff(before: str | Path, after: str | Path, *, repo: str | Path | None = None) -> Diff:
-    """Each side is NAME@VERSION or an artifact's folder."""
+    """Compare two models. Give each as a release, NAME@VERSION, or as an artifact's folder."""
     sides, root = [], None
     with ExitStack() as stack:
         for side in map(str, (before, after)):

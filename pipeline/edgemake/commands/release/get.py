@@ -17,7 +17,11 @@ from edgemake.recipe.project import find_root
 
 @dataclass(frozen=True)
 class Got:
-    """`files` maps each name in `out` to its checked SHA-256. `model` is the first target's."""
+    """The result of `get`.
+
+    `files` maps each file's name in `out` to its checked SHA-256. If the release has targets,
+    `model` is the first target's file.
+    """
 
     name: str
     version: str
@@ -54,9 +58,10 @@ def get(
     target: str | None = None,
     store: Store | None = None,
 ) -> Got:
-    """Fetch NAME@VERSION with its card and checksums. `out` changes only if all files are sound.
+    """Fetch the release NAME@VERSION, with its model card and its checksums.
 
-    With a `target`, only that one's files are fetched, and lie in `out` itself.
+    `out` is changed only if every file matches its checksum. With a `target`, only that target's
+    files are fetched, and they go directly into `out`.
     """
     store = store or Store()
     with registry.repository(repo) as root, store.scratch() as draft:

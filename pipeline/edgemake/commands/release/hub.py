@@ -27,7 +27,10 @@ _README, _CONFIG = "README.md", "config.json"
 
 @dataclass(frozen=True)
 class Published:
-    """`files` maps each path in the repository to its size. A dry run has no `commit`."""
+    """The result of `publish`.
+
+    `files` maps each path in the repository to its size. After a dry run, `commit` is None.
+    """
 
     name: str
     version: str
@@ -202,10 +205,11 @@ def publish(
     dry_run: bool = False,
     store: Store | None = None,
 ) -> Published:
-    """Upload NAME@VERSION to hf://ORG/REPO, and tag it vVERSION. After a failure, call it again.
+    """Upload the release NAME@VERSION to hf://ORG/REPO, and tag it vVERSION.
 
-    With hf://ORG/REPO/FOLDER, the files go there and the tag is FOLDER-vVERSION. `license` is the
-    hub's id of one; by default the base model's. A dry run asks the hub nothing.
+    With hf://ORG/REPO/FOLDER, the files go into that folder, and the tag is FOLDER-vVERSION.
+    `license` is the hub's id for a licence, and defaults to the base model's. A dry run does not
+    contact the hub. After a failure, call this function again.
     """
     from huggingface_hub import HfApi
 

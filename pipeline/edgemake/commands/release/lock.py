@@ -18,14 +18,14 @@ from edgemake.sources.records import write_text
 
 @dataclass(frozen=True)
 class Locked:
-    """`path` is the lock, or the folder of pins."""
+    """The result of `lock` or `move_pins`. `path` is the lock file, or the folder of pins."""
 
     path: Path
     changes: tuple[Change, ...]
 
 
 def lock(*, root: str | Path | None = None) -> Locked:
-    """Move the toolchain lock to the installed versions."""
+    """Write the installed versions of edgemake and its libraries into edgemake.lock."""
     path = Path(root or find_root()) / pins.LOCK_NAME
     if not path.exists():
         message = f"{path.parent} has no {pins.LOCK_NAME}"

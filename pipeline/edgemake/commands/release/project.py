@@ -22,7 +22,11 @@ _FILES = {
 
 @dataclass(frozen=True)
 class Initialized:
-    """Paths start at `root`. `kept` were there already, and are untouched."""
+    """The result of `init`.
+
+    `created` and `kept` are paths from `root`. The files in `kept` existed already, and were not
+    changed.
+    """
 
     root: Path
     created: tuple[str, ...]
@@ -79,9 +83,10 @@ def _configure(root: Path, remote: str | None) -> list[Problem]:
 def init(
     folder: str | Path = ".", *, remote: str | None = None, repair: bool = False
 ) -> Initialized:
-    """Add what a project needs to `folder`, and overwrite nothing. `remote` is DVC's.
+    """Add what a project needs to `folder`, and overwrite nothing.
 
-    `repair` turns links to DVC's cache into copies, and has DVC make no more of them.
+    `remote` is the folder or URL of the DVC remote. `repair` turns links to DVC's cache into
+    copies, and sets DVC to make no more links.
     """
     root = Path(folder).resolve()
     groups = sorted((bundled_folder() / "conf").glob("*/*.yaml"))

@@ -12,7 +12,11 @@ from edgemake.errors import Problem, refuse
 
 @dataclass(frozen=True)
 class Pushed:
-    """`releases` have all their data in the remote. `tags` went to git's remote this time."""
+    """The result of `push_releases`.
+
+    `releases` lists the releases whose files are now all in the DVC remote. `tags` lists the tags
+    that this call pushed to the git remote.
+    """
 
     releases: tuple[str, ...]
     uploaded: int
@@ -77,7 +81,10 @@ def _chosen(root: Path, name: str | None) -> list[registry.Release]:
 def push_releases(
     name: str | None = None, *, verify: bool = False, root: str | Path | None = None
 ) -> Pushed:
-    """Push what the remotes lack of every release, or of one recipe's. `verify` also repairs."""
+    """Push whatever the remotes lack, for all releases or for those of one recipe.
+
+    With `verify`, the files in the DVC remote are also read back, and damaged ones are replaced.
+    """
     root = project_root(root)
     releases = _chosen(root, name)
     shared = shared_tags(root)
@@ -88,7 +95,7 @@ def push_releases(
 
 
 def verify_releases(name: str | None = None, *, root: str | Path | None = None) -> Pushed:
-    """Read all data of the releases back from the remote. Raises if any is missing or damaged."""
+    """Read the releases back from the remote. A missing or damaged file raises an error."""
     root = project_root(root)
     releases = _chosen(root, name)
     records = [registry.read_record(root, each) for each in releases]

@@ -211,6 +211,8 @@ def project_of(root: Path, release: Release) -> Path:
 
 @dataclass(frozen=True)
 class Listed:
+    """One release, as `list_releases` gives it."""
+
     name: str
     version: str
     tag: str
@@ -220,7 +222,7 @@ class Listed:
 
 
 def list_releases(name: str | None = None, *, repo: str | Path | None = None) -> tuple[Listed, ...]:
-    """Every release, or those of one recipe, oldest version first. No data is fetched."""
+    """List all releases, or those of one recipe, oldest first. This fetches no model files."""
     with repository(repo) as root:
         return tuple(
             Listed(

@@ -37,9 +37,10 @@ Stages = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Reproduced:
-    """`files` came out with these SHA-256 digests, the release's own.
+    """The result of `reproduce`.
 
-    `rebuilt` stages were run; `kept` ones are calibrated, and were taken from the release.
+    `files` maps each rebuilt file to its SHA-256, which equals the release's. `rebuilt` lists the
+    stages that ran. `kept` lists the calibrated stages, whose outputs were taken from the release.
     """
 
     name: str
@@ -193,10 +194,11 @@ def reproduce(
     store: Store | None = None,
     trust_code: bool = False,
 ) -> Reproduced:
-    """Rebuild NAME@VERSION from what it kept. Raises VerificationError if any byte differs.
+    """Rebuild the release NAME@VERSION, and raise VerificationError if any byte differs.
 
-    `store` lends its disk and holds other toolchains. None of its entries is used. The code that
-    a release of another `repo` keeps is run only with `trust_code`.
+    The rebuild starts from an empty cache, so it uses no entry of `store`. It only keeps its
+    temporary files there, and looks there for the environment of another toolchain. If a release of
+    another `repo` has code, that code is run only with `trust_code`.
     """
     store = store or Store()
     origin = release if repo and not trust_code else None

@@ -23,7 +23,11 @@ from edgemake.sources.records import write_text
 
 @dataclass(frozen=True)
 class Tracked:
-    """`added` are the sources that were given to DVC; `copied`, the shipped files taken over."""
+    """The result of `track`.
+
+    `added` lists the sources that were given to DVC. `copied` lists the bundled files that were
+    copied into the project.
+    """
 
     name: str
     stage: str
@@ -119,7 +123,7 @@ def write_metrics(root: Path, name: str) -> None:
 def build_tracked(
     name: str, *, root: str | Path | None = None, store: Store | None = None
 ) -> stages.Built:
-    """What a recipe's DVC stage runs: a build under the locked toolchain."""
+    """Build a tracked recipe as its DVC stage does, which needs the locked library versions."""
     root = project_root(root)
     if not dvc_file.is_tracked(root, name):
         raise refuse(f"{name} is not tracked", f"run `edgemake track {name}`")

@@ -64,7 +64,11 @@ class Choice:
 
 @dataclass(frozen=True)
 class Swept:
-    """`stages` counts those that ran, or in a dry run may run; `disk_bytes` is their estimate."""
+    """The result of `sweep`.
+
+    `stages` counts the stages that ran, or in a dry run those that may run. `disk_bytes` estimates
+    the disk space that those stages need.
+    """
 
     name: str
     axes: tuple[str, ...]

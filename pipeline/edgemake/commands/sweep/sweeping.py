@@ -116,13 +116,16 @@ def sweep(
     root: Path | None = None,
     store: Store | None = None,
 ) -> Swept:
-    """Build and compare every combination of the swept values, into `out` (sweeps/NAME).
+    """Build and compare every combination of the swept values.
 
-    The point with the `best` metric of those that meet `where` is written as `out`/best.yaml, and
-    as recipes/`save`.yaml. A point that fails is in the result and its `exit_status`. InputError
-    is raised, before any work, for a sweep that cannot start. A dry run writes nothing.
-    A `device`, ssh://HOST or adb://SERIAL, times the points in place of this machine.
-    A point that is sure to be too large for `where` is skipped, unless `build_all`.
+    The results go into `out`, which defaults to sweeps/NAME. Among the points that meet the limits
+    in `where`, the one with the best value of the metric `best` is chosen. Its recipe is written as
+    best.yaml in `out`, and also into recipes/ under the name `save`. A point that is sure to be too
+    large for `where` is skipped, unless you set `build_all`. A `device`, ssh://HOST or
+    adb://SERIAL, times the points in place of this machine. A dry run writes nothing.
+
+    A sweep that cannot start raises InputError before any work. A point that fails raises nothing,
+    so read the result's `exit_status`.
     """
     recipe, overrides = split_arguments(recipe, overrides)
     composer = Composer(recipe, root=root)

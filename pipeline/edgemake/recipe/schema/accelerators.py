@@ -5,7 +5,8 @@ from typing import Literal
 
 from edgemake.recipe.schema.fields import doc
 
-_SHARD = "Most weights in one delegate, in 10^6 bytes. A block is never split."
+_SHARD = "The largest size of one shard's weights, in 10^6 bytes. A layer is never split between "
+"shards."
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,9 @@ class CoremlOptions:
         "What Core ML may use. It chooses among them on the device.", "all"
     )
     minimum_os: Literal["ios17", "ios18", "ios26"] = doc(
-        "The oldest system to run on; these stand for macOS 14, 15 and 26 too.", "ios18"
+        "The oldest iOS that must run the file. The three values also stand for macOS 14, 15 and "
+        "26.",
+        "ios18",
     )
     shard_mb: float = doc(_SHARD, 256.0, minimum=0)
 

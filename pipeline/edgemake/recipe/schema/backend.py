@@ -10,18 +10,26 @@ from edgemake.recipe.schema.fields import doc
 class CpuOptions:
     name: Literal["xnnpack", "portable"] = doc("The backend.", "xnnpack")
     kv_cache_bits: Literal[8, 16, 32] | None = doc(
-        "A KV cache of int8, fp16 or fp32. null is fp16 in a quantized text model that it fits.",
+        "The KV cache's type: int8, fp16 or fp32. With null, a quantized text model gets fp16 if "
+        "no text can overflow it, and otherwise fp32.",
         None,
     )
-    decode_path: bool = doc("On xnnpack, one-token calls get faster code of their own.", True)
+    decode_path: bool = doc(
+        "On xnnpack, add faster attention, and faster code for calls with a single token.", True
+    )
 
 
 @dataclass(frozen=True)
 class Llama2cOptions:
     name: Literal["llama2c"] = doc("The backend.", "llama2c")
-    version: Literal[0, 1, 2] | None = doc("File version; null is 0 for float, 2 for q8_0.", None)
+    version: Literal[0, 1, 2] | None = doc(
+        "The version of the file format. With null, a float file gets 0 and a q8_0 file gets 2.",
+        None,
+    )
     allow_constants: tuple[Literal["rope_theta", "norm_eps", "bos_id", "eos_ids"], ...] = doc(
-        "Constants that you will change in run.c, so the model may differ in them.", ()
+        "The constants that you will edit in run.c, such as rope_theta. A model may then have "
+        "other values for them.",
+        (),
     )
 
 
@@ -29,7 +37,9 @@ class Llama2cOptions:
 class Llama2rsOptions:
     name: Literal["llama2rs"] = doc("The backend.", "llama2rs")
     allow_constants: tuple[Literal["rope_theta"], ...] = doc(
-        "Constants that you will change in llama2.rs, so the model may differ in them.", ()
+        "The constants that you will edit in llama2.rs, such as rope_theta. A model may then have "
+        "other values for them.",
+        (),
     )
 
 

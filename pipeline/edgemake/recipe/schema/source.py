@@ -13,15 +13,29 @@ class Source:
     )
     revision: str | None = doc("A commit, branch or tag of a hub or DVC repository.", None)
     sha256: str | None = doc("The digest that the file named by uri must have.", None)
-    module: str | None = doc("FILE.py:NAME, which returns the torch.nn.Module.", None, path=True)
-    inputs: str | None = doc("Real inputs: an .npz, or a folder of pictures.", None, path=True)
-    params: str | None = doc(
-        "A params.json or config.json, if not beside the weights.", None, path=True
+    module: str | None = doc(
+        "Your own network, as FILE.py:NAME. NAME is a class or a function that returns the "
+        "torch.nn.Module.",
+        None,
+        path=True,
     )
-    tokenizer: str | None = doc("A tokenizer, if not beside the weights.", None, path=True)
-    adapter: str | None = doc("A LoRA adapter to merge.", None, path=True)
+    inputs: str | None = doc(
+        "Real inputs to trace and calibrate with: an .npz file, or a folder of pictures.",
+        None,
+        path=True,
+    )
+    params: str | None = doc(
+        "The model's params.json or config.json, if it is not beside the weights.", None, path=True
+    )
+    tokenizer: str | None = doc(
+        "The model's tokenizer, if it is not beside the weights.", None, path=True
+    )
+    adapter: str | None = doc("A LoRA adapter to merge into the weights.", None, path=True)
     adapters: dict[str, str] = doc(
-        "LoRA adapters by name. Each gives a small NAME.pte over one model.ptd.", dict, path=True
+        "LoRA adapters by name, which are not merged. Each becomes a small NAME.pte, and all "
+        "share the weights in model.ptd.",
+        dict,
+        path=True,
     )
 
 

@@ -100,7 +100,11 @@ class Report(Brief):
 
 @dataclass(frozen=True)
 class TaskEvaluated(Report):
-    """`quality` has the task's metrics, as metrics.json does. No `text` means the bundled one."""
+    """The result of `evaluate` for a model that does not continue a text.
+
+    `quality` has the task's metrics, as metrics.json does. `text` is None if the bundled text was
+    used.
+    """
 
     model: Path
     task: str

@@ -29,7 +29,10 @@ _SHOWN = 5
 
 @dataclass(frozen=True)
 class Classified(Result):
-    """`scores` has a probability by label, the likeliest first. `label` is that first one."""
+    """A classifier's answer.
+
+    `scores` has each label's probability, with the likeliest first, and `label` is the likeliest.
+    """
 
     label: str
     scores: Mapping[str, float]

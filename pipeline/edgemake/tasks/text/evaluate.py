@@ -69,7 +69,10 @@ class Quality:
 
 @dataclass(frozen=True)
 class Evaluated(Report):
-    """`tasks` has lm-eval's figures by task and metric. `text` is None for the bundled one."""
+    """The result of `evaluate` for a model that writes text.
+
+    `tasks` has lm-eval's figures, by task and metric. `text` is None if the bundled text was used.
+    """
 
     model: Path
     signature: str
