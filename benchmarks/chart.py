@@ -6,6 +6,7 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs/reference/benchmarks.md"
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 520, 340, 60, 505, 36, 292
+_LABEL, _LINE = 130, 15  # the room that a point's label takes
 _KLS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.4)
 _OURS, _THEIRS = "#0072b2", "#d55e00"
 
@@ -35,14 +36,16 @@ def _chart(values: dict[str, float], ticks: range, title: str) -> str:
     parts += [_text(across(tick), _BOTTOM + 18, tick) for tick in ticks]
     parts.append(_text((_LEFT + _RIGHT) / 2, _HEIGHT - 8, title))
     parts.append(_text(8, 18, "KL from the float model (lower is better)", "start"))
-    for name, value in values.items():
+    points = sorted((down(_column("KL")[name]), across(at), name) for name, at in values.items())
+    labels = list[tuple[float, float]]()
+    for y, x, name in points:
         colour = _THEIRS if name.startswith("llama.cpp") else _OURS
-        x, y = across(value), down(_column("KL")[name])
         label = re.sub(r"`|quant(\.method)?=", "", name)
         label = re.sub(r" quant.budget_mb=([\d.]+)", r", \1 MB", label)
         parts.append(f'<circle cx="{x:.0f}" cy="{y:.0f}" r="5" fill="{colour}"/>')
-        side, anchor = (-9, "end") if x > _RIGHT - 130 else (9, "start")
-        y += 10 * label.endswith("103.7 MB")  # Q4_K_M's label is just above
+        side, anchor = (-9, "end") if x > _RIGHT - _LABEL else (9, "start")
+        y = max([y, *(above + _LINE for left, above in labels if abs(x - left) < _LABEL)])
+        labels.append((x, y))
         parts.append(_text(x + side, y + 4, label, anchor, f'fill="{colour}"'))
     size = f'width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}"'
     head = (

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import checkpoints
 import llama_cpp_peer
 from depth import PREFILL, after, race
 from edgemake.evaluate.scoring import compare
@@ -56,6 +57,27 @@ def quality(bench: Bench, checkpoint: Path, text: Path) -> list[Path]:
     return paths
 
 
+def _caches(bench: Bench) -> None:
+    """The default fp16 cache is for memory, and may cost little speed."""
+    files = {
+        f"fp{bits} cache": _build(bench, "quant=8da4w", f"backend.kv_cache_bits={bits}")
+        for bits in (16, 32)
+    }
+    for what, found in race(bench, files, 4096, (0, 3968)).items():
+        bench.target(f"{what}, fp16 / fp32", found["fp16 cache"] / found["fp32 cache"], least=0.9)
+
+
+def _larger(bench: Bench, name: str, checkpoint: Path, context: int) -> None:
+    source = f"source.uri={checkpoint}", "source.revision=null"
+    files = {
+        "Q4_0": llama_cpp_peer.quantize(_gguf(bench, checkpoint), "Q4_0", {}),
+        "8da4w": _build(bench, *source, "quant=8da4w", f"export.context_length={context}"),
+    }
+    depths = [depth for depth in (0, 896, 3968) if depth < context]
+    for what, found in race(bench, files, context, depths).items():
+        bench.note(f"{name}, {what}, 8da4w / Q4_0", f"{found['8da4w'] / found['Q4_0']:.2f}")
+
+
 def run(bench: Bench) -> None:
     checkpoint = bench.smollm2()
     if bench.text:
@@ -76,3 +98,6 @@ def run(bench: Bench) -> None:
         found = speeds[what]
         bench.target(f"{what}, fast / Q4_0 ({kind})", found["fast"] / found["Q4_0"], least=least)
         bench.target(f"{what}, best / Q4_K_M", found["best, 103.7 MB"] / found["Q4_K_M"], least=1.2)
+    _caches(bench)
+    _larger(bench, "SmolLM2-360M", checkpoints.smollm2("360M"), 4096)
+    _larger(bench, "TinyLlama's shape", bench.random_model("tinyllama"), 1024)

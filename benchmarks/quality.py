@@ -13,9 +13,9 @@ CODE = Path(argparse.__file__)  # the second text: Python from the standard libr
 @dataclass(frozen=True)
 class Config:
     overrides: tuple[str, ...]
-    most_mb: float
-    most_kl: float  # on WikiText-2's test split
-    faster: float | None = None  # times, than export_llm builds
+    most_mb: float | None = None
+    most_kl: float | None = None  # on WikiText-2's test split
+    faster: float = 1  # times, than export_llm builds
 
 
 # They share a store. The first finds it empty, and the second finds the first's calibration.
@@ -25,6 +25,11 @@ CONFIGS = (
     Config(("quant=fast", "quant.budget_mb=92"), 92, 0.08),
     Config(("quant=8da4w",), 92, 0.18),
     Config((), 137, 0.012),
+    Config(("quant.outlier_columns=0",)),
+    Config(("quant=8da4w", "quant.method=rtn")),
+    Config(("quant=8da4w", "quant.method=gptq")),
+    Config(("quant=8da4w", "backend.kv_cache_bits=32")),
+    Config(("quant=8da4w", "backend.kv_cache_bits=8")),
 )
 
 
@@ -43,15 +48,13 @@ def run(bench: Bench) -> None:
         size, peak = model.stat().st_size / 1e6, built.peak_bytes / 1e9
         name = " ".join(config.overrides) or "default"
         bench.note(name, f"{size:.2f} MB in {built.seconds:.0f} s, {peak:.2f} GB (one run)")
-        bench.target("  MB", size, most=config.most_mb)
+        if config.most_mb:
+            bench.target("  MB", size, most=config.most_mb)
         slow = (each for each in built.data["stages"] if each["seconds"] >= 5)
         bench.note("  stages", ", ".join("{stage} {seconds:.0f} s".format(**each) for each in slow))
-        if config.faster:
-            bench.target(
-                "  times faster than export_llm", peer / built.seconds, least=config.faster
-            )
+        bench.target("  times faster than export_llm", peer / built.seconds, least=config.faster)
         found = scored(model, bench.text)
         bench.note("  KL", "{kl} ± {kl_error}, perplexity {perplexity}".format(**found))
         bench.note("  on code", "{kl} ± {kl_error}".format(**scored(model, CODE)))
-        if bench.text:
+        if bench.text and config.most_kl:
             bench.target("  KL", found["kl"], most=config.most_kl)

@@ -1,4 +1,4 @@
-"""The commands of the README and of every guide work as they stand there."""
+"""The commands of the README and of every guide work, and print what the page shows."""
 
 import pytest
 
@@ -47,6 +47,24 @@ def test_a_guides_commands_work(page, size, tmp_path, monkeypatch, request, reco
     printed = manual.follow(chosen, tmp_path)
     record_property("printed", printed)
     assert any(printed.values()), "no block of this guide ran and printed something"
+    if size == "real":
+        assert manual.outdated(page, printed) == []
+
+
+@pytest.mark.parametrize(
+    ("shown", "is_printed"),
+    [
+        ("model.pte:  137.0 MB, KL 0.0116 on 109 tokens", True),
+        ("model.pte: 137.0 MB, KL 0.0125 …\n…", True),
+        ("model.pte: 137.0 MB, KL 0.0196 …", False),
+        ("model.pte: 136.9 MB, …", False),
+        ("… on 110 tokens", False),
+        ("model.pte: 137.0 MB", False),
+    ],
+)
+def test_shown_output_may_differ_only_a_little_in_measured_figures(shown, is_printed):
+    printed = "done\nmodel.pte: 137.0 MB, KL 0.0116 on 109 tokens\n"
+    assert (manual.not_printed(shown, printed) == []) == is_printed
 
 
 @pytest.mark.parametrize(

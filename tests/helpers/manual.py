@@ -6,6 +6,8 @@ A comment on the line before a block tells how:
     <!-- slow: WHY -->       it runs only on the real models
     <!-- exit status N -->   its commands end with that status
     <!-- file: PATH -->      it is a file's text, as is a block whose first line is `# PATH`
+
+A `text` block shows what the block before it prints on the real model, with … for what is left out.
 """
 
 import io
@@ -16,8 +18,10 @@ import shlex
 import subprocess
 from contextlib import chdir, redirect_stdout
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 
 from edgemake.cli.main import main
@@ -27,6 +31,8 @@ GUIDES = [ROOT / "README.md", *sorted(ROOT.glob("docs/guides/*.md"))]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 _BLOCK = re.compile(r"(?:^<!-- ([^\n]*) -->\n)?^```(\w*)\n(.*?)^```$", re.M | re.S)
 _COMMAND = re.compile(r"^.*<<'END'\n(?s:.*?)^END$|^(?:.*\\\n)*.+$", re.M)
+
+_MEASURED = r"(?<![\w.])-?\d+\.\d+(?![\w.]| [kM]B)"
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,33 @@ def blocks(page):
     return [
         Block(text.count("\n", 0, each.start(2)) + 1, each[1] or "", each[2], each[3])
         for each in _BLOCK.finditer(text)
+    ]
+
+
+def _is_shown_as(line, shown):
+    """Sizes are exact. Other figures were measured, and may differ by a fifth on another CPU."""
+    pieces = re.split(f"(…|{_MEASURED})", " ".join(shown.split()))
+    pieces[::2] = map(re.escape, pieces[::2])
+    figures = [float(piece) for piece in pieces[1::2] if piece != "…"]
+    pieces[1::2] = (".*" if piece == "…" else f"({_MEASURED})" for piece in pieces[1::2])
+    found = re.fullmatch("".join(pieces), " ".join(line.split()))
+    return found and [*map(float, found.groups())] == pytest.approx(figures, rel=0.2, abs=0.002)
+
+
+def not_printed(shown, printed):
+    """The lines of a `text` block that the output lacks. Stages end in any order, so lines may."""
+    lines = printed.splitlines()
+    wanted = filter(str.strip, shown.splitlines())
+    return [each for each in wanted if not any(_is_shown_as(line, each) for line in lines)]
+
+
+def outdated(page, printed):
+    """The page's lines of output that its commands did not print. `printed` is `follow`'s."""
+    return [
+        f"{page.name}:{shown.line}: {line}"
+        for block, shown in pairwise(blocks(page))
+        if shown.language == "text" and block.line in printed
+        for line in not_printed(shown.text, printed[block.line])
     ]
 
 
