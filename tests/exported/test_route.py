@@ -1,8 +1,10 @@
 """Models without a family: a transformers checkpoint, a project's module, a .pt2 and a .pte."""
 
 import json
+import re
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -78,8 +80,8 @@ def test_a_module_is_quantized_by_its_rules_and_takes_any_length_in_its_range(pr
             1e-3 < _error(project.call(built, gain.numpy(), ids.numpy())[0], net(ids, gain)) < 0.15
         )
     report = built.manifest["runtime"]["delegation"]
-    assert report["share"] > 0.99 and "quantized_decomposed::embedding_byte" in report["on_cpu"]
-    assert "1 embedding_byte" in " ".join(built.manifest["verified"]["checks"])
+    assert report["share"] > 0.99 and "aten::embedding" in report["on_cpu"]
+    assert "2 embedding" in " ".join(built.manifest["verified"]["checks"])
     schema = json.loads(read_outline(built.model).metadata["get_model_schema"])["forward"]
     assert schema["outputs"][0]["shape"][1]["range"] == {"min": 1, "max": 9, "step": 1}
     with pytest.raises(api.InputError, match=r"matches no module.*\n.*\n.*table, body.0, body.1"):
@@ -116,6 +118,33 @@ def test_a_model_that_cannot_be_exported_is_refused_at_its_line(project, net, li
     assert not Path("out").exists()
 
 
+def test_an_id_outside_its_table_is_an_error_and_never_a_silent_abort(project, net, edgemake):
+    np.savez("far.npz", gain=np.ones(1), ids=np.full((1, 5), 50))
+    built = project.build(*MODULE)
+    assert built.manifest["recipe"]["quant"]["embedding"]["bits"] == 8
+    with pytest.raises(api.EdgemakeError, match=r"(?s)cannot run model.pte.* 50\b"):
+        api.run(built.out, inputs="far.npz")
+    narrow = project.build(*MODULE, "quant.embedding.bits=4")
+    aborted = edgemake("run", narrow.out, "--inputs", "far.npz", status=-signal.SIGABRT)
+    assert re.search(r"(?s)error: ExecuTorch cannot run model.pte.* 50\b", aborted.stderr)
+
+
+def test_a_modules_results_name_its_samples_and_its_inputs(project, net):
+    built = project.build(*MODULE, "gates.max_relative_error=1")
+    assert built.metrics["scored_on"].endswith(", with source.inputs")
+    usage = (built.out / "USAGE.md").read_text()
+    assert '`input1` is `"gain"`, `input2` is `"ids"`.' in usage
+
+
+def test_a_recipes_name_finds_its_artifact_beside_a_folder_of_that_name(project, net):
+    project.build(*MODULE, out="artifacts/net@1.0.0")
+    with pytest.raises(api.InputError, match="name a fetched release: net@1.0.0"):
+        api.run("net", inputs="samples.npz")
+    Path("artifacts/net@1.0.0").rename("artifacts/net")
+    Path("net").mkdir()
+    assert len(api.run("net", inputs="samples.npz").outputs[0]) == 6
+
+
 def test_weights_must_fit_the_module(project, net):
     with pytest.raises(api.InputError, match="the shapes differ of body.0.weight"):
         project.build(*MODULE, "params.width=32")
@@ -133,6 +162,9 @@ def test_weights_must_fit_the_module(project, net):
         (["export.shapes.ids=[1,9..2]"], "LEAST..MOST"),
         (["export.shapes.ids=[1,6..9]"], r"a sample of ids in samples.npz is \[1, 5\]"),
         (["export.shapes.x=[1]"], "names no input"),
+        (["export.shapes.ids=[1..9]"], "ids has 2 axes"),
+        (["source.module=net.py:net"], "net.py defines no net"),
+        (["params.width=32"], "the shapes differ of body.0.weight"),
         (["export.route=family"], "no family"),
         (["backend=llama2c"], "only models that have a family"),
         (["backend=coreml", "export.shapes.ids=[1,1..9]"], "takes fixed shapes"),

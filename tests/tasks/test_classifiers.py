@@ -135,6 +135,17 @@ def test_a_bad_row_is_named_before_anything_is_built(moods, tmp_path, text, said
     assert problem.where.endswith(f"a.csv:{line}" if line else "a.csv")
 
 
+def test_a_fault_of_many_rows_is_told_once_and_unnamed_labels_get_their_key(moods, tmp_path):
+    rows = [f"text {at},{'billing' if at < 3 else f'queue{at}'}\n" for at in range(15)]
+    (tmp_path / "rows.csv").write_text("".join(["text,label\n", *rows]))
+    words = [f"source.uri={moods[0]}", f"eval.examples={tmp_path / 'rows.csv'}"]
+    with pytest.raises(api.InputError) as caught:
+        api.check(None, [*words, "params.labels=[LABEL_0,LABEL_1,LABEL_2]"], root=tmp_path)
+    first, *others, last = caught.value.problems
+    assert (first.detail, len(others)) == ("3 examples have this fault.", 9)
+    assert "params.labels" in first.fix and "3 more" in last.message
+
+
 def test_a_label_is_found_by_its_name_a_synonym_or_its_id():
     labels = ["tabby, tabby cat", "crane", "crane", "Cardigan, corgi", "cardigan", "a, b", "b, c"]
     spelled = ["tabby_cat", "Crane", "2", 2.0, "cardigan", "Corgi"]

@@ -163,6 +163,7 @@ def check(
 
 
 def _report(checked: Checked) -> CheckReport:
+    checked.trial()
     estimate, task = checked.estimate, get_task(checked.model.task)
     return CheckReport(
         checked.composed.name,

@@ -20,10 +20,12 @@ def _show_target(title: str, report: stages.CheckReport) -> None:
     recipe = report.recipe
     reads_text = "inputs" not in report.model or "input_ids" in str(report.model["inputs"])
     context = f", context {recipe['export']['context_length']}" * reads_text
+    # Only lowering a traced model shows what its activations take.
+    about = "at least" if "inputs" in report.model else "about"
     click.echo(
         f"  target  {title}{recipe['backend']['name']}, quant {recipe['quant']['scheme']}, "
         f"{recipe['export']['dtype']}{context}\n"
-        f"  expect  a file of {format_size(report.file_bytes)}, and about "
+        f"  expect  a file of {format_size(report.file_bytes)}, and {about} "
         f"{format_size(report.runtime_memory_bytes)} of memory to run it"
     )
     if report.why_scheme:

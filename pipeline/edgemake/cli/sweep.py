@@ -22,7 +22,8 @@ def show(swept: Swept) -> None:
         click.echo(f"\nStages that may run: {counts or 'none'}")
         return
     click.echo("\n* is on the Pareto front of size, quality and speed. ± is one standard error.")
-    click.echo("A rank with = is a tie: the difference is within the error.")
+    if any(title.endswith("rank") for title in table.titles):
+        click.echo("A rank with = is a tie: the difference is within the error.")
     for sentence in methods(swept):
         click.echo(printable(sentence))
     click.echo(f"\n{printable(verdict(swept))}")

@@ -6,6 +6,7 @@ from typing import Any
 
 from edgemake.errors import Problem
 from edgemake.evaluate.metrics import (
+    ACCURACY,
     ANSWERED,
     COMPARED,
     CONSTRAINT_FORM,
@@ -132,6 +133,8 @@ def _failure(key: str, limit: Constraint, metrics: Mapping[str, Any]) -> Problem
         fix = "keep more tokens in export.vocabulary"
     if (exact := metrics.get(metric.of_float.name)) is not None and not limit.holds({name: exact}):
         fix = "the float model misses the limit too, so train the model further"
+        if metric == ACCURACY:
+            fix += ", after checking that its labels are in the order that it was trained with"
     return Problem(
         message, f"{fix}; or {'raise' if is_ceiling else 'lower'} the limit", detail, key
     )

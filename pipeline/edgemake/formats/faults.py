@@ -24,6 +24,11 @@ def some(names: Sequence[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + more
 
 
+def first_lines(lines: Sequence[str], most: int = 10) -> str:
+    """As `some`, with a line for each."""
+    return "\n".join([*lines[:most], *[f"and {len(lines) - most} more"] * (len(lines) > most)])
+
+
 @contextmanager
 def reading() -> Iterator[None]:
     """Turn a file that cannot be read into an InputError."""

@@ -1,5 +1,6 @@
 """manifest.json: what an artifact was made from, what it needs and what was proved of it."""
 
+import glob
 import json
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from edgemake import __version__
 from edgemake.engine.digests import digest_file
 from edgemake.engine.versions import library_version
 from edgemake.errors import placed, refuse
+from edgemake.formats.faults import some
 from edgemake.recipe.project import find_root
 from edgemake.recipe.targets import TARGET_NAME
 
@@ -109,6 +111,11 @@ def of_file(described: dict[str, Any], name: str) -> dict[str, Any] | None:
 def find_artifact(given: str | Path) -> Path:
     """The folder that `given` means: itself, a model file's folder, or artifacts/NAME."""
     path = Path(given)
+    if (path / FILE_NAME).is_file():
+        return path
+    # A checkpoint's folder is often named as its recipe is.
+    if (named := find_root() / "artifacts" / path).is_dir():
+        return named
     if path.exists():
         if path.is_dir():
             return path
@@ -116,10 +123,11 @@ def find_artifact(given: str | Path) -> Path:
             return path.parent
         message = f"{path} is not the model file that the {FILE_NAME} beside it describes"
         raise refuse(message, "name an artifact folder, or its model file")
-    named = find_root() / "artifacts" / path
-    if named.is_dir():
-        return named
-    raise refuse(f"there is no artifact at {path}", "make one with `edgemake build`")
+    fetched = sorted(each.name for each in named.parent.glob(f"{glob.escape(named.name)}@*"))
+    fix = (
+        f"name a fetched release: {some(fetched)}" if fetched else "make one with `edgemake build`"
+    )
+    raise refuse(f"there is no artifact at {path}", fix)
 
 
 def read_artifact(given: str | Path) -> tuple[Path, dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ class Picked:
 
 @dataclass(frozen=True)
 class Joined:
-    """Model-parallel shards of one shape, side by side along `axis`."""
+    """Tensors side by side along `axis`, such as model-parallel shards."""
 
     parts: tuple[Tensor, ...]
     axis: int
@@ -59,17 +60,14 @@ class Joined:
     @property
     def shape(self) -> tuple[int, ...]:
         shape = list(self.parts[0].shape)
-        shape[self.axis] *= len(self.parts)
+        shape[self.axis] = sum(part.shape[self.axis] for part in self.parts)
         return tuple(shape)
 
     def read(self, start: int, stop: int) -> Floats:
         if self.axis:
             return np.concatenate([part.read(start, stop) for part in self.parts], self.axis)
-        each = self.parts[0].shape[0]
-        ranges = [
-            [min(max(row - i * each, 0), each) for row in (start, stop)]
-            for i in range(len(self.parts))
-        ]
+        ends = pairwise(accumulate((part.shape[0] for part in self.parts), initial=0))
+        ranges = [[min(max(row, a), b) - a for row in (start, stop)] for a, b in ends]
         return np.concatenate([p.read(*rows) for p, rows in zip(self.parts, ranges, strict=True)])
 
 

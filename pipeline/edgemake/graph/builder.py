@@ -16,7 +16,7 @@ def _refuse(op: str, why: str) -> None:
     """At the line of the family that asked for the node."""
     frames = reversed(traceback.extract_stack())
     caller = next(f for f in frames if Path(f.filename).parent != Path(__file__).parent)
-    fix = "correct the family's graph; edgemake.graph.ops.OPERATIONS declares each operation"
+    fix = "correct the family's graph; the manual's page on operations has each one's shapes"
     message = f"the model's graph misuses the operation {op}: {why}"
     raise InputError(Problem(message, fix, where=f"{caller.filename}:{caller.lineno}"))
 

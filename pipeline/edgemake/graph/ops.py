@@ -88,7 +88,11 @@ OPERATIONS = {
         rule="the slice must lie inside its input",
         holds=lambda n, x: 0 <= n.start <= x[n.axis] - n.shape[n.axis],
     ),
-    "concat": Operation("*a, *b -> *c"),
+    "concat": Operation(
+        "*a, *b -> *c",
+        rule="its shape must be given, and end in the sum of its inputs' last axes",
+        holds=lambda n, x, y: n.shape[-1] == x[-1] + y[-1],
+    ),
     # Element by element
     **dict.fromkeys(("add", "subtract", "multiply"), _BINARY),
     **dict.fromkeys(("scale", "shift"), Operation("* -> *", attributes="value?")),

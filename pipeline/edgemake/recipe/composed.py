@@ -71,6 +71,8 @@ class Composed:
         while len(key) > 2 and key not in self.origins:
             key = key[:-1]
         origin = self.origins.get(key)
+        if origin and not (origin.stated or key[1:]):  # a group that is only the default
+            origin = None
         where = origin.where if origin else shown(self.file) if self.file else None
         return dataclasses.replace(problem, where=where)
 

@@ -169,6 +169,10 @@ class Checked(ABC):
             recipe["source"]["revision"] = self.model.fetched.revision
         return recipe
 
+    def trial(self) -> None:
+        """What `edgemake check` tries beyond reading files. A build does it in its own stages."""
+        return
+
     def before_planning(self) -> list[Step]:
         """The steps that `plan` must run first."""
         return []

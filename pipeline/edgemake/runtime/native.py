@@ -4,11 +4,12 @@ import ctypes
 import functools
 import importlib.util
 import os
+import signal
 import struct
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,10 +65,25 @@ def text_runner_module() -> Any:
 
 
 @contextmanager
-def native_output(streams: tuple[int, ...] = (1, 2)) -> Iterator[Callable[[], str]]:
+def _before_abort(action: Callable[[], object]) -> Iterator[None]:
+    """Some of ExecuTorch's kernels call abort(), which Python's own signal handlers never see."""
+    install, handler = ctypes.CDLL(None).signal, ctypes.CFUNCTYPE(None)(action)
+    install.argtypes, install.restype = (ctypes.c_int, ctypes.c_void_p), ctypes.c_void_p
+    before = install(signal.SIGABRT, handler)
+    try:
+        yield
+    finally:
+        install(signal.SIGABRT, before)
+
+
+@contextmanager
+def native_output(
+    streams: tuple[int, ...] = (1, 2), last_words: Callable[[str], str] | None = None
+) -> Iterator[Callable[[], str]]:
     """Keep what C++ prints off stdout and stderr. Yields a function that gives the text so far.
 
-    An exception leaving the block carries the text as a note. EDGEMAKE_VERBOSE echoes it.
+    An exception leaving the block carries the text as a note. EDGEMAKE_VERBOSE echoes it. If C++
+    aborts the process, stderr gets what `last_words` makes of the text.
     """
     libc = ctypes.CDLL(None)
     with tempfile.TemporaryFile() as log:
@@ -81,10 +97,16 @@ def native_output(streams: tuple[int, ...] = (1, 2)) -> Iterator[Callable[[], st
 
         text()
         saved = {fd: os.dup(fd) for fd in streams}
+
+        def say_why() -> None:
+            assert last_words
+            os.write(saved[2], f"{last_words(text())}\n".encode())
+
         try:
             for fd in saved:
                 os.dup2(log.fileno(), fd)
-            yield text
+            with _before_abort(say_why) if last_words else nullcontext():
+                yield text
         except Exception as error:
             error.add_note(text())
             raise

@@ -105,19 +105,18 @@ def why_runtime_untimed(backends: Sequence[str]) -> str | None:
     return why_unrunnable(backends)
 
 
+def _cannot_run(path: Path, printed: str) -> Problem:
+    fix = "check that the inputs are in range, or run `edgemake explain` with this error's text"
+    detail = "\n".join(printed.strip().splitlines()[-6:])
+    return Problem(f"ExecuTorch cannot run {path.name}", fix, detail, where=str(path))
+
+
 @contextmanager
 def running(path: Path) -> Iterator[None]:
     """Hide what the runtime prints, unless it fails: then that is the error's detail."""
     try:
-        with native_output():
+        with native_output(last_words=lambda printed: str(_cannot_run(path, printed))):
             yield
     except RuntimeError as error:
-        printed = "\n".join(getattr(error, "__notes__", ())).strip().splitlines()[-5:]
-        raise EdgemakeError(
-            Problem(
-                f"ExecuTorch cannot run {path.name}",
-                "run `edgemake explain` with this error's text and the file",
-                "\n".join([*printed, str(error)]),
-                where=str(path),
-            )
-        ) from error
+        printed = "".join([*getattr(error, "__notes__", ()), str(error)])
+        raise EdgemakeError(_cannot_run(path, printed)) from error

@@ -6,6 +6,7 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,14 @@ _TINY = {
 _DECODER = {"num_key_value_heads": 2, "rms_norm_eps": 1e-5, "tie_word_embeddings": False}
 _IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
 _TOKENS, _TOLERANCE = 200, 1e-3
+_STRICT = 3e-4  # for a family's own config, so that the two forms of GELU are told apart
+_DECLARE = """\
+The config and the tensors are transformers' own, so declare what the family still lacks:
+  a field that changes the maths        in NEUTRAL, in SPELLINGS, or as a setting
+  a field that changes nothing          in HARMLESS
+  another default than transformers'    in DEFAULTS
+  biases that follow no shared field    with FIXED_BIASES = True
+  a tensor's name, or its prefix        in SCHEMES"""
 
 
 def check_family(family: type[Family], case: str | None = None) -> None:
@@ -92,7 +101,8 @@ def hold_to_transformers(
         try:
             spec = _read(family, folder)
         except InputError as error:
-            assert config is not own, f"{family.NAME} refuses its tiny config:\n{error}"
+            said = "\n".join(str(replace(each, fix=None)) for each in error.problems)
+            assert config is not own, f"{family.NAME} refuses its tiny config:\n{said}\n{_DECLARE}"
             continue
         try:
             if (read := repr(vars(AutoConfig.from_pretrained(folder)))) not in results:
@@ -104,7 +114,8 @@ def hold_to_transformers(
         if repr(spec) not in results:
             results[repr(spec)] = _ours(spec, folder)
         compared += config is not own
-        if not (distance := (results[read] - results[repr(spec)]).abs().max()) < _TOLERANCE:
+        distance = (results[read] - results[repr(spec)]).abs().max()
+        if not distance < (_STRICT if config is own else _TOLERANCE):
             wrong.append(f"{words}: off by {distance:.2g}")
             if config is own:  # the others would only repeat it
                 break

@@ -14,6 +14,7 @@ from edgemake.engine.disk import read_note
 from edgemake.engine.scheduler import Engine
 from edgemake.engine.store import Store
 from edgemake.errors import Problem, VerificationError, refuse
+from edgemake.formats.faults import first_lines
 from edgemake.formats.manifest import FILE_NAME, METRICS_NAME, read_manifest, read_targets
 from edgemake.recipe.composed import Composed
 from edgemake.recipe.targets import each_target
@@ -21,19 +22,11 @@ from edgemake.routes.protocol import Checked
 from edgemake.sources.records import read_record
 from edgemake.version import code_in
 
-_MOST_LINES = 10
-
-
-def _lines(items: Iterable[object]) -> str:
-    lines = list(map(str, items))
-    more = [f"and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []
-    return "\n".join(lines[:_MOST_LINES] + more)
-
 
 def _stale(name: str, why: str, detail: Iterable[object] = ()) -> NoReturn:
     fix = f"run `dvc repro` or `edgemake build {name}`, commit, and release again"
     message = f"{dvc_file.artifact_path(name)} is stale: {why}"
-    raise refuse(message, fix, _lines(detail) or None)
+    raise refuse(message, fix, first_lines([*map(str, detail)]) or None)
 
 
 def _require_whole(folder: Path, outputs: Mapping[str, Any], recipe: str, store: Store) -> None:
@@ -52,7 +45,7 @@ def _require_verified(name: str, verified: Mapping[str, Any] | None, allow_unrun
     if not (verified["ran_on"] or allow_unrun):
         message = f"{dvc_file.artifact_path(name)} is unverified: it could not be run here"
         fix = "try it on its device, then release with --allow-unrun; the model card will say so"
-        raise VerificationError(Problem(message, fix, _lines(verified["not_checked"])))
+        raise VerificationError(Problem(message, fix, first_lines(verified["not_checked"])))
 
 
 def _plainly_stale(checked: Checked, manifest: Mapping[str, Any]) -> None:

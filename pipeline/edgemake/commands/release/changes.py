@@ -1,5 +1,6 @@
 """The differences between two JSON objects, by dotted key."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,9 +23,12 @@ def _brief(value: Any) -> str:
         return f"{value:.6g}"
     if isinstance(value, str) and len(value) == 64 and value.isalnum():
         return value[:12]
-    return (
-        "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-    )
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_brief, value))}]"
+    if isinstance(value, Mapping):
+        stated = (f"{key}: {_brief(each)}" for key, each in value.items() if each is not None)
+        return f"{{{', '.join(stated)}}}"
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
 
 
 def flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

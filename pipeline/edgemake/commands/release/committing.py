@@ -9,10 +9,10 @@ from pathlib import Path
 from edgemake.commands.release import dvc_file, git, registry
 from edgemake.engine import disk
 from edgemake.errors import refuse
+from edgemake.formats.faults import first_lines
 from edgemake.sources.records import read_record, write_text
 
 _OWN = (registry.RECORD, registry.CARD, registry.CHECKSUMS, "kept.dvc", ".gitignore")
-_MOST_LINES = 10
 
 
 def _paths(name: str) -> list[str]:
@@ -34,9 +34,8 @@ def require_clean(root: Path, name: str) -> None:
         for mark in _mark(root, "").parent.glob(_mark(root, "*").name):
             if (other := mark.name.removeprefix(_mark(root, "").name)) != name:
                 fix = f"first finish `edgemake release {other} {disk.read_note(mark)}`"
-        detail = "\n".join(dirty.split("\n")[:_MOST_LINES])
         message = "the work tree is dirty, and a release needs everything committed"
-        raise refuse(message, fix, detail)
+        raise refuse(message, fix, first_lines(dirty.split("\n")))
     if not (resumed or {"format", "kept"} <= read_record(folder / registry.RECORD).keys()):
         for path in (folder / each for each in (*_OWN, "kept")):
             if path.is_file() or any(path.glob("*")):

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
 
 from edgemake.families.common.family import FULL, SLIDING, Family, Tensors
 from edgemake.families.common.sizes import read_sizes
 from edgemake.families.common.stated import Found
 from edgemake.formats.stored import Tensor
-from edgemake.formats.views import PairsToHalves
+from edgemake.formats.views import Joined, PairsToHalves, Picked, Rows
 from edgemake.graph.builder import Builder, Value
 from edgemake.graph.ops import Part
 from edgemake.graph.rope import Rope
@@ -45,6 +48,11 @@ class Decoder(Family):
     # Only for reading a checkpoint whose q and k are not in its naming scheme's usual order.
     stored_rope_order: Literal["halves", "pairs"] | None = None
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if missing := sorted(Decoder.SIZING.keys() - cls.SIZING.keys()):
+            raise TypeError(f"{cls.__name__}.SIZING must keep {missing[0]}, which gives a size")
+
     # The graph
 
     def build(self) -> Iterator[Part]:
@@ -77,7 +85,7 @@ class Decoder(Family):
         """q, k and v, each [heads, head_dim]."""
         counts = {"q": self.n_heads, "k": self.n_kv_heads, "v": self.n_kv_heads}
         products = [h.linear(name, count * self.head_dim) for name, count in counts.items()]
-        return [product.heads(self.head_dim) for product in products]
+        return [each.heads(self.head_dim) for each in products]
 
     def attend(self, q: Value, k: Value, v: Value, layer: int) -> Value:
         q, k = self.head_norm(q, "q_norm"), self.head_norm(k, "k_norm")
@@ -133,6 +141,20 @@ class Decoder(Family):
             else each
             for name, each in tensors.items()
         }
+
+    def from_heads(self, tensors: Tensors) -> dict[str, Tensor]:
+        """For a `qkv` whose rows lie head by head: each key head's queries, key and value."""
+        found, width = dict(tensors), self.head_dim
+        rows = np.arange((self.n_heads + 2 * self.n_kv_heads) * width).reshape(self.n_kv_heads, -1)
+        for layer, end in product(range(self.n_layers), ("", ".bias")):
+            names = [f"layers.{layer}.{kind}{end}" for kind in "qkv"]
+            if tensors.keys() >= {*names}:
+                members = tuple(tensors[name] for name in names)
+                stored = [each.whole for each in members if isinstance(each, Rows)]
+                fused = stored[0] if stored[2:] else Joined(members, 0)  # with an adapter merged
+                for name, own in zip(names, np.split(rows, [-2 * width, -width], 1), strict=True):
+                    found[name] = Picked(fused, own.ravel())
+        return found
 
     @classmethod
     def infer(cls, found: Found) -> Self:

@@ -1,8 +1,10 @@
 """What every family tells the loader: the fields of its config, and the names of its tensors."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+import inspect
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from typing import Any, ClassVar, Literal, Self
 
 from edgemake.errors import refuse
@@ -16,11 +18,30 @@ from edgemake.graph.spec import Floats, ModelSpec
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 Tensors = Mapping[str, Tensor]  # by canonical name
+_KINDS: dict[Any, str] = {str: "a text", bool: "True or False", Mapping: "a dict", tuple: "a tuple"}
 
 
 def setting(kind: Kind, default: Any, *spellings: str) -> Any:
     """A family's field that is read from the config, under its own name or these others."""
     return field(default=default, metadata={"kind": kind, "spellings": spellings})
+
+
+def _mistakes(family: type["Family"]) -> Iterator[str]:
+    """In the constants that a family sets. Any of these would fail far from its cause."""
+    inherited = {n: v for base in family.__mro__[:0:-1] for n, v in vars(base).items()}
+    for name, value in ((name, value) for name, value in vars(family).items() if name.isupper()):
+        if name not in inherited and name not in inspect.get_annotations(family):
+            close = get_close_matches(name, filter(str.isupper, inherited), 1, 0.85)
+            yield from (f"{name} is not a constant of a family; did you mean {n}?" for n in close)
+        for kind, words in _KINDS.items():
+            if isinstance(inherited.get(name), kind) and not isinstance(value, kind | None):
+                yield f"{name} must be {words}"
+    for key, name in family.SPELLINGS.items():
+        if not (isinstance(name, str) and name.removeprefix(fields.LOCAL) in fields.FIELDS):
+            right = fields.SPELLINGS.get(str(name)) or "one shared field, such as norm_eps"
+            yield f"SPELLINGS maps {key} to {name!r}, but must map it to {right}"
+    for key in (key for key, values in family.NEUTRAL.items() if not isinstance(values, tuple)):
+        yield f"NEUTRAL must map {key} to a tuple of values"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +69,10 @@ class Family(ModelSpec):
     SIZING: ClassVar[Mapping[str, int]]  # the tensors that give the sizes, and their ranks
     # For the tests: changes to a tiny config, by what each tries. `...` removes a field.
     TINY: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        if mistake := next(_mistakes(cls), None):
+            raise TypeError(f"{cls.__name__}.{mistake}")
 
     @property
     def body(self) -> "Family":

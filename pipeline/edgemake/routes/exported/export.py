@@ -14,7 +14,7 @@ from edgemake.errors import InputError, Problem, refuse
 from edgemake.formats.arrays import TensorSpec
 from edgemake.formats.faults import some
 from edgemake.routes.exported import program as programs
-from edgemake.routes.exported.network import Wrapper, example, explained, load
+from edgemake.routes.exported.network import Wrapper, example, explained, load_and_call
 from edgemake.routes.exported.params import Network
 
 aten = torch.ops.aten
@@ -82,11 +82,9 @@ def _hold_to(model: Wrapper, program: ExportedProgram) -> None:
 def run(job: Job[Network]) -> dict[str, Any]:
     """Holds the whole model in memory."""
     notes: list[str] = []
-    model, inputs = load(job.params, job.files["weights"], notes), job.params.inputs
+    model, inputs = load_and_call(job.params, job.files["weights"], notes), job.params.inputs
     varies = any(x.least != x.most for x in inputs)
     with torch.no_grad():
-        with explained("the model fails on its inputs", "check source.inputs", model):
-            model(*(example(x, x.shape) for x in inputs))
         fix = f"{_TRACEABLE}; if it fixes a length, {_FIXED}" if varies else _TRACEABLE
         with explained("torch.export cannot trace the model", fix, model):
             program = _simplified(programs.trace(model, inputs))

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from edgemake.checkpoint.contents import read_shards, union
+from edgemake.engine.step import Job
 from edgemake.errors import EdgemakeError, InputError, Problem, refuse
 from edgemake.families.common.naming import unwrap
 from edgemake.formats.arrays import TensorSpec
@@ -240,6 +241,19 @@ def load(network: Network, files: Files, notes: list[str]) -> Wrapper:
             results = wrapper(*(example(x, x.shape) for x in network.inputs))
         _misfit(model.lacking * any(x.isnan().any() for x in results), [], [])
     return wrapper
+
+
+def load_and_call(network: Network, files: Files, notes: list[str]) -> Wrapper:
+    """As `load`, once the model has taken inputs of the recipe's shapes."""
+    model = load(network, files, notes)
+    with torch.no_grad(), explained("the model fails on its inputs", "check source.inputs", model):
+        model(*(example(x, x.shape) for x in network.inputs))
+    return model
+
+
+def try_out(job: Job[Network]) -> dict[str, Any]:
+    load_and_call(job.params, job.files["weights"], [])
+    return {}
 
 
 def is_the_models(file: str) -> bool:

@@ -18,7 +18,7 @@ from edgemake.recipe.schema import BackendOptions
 from edgemake.recipe.schema.accelerators import QnnOptions
 from edgemake.routes.exported.params import Calibrate, Lower, Network, Quantize
 from edgemake.routes.exported.reference import FileOpener, ProgramOpener
-from edgemake.routes.protocol import Checked, Program, Reference
+from edgemake.routes.protocol import Checked, Program, Reference, output_of
 from edgemake.tokenizer.whole import ship_step
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _HERE = "edgemake.routes.exported"
 _EXPORT = Stage("export", f"{_HERE}.export:run", wide=True)
+_LOAD = Stage("load", f"{_HERE}.network:try_out", wide=True)
 _CALIBRATION = Stage("calibration", f"{_HERE}.samples:run", light=True)
 _QUANTIZE = Stage("quantize", f"{_HERE}.quantize:run", wide=True)
 _LOWER = Stage("lower", f"{_HERE}.lower:run")
@@ -78,6 +79,14 @@ class ExportedChecked(Checked):
 
     def memory_bytes(self, file_bytes: int, runtime: Mapping[str, Any]) -> int:
         return file_bytes + int(runtime["planned_memory_bytes"])
+
+    def trial(self) -> None:
+        """Only running the project's module shows whether its weights and inputs fit."""
+        if self.network.code:
+            memory = TORCH_BYTES + 2 * self.model.float_bytes
+            step = Step(_LOAD, self.network, {"weights": self.model.weights}, memory=memory)
+            with Engine(self.model.store, workers=1) as engine:
+                output_of(engine.run([step]), step)
 
     def _tokenizer(self) -> Step | None:
         source, files = self.model.source, self.model.fetched.files

@@ -161,17 +161,21 @@ def _round(model: GraphModule, weight: Node, form: Format, table: bool, method: 
     return names
 
 
-def _quantized_call(node: Node, form: Format, names: list[str], rounds_input: bool) -> Node:
+def _quantized_call(node: Node, form: Format, names: list[str], params: Quantize) -> Node:
     """The patterns that ExecuTorch's partitioners know as a lookup or a product of integers."""
     tracer, int8 = GraphAppendingTracer(node.graph), torch.int8
     q, scale, *zero = (Proxy(node.graph.get_attr(name), tracer) for name in names)
     limits = (-8, 7) if form.bits == 4 else (-128, 127)
     first, second, *rest = torch.fx.map_arg(node.args, lambda n: Proxy(n, tracer))
+    if node.target == _TABLE and form.bits == 8 and params.backend == "xnnpack":
+        # For an id outside the table, this lookup returns an error. The quantized kernel aborts.
+        return (_TABLE(q, second).float() * _TABLE(scale.unsqueeze(1), second)).node
     if node.target == _TABLE:
         kernel = kernels.embedding_4bit if form.bits == 4 else kernels.embedding_byte
         return kernel.dtype(q, scale, None, *limits, second, dtype=torch.float32).node
     width = _weight(node).meta["val"].shape[1]
-    if rounds_input:  # torchao's affine operators do the same, but are far slower to trace
+    if SCHEMES[params.scheme].activations != "float":
+        # torchao's affine operators do the same, but are far slower to trace.
         ranges = kernels.choose_qparams_per_token_asymmetric.default(first, int8)
         how = ranges[0], ranges[1], -128, 127, int8
         first = kernels.quantize_per_token.default(first, *how)
@@ -181,15 +185,13 @@ def _quantized_call(node: Node, form: Format, names: list[str], rounds_input: bo
     return _LINEAR(first, weight, *rest).node
 
 
-def _round_matrices(
-    model: GraphModule, forms: dict[Node, Format], method: str, rounds_input: bool
-) -> None:
+def _round_matrices(model: GraphModule, forms: dict[Node, Format], params: Quantize) -> None:
     stored: dict[Any, list[str]] = {}
     for node, form in forms.items():
         key = _weight(node).target, form, node.target == _TABLE
-        stored[key] = stored.get(key) or _round(model, _weight(node), *key[1:], method)
+        stored[key] = stored.get(key) or _round(model, _weight(node), *key[1:], params.method)
         with model.graph.inserting_before(node):
-            node.replace_all_uses_with(_quantized_call(node, form, stored[key], rounds_input))
+            node.replace_all_uses_with(_quantized_call(node, form, stored[key], params))
         model.graph.erase_node(node)
     model.graph.eliminate_dead_code()
     model.recompile()
@@ -249,7 +251,7 @@ def run(job: Job[Quantize]) -> dict[str, Any]:
             model = _observed(model, quantizer, job)
         by_name = {node.name: node for node in model.graph.nodes}  # torchao may copy the graph
         forms = {by_name[node.name]: form for node, form in forms.items()}
-        _round_matrices(model, forms, params.method, rounds_input)
+        _round_matrices(model, forms, params)
         programs.save(programs.trace(model, params.inputs), job.out)
     notes = []
     if misfits:
@@ -258,8 +260,8 @@ def run(job: Job[Quantize]) -> dict[str, Any]:
     unable = [node for node in left if node in widths]
     if (share := sum(sizes[n] for n in unable) / max(sum(sizes.values()), 1)) > 0.05:
         names = some([*dict.fromkeys(layers[n] for n in unable)])
-        why = f"{params.scheme} has no kernel for {names}; 8a8w on xnnpack has"
-        notes.append(f"{share:.0%} of the weights stay float, since {why}")
+        why = f"{params.scheme} has no kernel for these layers: {names}"
+        notes.append(f"{share:.0%} of the weights stay float, since {why}; try 8a8w on xnnpack")
     if not (observed or forms):
         notes.append(f"{params.scheme} quantizes no layer of this model")
     return {"notes": notes}

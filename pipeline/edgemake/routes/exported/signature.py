@@ -147,6 +147,8 @@ def with_shapes(specs: Sequence[TensorSpec], stated: Mapping[str, Any]) -> tuple
         if not (len(parsed) == len(axes) == len(spec.shape) and 0 < size <= _MOST_VALUES):
             fix = f"list a length or LEAST..MOST for each axis of {list(spec.shape)}"
             detail = f"An input may have 1 to {_MOST_VALUES:,} values."
+            if len(parsed) != len(spec.shape):
+                detail = f"{name} has {len(spec.shape)} axes, and the first is the batch of 1."
             raise InputError(Problem(f"{key} is {value}", fix, detail, key))
         found[name] = _within(spec, axes)
     return tuple(found.values())

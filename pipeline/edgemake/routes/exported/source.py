@@ -267,7 +267,8 @@ def read_source(
             path, _, builder = module.rpartition(":")
             if not (path and builder.isidentifier()):
                 fix = "name a file and a function in it, as in models/net.py:build"
-                raise InputError(Problem(f"source.module is {module}", fix, key="source.module"))
+                message = f"source.module is {Path(module).name}, which is not FILE.py:NAME"
+                raise InputError(Problem(message, fix, key="source.module"))
             code = read_code(root / path, root, "source.module")
             network = replace(network, code=code, builder=builder)
             name = f"{code.name}:{builder}"

@@ -1,8 +1,9 @@
 """The user's examples, which may name files that lie beside them."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -43,20 +44,31 @@ def _not_loaded(*_: object) -> NoReturn:
     raise TypeError("check_example runs before the model is built, and cannot call it")
 
 
+def _condensed(problems: Sequence[Problem]) -> Iterator[Problem]:
+    alike: dict[str, list[Problem]] = {}
+    for each in problems:
+        alike.setdefault(each.message, []).append(each)
+    for first, *others in islice(alike.values(), _MOST_PROBLEMS):
+        again = f"{len(others) + 1} examples have this fault." if others else None
+        yield replace(first, detail=" ".join(filter(None, [first.detail, again])) or None)
+    if (more := len(alike) - _MOST_PROBLEMS) > 0:
+        message = f"the examples have other faults too: {more} more"
+        yield Problem(message, "correct those above, and check again", key="eval.examples")
+
+
 def check_examples(
     setup: Setup, path: Path, tokenizer: Mapping[str, Path], store: Store
 ) -> EvalInputs:
-    """Raises InputError with each example that could not be attempted, up to ten."""
+    """Raises InputError with the faults of the examples: each once, and up to ten."""
     examples, problems = setup.task.read_examples(path, setup.match), list[Problem]()
     media = media_of(path, examples)
     model = LoadedModel(setup, _not_loaded, {"tokenizer": tokenizer})
     for at, each in enumerate(with_paths(examples, media)):
-        if len(problems) < _MOST_PROBLEMS:
-            with collect(problems), placed(f"{path}:{each.line}", "eval.examples"):
-                wanted = setup.task.check_example(model, each)
-                examples[at] = replace(examples[at], wanted=wanted or each.wanted)
+        with collect(problems), placed(f"{path}:{each.line}", "eval.examples"):
+            wanted = setup.task.check_example(model, each)
+            examples[at] = replace(examples[at], wanted=wanted or each.wanted)
     if problems:
-        raise InputError(*problems)
+        raise InputError(*_condensed(problems))
     files = {name: store.file(each) for name, each in media.items()}
     listing = None if path.is_dir() else store.file(path)
     return EvalInputs(listing, media=files, listed=tuple(examples))

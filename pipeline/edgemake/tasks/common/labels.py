@@ -71,7 +71,10 @@ def find_label(labels: Sequence[str], given: object) -> str:
                 f"the label {text!r} could be {some([*map(repr, found)])}",
                 "write the label's full name",
             )
-    raise refuse(f"the model has no label {text!r}", f"use one of {some(labels, 12)}")
+    fix = f"use one of {some(labels, 12)}"
+    if all(re.fullmatch(r"LABEL_\d+", label) for label in labels):
+        fix = f"name the model's {len(labels)} labels in params.labels, in the order of their ids"
+    raise refuse(f"the model has no label {text!r}", fix)
 
 
 def is_multi_label(settings: Mapping[str, Any]) -> bool:

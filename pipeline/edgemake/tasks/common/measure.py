@@ -119,12 +119,13 @@ def score(job: Job[tuple[ScoreParams, Sequence[str]]]) -> dict[str, Any]:
         for example, attempt in zip(examples, got, strict=False)
         for text in attempt.warnings
     ]
+    own = "source.inputs" if "samples" in job.files else "the bundled examples"
     return {
         **figures,
         **({"examples": len(examples)} if examples else {}),
         **({"warnings": warnings} if warnings else {}),
         "cut_texts": sum(each.cut for each in got),
-        "scored_on": label + ", with the bundled examples" * bool(examples and not done.are_users),
+        "scored_on": label + f", with {own}" * bool(examples and not done.are_users),
     }
 
 

@@ -146,7 +146,7 @@ def _rendered(template: Path, values: Mapping[str, Any]) -> str:
 
     loader = FileSystemLoader([template.parent, TEMPLATES])
     jinja = Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True)
-    jinja.filters |= {"literal": literal, "joined": _joined, "names": _names}
+    jinja.filters |= {"literal": literal, "joined": _joined, "names": _names, "code": code}
     jinja.filters["literals"] = lambda texts, to: ", ".join(literal(each, to) for each in texts)
     return jinja.get_template(template.name).render(values).strip()
 
@@ -162,4 +162,5 @@ def sections(task: "Task", manifest: Manifest) -> Iterator[str]:
             examples = _rendered(task.USAGE, shared | values)
     yield f"This is {task.TITLE}. The table has what an app must know to call it."
     yield "\n".join(f"| {what} | {value} |" for what, value in rows)
-    yield (examples or "It has no example code. `runtime` in `manifest.json` lists what it needs.")
+    why = f", because {values['no_examples']}" if values.get("no_examples") else ""
+    yield examples or f"It has no example code{why}. `runtime` in `manifest.json` lists its needs."

@@ -145,7 +145,7 @@ class TextGeneration(Task):
         rows["Context"] = f"{export['context_length']} tokens for the prompt and the reply together"
         rows["Stop ids"] = code(list(ids["eos_ids"]))
         if not prompt:
-            return rows, {"no_examples": True}
+            return rows, {"no_examples": "the model has no tokenizer"}
         for kind, count in prompt["num_bos"].items():
             if count is not None:
                 which = f" (id {ids['bos_id']})" if count else ""
