@@ -316,6 +316,14 @@ def test_convolutions_before_a_relu_or_of_one_input_are_quantized_without_calibr
     assert built.metrics["relative_error"] < 0.03
 
 
+def test_a_convolution_of_one_input_channel_reaches_the_delegate(project):
+    Path("net.py").write_text(BRANCHES.replace("64, 64, 3", "64 if _ else 1, 64, 3"))
+    save_file(runpy.run_path("net.py")["Net"]().state_dict(), "net.safetensors")
+    np.savez("samples.npz", x=np.random.default_rng(0).normal(size=(1, 1, 4, 4)))
+    report = project.build(*MODULE).manifest["runtime"]["delegation"]
+    assert "aten::convolution" not in report["on_cpu"] and report["share"] > 0.99
+
+
 @pytest.mark.parametrize(
     ("change", "said"),
     [

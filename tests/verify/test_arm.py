@@ -68,7 +68,7 @@ def test_a_file_with_other_weights_fails_there(qemu, tiny_llama, tmp_path):
     tiny.save_model(tmp_path, seed=1)
     with Engine(Store(), workers=1) as engine:
         right = plan(tiny_llama, engine).verify.inputs["verify-arm-max"]
-        inputs = {**right.inputs, "model": plan(tmp_path, engine).steps.link}
+        inputs = {**right.inputs, "model": plan(tmp_path, engine).program.link}
         planted = dataclasses.replace(right, inputs=inputs)
         output = engine.run([planted], keep_going=True)[planted]
     assert isinstance(output, Failure) and output.error.exit_status == 3

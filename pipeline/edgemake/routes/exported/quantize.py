@@ -207,8 +207,10 @@ def _feeding(model: GraphModule, layers: dict[Node, str]) -> set[Node]:
 
 
 def _has_dynamic_kernel(node: Node) -> bool:
-    """XNNPACK's convolution that finds its input's range in each call: 2D, and not in groups."""
-    return node.target == aten.conv2d.default and node.args[6:] in ((), (1,))
+    """XNNPACK's convolution that finds its input's range in each call: 2D, and not in groups.
+    ExecuTorch takes one with a single input channel for depthwise, and would not delegate it."""
+    is_plain = node.target == aten.conv2d.default and node.args[6:] in ((), (1,))
+    return is_plain and _weight(node).meta["val"].shape[1] > 1
 
 
 def run(job: Job[Quantize]) -> dict[str, Any]:
