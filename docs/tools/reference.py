@@ -18,6 +18,7 @@ import click
 import edgemake.api
 import edgemake.extend
 from edgemake.cli.main import main
+from edgemake.families.common.fields import FIELDS
 from edgemake.graph.decompositions import DECOMPOSITIONS
 from edgemake.graph.ops import OPERATIONS
 from edgemake.recipe.keys import BACKENDS, RECIPE, Entry, plain
@@ -176,6 +177,11 @@ def api() -> Iterator[str]:
             yield from (f"### {name}", inspect.getdoc(value) or "")
             if dataclasses.is_dataclass(value) and (own := dataclasses.fields(value)):
                 yield f"Its fields are {_code(*(each.name for each in own))}."
+
+
+def fields() -> Iterator[str]:
+    rows = ([_code(name), _code(*others)] for name, (_, others) in FIELDS.items())
+    yield _table(["edgemake's name", "Also read as"], rows)
 
 
 def operations() -> Iterator[str]:

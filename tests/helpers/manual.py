@@ -64,13 +64,18 @@ def blocks(page):
     ]
 
 
+def _unpadded(line):
+    """Tables and numpy pad their figures with spaces."""
+    return " ".join(line.split()).replace(" ]", "]")
+
+
 def _is_shown_as(line, shown):
     """Sizes are exact. Other figures were measured, and may differ by a fifth on another CPU."""
-    pieces = re.split(f"(…|{_MEASURED})", " ".join(shown.split()))
+    pieces = re.split(f"(…|{_MEASURED})", _unpadded(shown))
     pieces[::2] = map(re.escape, pieces[::2])
     figures = [float(piece) for piece in pieces[1::2] if piece != "…"]
     pieces[1::2] = (".*" if piece == "…" else f"({_MEASURED})" for piece in pieces[1::2])
-    found = re.fullmatch("".join(pieces), " ".join(line.split()))
+    found = re.fullmatch("".join(pieces), _unpadded(line))
     return found and [*map(float, found.groups())] == pytest.approx(figures, rel=0.2, abs=0.002)
 
 

@@ -10,11 +10,12 @@ import pytest
 import torch
 
 from edgemake import api
-from manual import blocks
+from manual import blocks, not_printed
 from projects import commit, isolated_tools, run, tags  # noqa: F401
 
 pytestmark = [pytest.mark.real_model, pytest.mark.slow]
 ROOT = Path(__file__).parents[3]
+PAGE = ROOT / "docs/guides/fine-tune.md"
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -30,7 +31,7 @@ def walked(tmp_path_factory, shared_store):
     """The project, and what the page's commands printed. EDGEMAKE_TEST_CACHE keeps the training."""
     folder = tmp_path_factory.mktemp("walk")
     shutil.copytree(ROOT / "examples", folder / "examples")
-    train, *rest = (each.text for each in blocks(ROOT / "docs/guides/fine-tune.md"))
+    train, *rest = (each.text for each in blocks(PAGE) if each.commands)
     read = [(ROOT / "examples" / name).read_text() for name in ("finetune.py", "train.jsonl")]
     kept = Path(shared_store, f"run-{hashlib.sha256(''.join([train, *read]).encode()).hexdigest()}")
     if kept.exists():
@@ -52,6 +53,7 @@ def test_the_sweep_picks_the_smallest_file_that_answers_well(walked, record_prop
     fetched = project.parent / "app/artifacts/small@1.0.0"
     assert (fetched / "model.pte").stat().st_size / 1e6 == smallest["metrics"]["size_mb"]
     assert "delivery" in said.splitlines()
+    assert not_printed("".join(each.text for each in blocks(PAGE) if not each.commands), said) == []
     assert run(project, "git", "status", "--porcelain") == ""
 
 
