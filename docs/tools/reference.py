@@ -102,20 +102,21 @@ def _values(entry: Entry) -> str:
     return ", or ".join(filter(None, kinds)) + least
 
 
-def _key_rows(prefix: str, entries: dict[str, Entry]) -> Iterator[list[str]]:
+def _key_lines(prefix: str, entries: dict[str, Entry]) -> Iterator[str]:
+    """A list, since a table of sentences is too wide for a phone."""
     for name, entry in entries.items():
         shown = "" if entry.keys else json.dumps(plain(entry.default)).strip('"')
+        facts = "; ".join(filter(None, [_values(entry), shown and f"default {_code(shown)}"]))
         said = re.sub(r"([*<])", r"\\\1", entry.doc)
-        yield [_code(prefix + name), said, _values(entry), _code(shown)]
-        yield from _key_rows(f"{prefix}{name}.", entry.keys)
+        yield f"- **{_code(prefix + name)}**{f' ({facts})' * bool(facts)}: {said}"
+        yield from _key_lines(f"{prefix}{name}.", entry.keys)
         if entry.item:
-            yield from _key_rows(f"{prefix}{name}.N.", Entry(entry.item).keys)
+            yield from _key_lines(f"{prefix}{name}.N.", Entry(entry.item).keys)
 
 
 def keys() -> Iterator[str]:
-    titles = ["Key", "Meaning", "Takes", "Default"]
     yield "## Top level"
-    yield _table(titles, _key_rows("", {n: e for n, e in RECIPE.keys.items() if not e.keys}))
+    yield "\n".join(_key_lines("", {n: e for n, e in RECIPE.keys.items() if not e.keys}))
     for name, section in RECIPE.keys.items():
         if section.keys:
             yield from (f"## {name}", section.doc)
@@ -123,9 +124,9 @@ def keys() -> Iterator[str]:
             for options in dict.fromkeys(BACKENDS.values()):
                 own = dict(Entry(options).keys)
                 yield f"### {' and '.join(own['name'].choices)}"
-                yield _table(titles, _key_rows("backend.", own))
+                yield "\n".join(_key_lines("backend.", own))
         elif section.keys:
-            yield _table(titles, _key_rows(f"{name}.", section.keys))
+            yield "\n".join(_key_lines(f"{name}.", section.keys))
 
 
 def metrics() -> Iterator[str]:
