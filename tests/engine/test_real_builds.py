@@ -183,7 +183,7 @@ def test_a_store_on_a_small_real_disk(kilobytes, site, clean):
 
 def test_every_damaged_entry_is_rebuilt(site, clean, capsys):
     assert ran(site.build()) == []
-    for entry in site.store.glob("v1/entries/*"):
+    for entry in (entries := [*site.store.glob("v1/entries/*")]):
         path = next(entry.glob("files/*"), entry / "record.json")
         before, data = path.stat(), bytearray(path.read_bytes())
         data[len(data) // 2] ^= 1
@@ -191,7 +191,7 @@ def test_every_damaged_entry_is_rebuilt(site, clean, capsys):
         path.write_bytes(data if path.parent.name == "files" else data[:-9])
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert ran(site.build()) == clean.stages and contents(site.out) == clean.first
-    assert capsys.readouterr().err.count("is damaged") == len(clean.stages)
+    assert capsys.readouterr().err.count("is damaged") == len(entries)
 
 
 def test_four_builds_at_once_do_each_stage_once(site, clean):
