@@ -129,10 +129,13 @@ def test_an_id_outside_its_table_is_an_error_and_never_a_silent_abort(project, n
     assert re.search(r"(?s)error: ExecuTorch cannot run model.pte.* 50\b", aborted.stderr)
 
 
-def test_a_modules_results_name_its_samples_and_its_inputs(project, net):
+def test_a_modules_results_name_its_samples_inputs_and_outputs(project, net):
+    returned = 'return {"rows": self.table(ids), "unset": None, "both": (gain + 1, gain * 2)} #'
+    Path("net.py").write_text(NET.replace("return self.body", returned))
     built = project.build(*MODULE, "gates.max_relative_error=1")
     assert built.metrics["scored_on"].endswith(", with source.inputs")
     usage = (built.out / "USAGE.md").read_text()
+    assert re.search(r'`"rows"`: float32 \[1, 5, 64]; `"both"`: .*; `"both"`: ', usage)
     assert '`input1` is `"gain"`, `input2` is `"ids"`.' in usage
 
 

@@ -109,5 +109,7 @@ class Tensors(SampledTask):
 
     def usage_facts(self, manifest: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
         takes = (f"{code(spec.name)}: {spec}" for spec in input_specs(manifest["model"]))
-        returns = "; ".join(manifest["runtime"]["outputs"])
-        return {"`forward` takes": "; ".join(takes), "`forward` returns": returns}, {}
+        returns = manifest["runtime"]["outputs"]
+        if names := manifest["runtime"].get("output_names"):
+            returns = [f"{code(name)}: {spec}" for name, spec in zip(names, returns, strict=True)]
+        return {"`forward` takes": "; ".join(takes), "`forward` returns": "; ".join(returns)}, {}

@@ -90,4 +90,4 @@ def run(job: Job[Network]) -> dict[str, Any]:
             program = _simplified(programs.trace(model, inputs))
         _hold_to(model, program)
     programs.save(program, job.out)
-    return {"notes": notes}
+    return {"notes": notes, "output_names": model.output_names}

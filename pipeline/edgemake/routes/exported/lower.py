@@ -238,4 +238,5 @@ def _lower(job: Job[Lower]) -> dict[str, Any]:
         with (job.out / MODEL).open("wb") as file:
             config = exir.ExecutorchBackendConfig(memory_planning_pass=planning)
             edge.to_executorch(config).write_to_file(file)
-    return {"runtime": runtime_of(job) | {"delegation": report}}
+    names = job.results["program"]["output_names"]
+    return {"runtime": runtime_of(job) | {"delegation": report, "output_names": names}}

@@ -41,6 +41,7 @@ class Wrapper(nn.Module):
         super().__init__()
         self.model, self.network, self.dense = model, network, dense
         self.mean, self.std = (torch.tensor(x).view(-1, 1, 1) for x in (network.mean, network.std))
+        self.output_names: list[str] = []  # after a call that returns a whole dict, its keys
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         network, given = self.network, list(inputs)
@@ -54,8 +55,10 @@ class Wrapper(nn.Module):
             given = [x.clone() for x in given]
         result = self._call({each.name: x for each, x in zip(network.inputs, given, strict=True)})
         if isinstance(result, Mapping):
+            if not network.outputs:
+                self.output_names = [str(key) for key in result for _ in _leaves(result[key])]
             result = [_field(result, name) for name in network.outputs] or [*result.values()]
-        outputs = [x for x in torch.utils._pytree.tree_leaves(result) if x is not None]
+        outputs = _leaves(result)
         if not outputs or not all(isinstance(x, Tensor) for x in outputs):
             raise refuse("forward returns something other than tensors", "return only tensors")
         if network.pooling:
@@ -85,6 +88,10 @@ class Wrapper(nn.Module):
             message = f"the inputs are {', '.join(named)}, but forward takes {', '.join(takes)}"
             raise refuse(message, "name each array of source.inputs after its argument")
         return model(*given)
+
+
+def _leaves(result: Any) -> list[Any]:
+    return [x for x in torch.utils._pytree.tree_leaves(result) if x is not None]
 
 
 def _field(result: Mapping[str, Any], name: str) -> Any:

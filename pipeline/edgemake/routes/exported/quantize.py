@@ -266,4 +266,4 @@ def run(job: Job[Quantize]) -> dict[str, Any]:
         notes.append(f"{share:.0%} of the weights stay float, since {why}; try 8a8w on xnnpack")
     if not (observed or forms):
         notes.append(f"{params.scheme} quantizes no layer of this model")
-    return {"notes": notes}
+    return {**job.results["program"], "notes": notes}
