@@ -31,7 +31,10 @@ def run(bench: Bench) -> None:
     checkpoint = bench.smollm2()
     peer, tuned = bench.export_llm(checkpoint), _fine_tuned(checkpoint, bench.folder())
     seconds, peaks = defaultdict(list), []
+    defaults = []
     for _ in range(_ROUNDS):
+        arguments = ("build", "smollm2", "--out", bench.folder())
+        defaults.append(bench.edgemake(*arguments, store=bench.folder()))
         store, out = bench.folder(), bench.folder()
         cases = [
             ("empty cache", out, []),
@@ -53,6 +56,8 @@ def run(bench: Bench) -> None:
         bench.note(case, spread(seconds[case], "s"))
         ratio = peer.run.seconds / statistics.median(seconds[case])
         bench.target(f"{case}: times faster", ratio, least=least)
+    bench.note("the default scheme, empty cache", spread([run.seconds for run in defaults], "s"))
+    bench.note("  its memory", spread([run.peak_bytes / 1e9 for run in defaults], "GB"))
     if second := bench.optimum(checkpoint):
         ratio = second.run.seconds / statistics.median(seconds["empty cache"])
         bench.note("empty cache: times faster than optimum", f"{ratio:.1f}")
