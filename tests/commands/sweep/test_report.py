@@ -134,6 +134,17 @@ def test_the_table_sorts_by_value_and_marks_ties(show, tmp_path):
         assert "".join(column("#")) == order
 
 
+def test_a_wide_range_of_losses_is_labelled_in_whole_figures(show, tmp_path):
+    points = [
+        Point(at, {"a": at}, (), "built", metrics={SIZE.name: at, KL.name: kl}, sha256=str(at))
+        for at, kl in enumerate((0.222, 0.009), 1)
+    ]
+    write_results(tmp_path, Swept("s", ("a",), *compare(points, Goal(KL, ()))))
+    find = show(tmp_path)
+    assert texts(find("#by-size .ytick text")) == ["0.01", "0.02", "0.05", "0.1", "0.2"]
+    assert texts(find("#by-speed")) == ["This sweep measured no speed."]
+
+
 def test_markup_in_a_name_or_a_generation_is_shown_as_text(show, browser, tmp_path):
     find = show(write(tmp_path, MARKUP, Problem(MARKUP[2], severity="warning")))
     assert texts(find("#name")) == [MARKUP[0]]

@@ -10,7 +10,7 @@ const INK = "#1c2430";
 const RED = "#b3261e";
 const GREY = "#5b6675";
 const [SIZE, SPEED] = ["size_mb", data.speed];
-const SHORT = { embedding: "emb", classifier: "cls" };
+const SHORT = { embedding: "emb", classifier: "head" };
 const CONFIG = {
   responsive: true,
   displaylogo: false,
@@ -117,7 +117,8 @@ function placeLabels(id, points, x, y) {
 async function drawScatter(id, x, y) {
   const points = built.filter((point) => point.measures[x] && point.measures[y]);
   Plotly.purge(id);
-  byId(id).textContent = points.length ? "" : "No point has both measures.";
+  const lacking = built.some((point) => point.measures[y]) ? "speed" : "quality";
+  byId(id).textContent = points.length ? "" : `This sweep measured no ${lacking}.`;
   byId(id).classList.toggle("empty", !points.length);
   if (!points.length) return;
   const distinct = (axis) => [...new Set(built.map((point) => point.values[axis]))];
@@ -170,7 +171,8 @@ async function drawScatter(id, x, y) {
   Object.assign(frame, { showlegend: true, legend2: titled(0, data.axes.length > 1 ? 1.11 : 1.01), legend: titled(1, 1.01) });
   const [least, most] = [Math.min(...of(points, y)), Math.max(...of(points, y))];
   const isLog = data.metrics[y].sign > 0 && least > 1e-4 && most > 20 * least;
-  if (isLog) frame.yaxis.type = "log";
+  // Left alone, Plotly would label 0.2 as a small 2.
+  if (isLog) Object.assign(frame.yaxis, { type: "log", dtick: "D2", tickformat: "~g" });
   frame.shapes = [...rules(x, "x", false), ...rules(y, "y", isLog)];
   // Unseen markers keep each line clear of the chart's edge.
   const spacers = frame.shapes.map((s) => (s.yref ? [s.x0, least] : [of(points, x)[0], s.y0]));
