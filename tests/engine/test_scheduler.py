@@ -195,6 +195,20 @@ def test_a_stage_that_cannot_be_imported_is_reported(build, tmp_path, monkeypatc
         build(Step(Stage("s", "broken_stage:run"), None))
 
 
+def test_a_library_that_loads_only_once_is_reported_by_its_first_fault(
+    build, tmp_path, monkeypatch
+):
+    (tmp_path / "loads_once.py").write_text(
+        "import sys\n"
+        "if hasattr(sys, 'tried'): raise ImportError('can only be initialized once')\n"
+        "sys.tried = True\n"
+        "raise OSError('libcudnn.so.9: cannot open')"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(EdgemakeError, match=r"s failed: OSError: libcudnn\.so\.9"):
+        build(Step(Stage("s", "loads_once:run"), None))
+
+
 @pytest.mark.parametrize("verbose", ["", "1"])
 def test_libraries_are_heard_only_when_asked(verbose, toys, build, capfd, monkeypatch):
     monkeypatch.setenv("EDGEMAKE_VERBOSE", verbose)

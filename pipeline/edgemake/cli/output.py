@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import click
 
-from edgemake.errors import EdgemakeError, Problem
+from edgemake.errors import EdgemakeError, Problem, refuse
 from edgemake.recipe.project import shown
 
 R = TypeVar("R")
@@ -51,6 +51,15 @@ def _fail(error: EdgemakeError, as_json: bool) -> None:
     sys.exit(error.exit_status)
 
 
+def _require_folder() -> None:
+    """A shell that stands in an artifact loses its folder when a build replaces the artifact."""
+    try:
+        Path.cwd()
+    except FileNotFoundError:
+        fix = 'go to a folder that exists; if it was replaced, run cd "$PWD"'
+        raise refuse("the current folder has been deleted", fix) from None
+
+
 def prints(show: Callable[[R], None]) -> Callable[[Callable[..., R]], Callable[..., None]]:
     """Make a function that returns data into a command body: `show` prints it, or --json does.
 
@@ -69,6 +78,7 @@ def prints(show: Callable[[R], None]) -> Callable[[Callable[..., R]], Callable[.
                 logging.captureWarnings(True)
                 logging.disable(logging.WARNING)
             try:
+                _require_folder()
                 result = function(**arguments)
             except EdgemakeError as error:
                 return _fail(error, as_json)

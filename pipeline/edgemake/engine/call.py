@@ -39,6 +39,11 @@ class CrashError(Exception):
     """A failure that the stage did not foresee. It has a summary, a log, and a plugin's blame."""
 
 
+def crash_of(error: BaseException) -> CrashError:
+    summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+    return CrashError(summary, "".join(traceback.format_exception(error)), blame(error))
+
+
 def invoke(call: Call, report: Report) -> dict[str, Any]:
     """The function's result, as it will be read back from the store."""
     try:
@@ -51,9 +56,7 @@ def invoke(call: Call, report: Report) -> dict[str, Any]:
     except (EdgemakeError, KeyboardInterrupt):
         raise
     except BaseException as error:  # Rust's panics and sys.exit are not Exceptions
-        summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
-        log = "".join(traceback.format_exception(error))
-        raise CrashError(summary, log, blame(error)) from error
+        raise crash_of(error) from error
 
 
 def explain_crash(title: str, crash: CrashError, root: Path, log_file: Path) -> EdgemakeError:

@@ -18,11 +18,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from edgemake.engine.call import Call, CrashError, invoke
+from edgemake.engine.call import Call, CrashError, crash_of, invoke
 from edgemake.errors import EdgemakeError
 
 # Tracing and lowering make millions of objects, and Python's default collects after every 700.
 _GC_THRESHOLDS = 100_000, 20, 20
+# torch cannot be imported twice, so the stage's own try would hide why the first one failed.
+_failed_imports: list[Exception] = []
 
 
 def _die_with_parent(lifeline: int) -> None:
@@ -55,8 +57,10 @@ def _import(module: str, send: Callable[[str, Any], None]) -> None:
     if module not in sys.modules:
         start = time.monotonic()
         gc.disable()  # nearly all that an import makes lives on
-        with contextlib.suppress(Exception):  # the stage meets it again, and reports it
+        try:
             importlib.import_module(module)
+        except Exception as error:  # it is reported by the stage that needs the module
+            _failed_imports.append(error)
         gc.freeze()  # later collections need not walk torch's modules again
         gc.enable()
         send("imported", {module: time.monotonic() - start})
@@ -68,6 +72,8 @@ def _serve(call: Call, send: Callable[[str, Any], None]) -> tuple[str, Any]:
     try:
         return "result", invoke(call, lambda done, total: send("progress", (done, total)))
     except (EdgemakeError, CrashError) as error:
+        if _failed_imports and call.module not in sys.modules and isinstance(error, CrashError):
+            return "error", crash_of(_failed_imports[0])
         return "error", copy.copy(error)  # without the frames, and the tensors that they hold
 
 
