@@ -52,7 +52,7 @@ def _fail(error: EdgemakeError, as_json: bool) -> None:
 
 
 def _require_folder() -> None:
-    """A shell that stands in an artifact loses its folder when a build replaces the artifact."""
+    """Python's own error for a deleted current folder names no path."""
     try:
         Path.cwd()
     except FileNotFoundError:
